@@ -1,0 +1,1 @@
+"""The episode loop, the model client, tools, prompts and journal events."""

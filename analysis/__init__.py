@@ -1,0 +1,1 @@
+"""Parquet tables, metrics, figures and the HTML report."""

@@ -1,0 +1,1 @@
+"""Builds, isolates, checks, times and profiles submissions."""

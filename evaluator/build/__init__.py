@@ -1,0 +1,1 @@
+"""Turns a submission into loadable extensions, with no GPU held."""

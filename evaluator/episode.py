@@ -1,0 +1,107 @@
+"""One episode's evaluator: builds off the device, then takes the device for one call."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.build import Build, BuildOrder
+from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.evaluator.records.job import Action, Evaluation, Job
+from kernelsweep.evaluator.records.settings import MAX_SOURCE_BYTES, EvalSettings
+from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.problems.record import Problem
+
+MAX_LATE_BUILDS = 16
+_WITHOUT_SOURCE = ("audit", "roofline")
+
+
+class Workers(Protocol):
+    """A builder and a station, in this process or behind Ray. Both raise HarnessError for our faults."""
+
+    async def build(self, order: BuildOrder) -> Build: ...
+
+    async def run(self, job: Job) -> Evaluation: ...
+
+
+class EpisodeEvaluator:
+    def __init__(
+        self, workers: Workers, problem: Problem, settings: EvalSettings, device: DeviceInfo
+    ) -> None:
+        self.problem = problem
+        self.settings = settings
+        self.device = device
+        self._workers = workers
+        self._answers: dict[tuple[object, ...], Evaluation] = {}
+        self._late_requests: dict[str, list[dict[str, Any]]] = {}
+        self._last_build: tuple[BuildOrder, Build] | None = None
+
+    async def call(self, action: Action, source: str = "", options: Mapping[str, str] = {}) -> Evaluation:
+        key = (action, source, *sorted(options.items()))
+        if key in self._answers:
+            free = {"repeated": True, "compiled": 0, "build_s": 0.0, "gpu_s": 0.0, "queue_s": 0.0}
+            return self._answers[key].model_copy(update=free)
+        job = Job(
+            action=action, problem=self.problem, settings=self.settings, source=source, options=dict(options)
+        )
+        answer = await (self._workers.run(job) if action in _WITHOUT_SOURCE else self._build_and_run(job))
+        self._answers[key] = answer
+        return answer
+
+    async def _build_and_run(self, job: Job) -> Evaluation:
+        if refusal := _refusal(job.source):
+            return _failed(job.action, Build(failure="compile_error", error=refusal))
+        late = self._late_requests.setdefault(job.source, [])
+        spent = {"compiled": 0, "build_s": 0.0, "gpu_s": 0.0, "queue_s": 0.0}
+        while True:
+            build = await self._build(job.source, late)
+            if build.failure:
+                answer = _failed(job.action, build)
+            elif job.action == "compile":
+                answer = Evaluation(action="compile")
+            else:
+                answer = await self._workers.run(job.model_copy(update={"build": build}))
+            spent["compiled"] += build.compiled
+            spent["build_s"] += build.build_s
+            spent["gpu_s"] += answer.gpu_s
+            spent["queue_s"] += build.queue_s + answer.queue_s
+            if answer.late_request is None:
+                break
+            if answer.late_request in late:
+                raise HarnessError("the device asked twice for an extension that was already built")
+            if len(late) == MAX_LATE_BUILDS:
+                error = f"The submission keeps compiling as it runs: over {MAX_LATE_BUILDS} extensions."
+                answer = _failed(job.action, Build(failure="compile_error", error=error))
+                break
+            late.append(answer.late_request)
+        return answer.model_copy(update={**spent, "build_path": build.build_path})
+
+    async def _build(self, source: str, late: list[dict[str, Any]]) -> Build:
+        order = BuildOrder(
+            problem=self.problem,
+            source=source,
+            settings=self.settings,
+            arch=self.device.arch,
+            late_requests=list(late),
+        )
+        if self._last_build and self._last_build[0] == order:
+            return self._last_build[1].model_copy(update={"compiled": 0, "build_s": 0.0, "queue_s": 0.0})
+        build = await self._workers.build(order)
+        self._last_build = (order, build)
+        return build
+
+
+def _refusal(source: str) -> str | None:
+    try:
+        size = len(source.encode())
+    except UnicodeEncodeError as error:
+        return f"The submission is not valid Unicode text: {error}."
+    if size > MAX_SOURCE_BYTES:
+        return f"The submission has {size:,} bytes; the limit is {MAX_SOURCE_BYTES:,}."
+    return None
+
+
+def _failed(action: Action, build: Build) -> Evaluation:
+    assert build.failure
+    counts = None if build.failure == "bad_problem" else False
+    verdict = Verdict(status=build.failure, error=build.error, kernelbench_correct=counts)
+    return Evaluation(action=action, verdict=verdict)

@@ -1,0 +1,1 @@
+"""Starts, confines and ends the processes that run untrusted code."""

@@ -1,0 +1,1 @@
+"""The trusted process: makes inputs, runs the reference, compares and decides."""

@@ -1,0 +1,1 @@
+"""What the evaluator is asked and what it answers. Nothing here imports torch."""

@@ -1,0 +1,36 @@
+"""What is asked of a builder, and what it hands to a station."""
+
+from typing import Any
+
+from kernelsweep.evaluator.records.base import Record
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.records.verdict import Status
+from kernelsweep.problems.record import Problem
+
+
+class BuildOrder(Record):
+    problem: Problem
+    source: str
+    settings: EvalSettings
+    arch: str | None  # of the GPU that will run it
+    # Extensions that the submission asked for only once it ran on the device.
+    late_requests: list[dict[str, Any]] = []
+
+
+class Extension(Record):
+    """One `load_inline` call's result. The library travels as bytes: nodes share no disk."""
+
+    request_key: str
+    module_name: str
+    library: bytes | None = None
+    error: str | None = None
+
+
+class Build(Record):
+    failure: Status | None = None
+    error: str | None = None  # diagnostics at the submission's own lines
+    extensions: list[Extension] = []
+    build_path: str | None = None  # "fast" or "stock"; None when there was nothing to compile
+    compiled: int = 0  # extensions that were not in the cache
+    build_s: float = 0.0
+    queue_s: float = 0.0

@@ -1,0 +1,45 @@
+"""One call to a station, and one answer to an agent's tool."""
+
+from typing import Any, Literal
+
+from kernelsweep.evaluator.records.audit import Audit
+from kernelsweep.evaluator.records.base import Record
+from kernelsweep.evaluator.records.build import Build
+from kernelsweep.evaluator.records.profile import Profile
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.problems.record import Problem
+
+Action = Literal["audit", "compile", "check", "submit", "profile", "disassemble", "sanitize", "roofline"]
+
+
+class Job(Record):
+    action: Action
+    problem: Problem
+    settings: EvalSettings
+    source: str = ""
+    build: Build = Build()
+    options: dict[str, str] = {}
+
+
+class Evaluation(Record):
+    """`verdict` is set by check and submit, and by any action that the submission made fail."""
+
+    action: Action
+    verdict: Verdict | None = None
+    audit: Audit | None = None
+    profile: Profile | None = None
+    report: str | None = None  # text for a model or a person
+    # The submission asked for an extension that is not built yet: build it off the device, and ask again.
+    late_request: dict[str, Any] | None = None
+
+    build_path: str | None = None
+    compiled: int = 0
+    repeated: bool = False  # answered from an earlier call of the same episode
+    build_s: float = 0.0
+    gpu_s: float = 0.0
+    queue_s: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict is None or self.verdict.status == "correct"

@@ -1,0 +1,1 @@
+"""The throwaway process that loads a submission and calls it."""

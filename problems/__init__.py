@@ -1,0 +1,1 @@
+"""Problem files: finding, loading, input helpers and the built-in suite."""

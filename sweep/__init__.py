@@ -1,0 +1,1 @@
+"""The command line, the plan, the Ray actors and the run directory."""
