@@ -1,0 +1,105 @@
+"""Runs a problem's source and draws its inputs. Only judges and runners import this."""
+
+import linecache
+import random
+import sys
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernelsweep.problems import popcorn, single_rank
+from kernelsweep.problems.failures import FILE_PREFIX, MalformedProblem, explain_failure
+from kernelsweep.problems.popcorn.shapes import trial
+from kernelsweep.problems.record import Problem
+
+__all__ = ["LoadedProblem", "explain_failure", "load_problem", "seed_everything"]
+
+# Constants that a problem draws as it is imported must be the same in every process.
+_IMPORT_SEED = 42
+
+
+class LoadedProblem:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        if missing := [name for name in ("Model", "get_inputs") if not callable(namespace.get(name))]:
+            raise MalformedProblem(
+                f"The file does not define {' or '.join(missing)}. "
+                "A problem defines Model, get_inputs() and get_init_inputs()."
+            )
+        self.namespace = namespace
+        self.model_class = namespace["Model"]
+
+    def init_inputs(self, seed: int) -> list[Any]:
+        seed_everything(seed)
+        return self._arguments("get_init_inputs") if "get_init_inputs" in self.namespace else []
+
+    def draw_inputs(self, seed: int, device: torch.device, shape_seed: int | None = None) -> list[Any]:
+        """Values come from `seed`; popcorn_pri's sizes come from `shape_seed`, or else from `seed` too."""
+        shape_seed = seed if shape_seed is None else shape_seed
+        try:
+            inputs = self._draw(seed, shape_seed, device)
+        except Exception as error:
+            if device.type == "cpu" or isinstance(error, torch.OutOfMemoryError):
+                raise
+            # It mixes in NumPy, a CPU generator or a constant made at import.
+            inputs = self._draw(seed, shape_seed, torch.device("cpu"))
+        single_rank.use_device(device)
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device), inputs)
+
+    def _draw(self, seed: int, shape_seed: int, device: torch.device) -> list[Any]:
+        seed_everything(seed)
+        single_rank.use_device(device)
+        with trial(shape_seed), device:
+            return self._arguments("get_inputs")
+
+    def _arguments(self, function: str) -> list[Any]:
+        values = self.namespace[function]()
+        if isinstance(values, torch.Tensor):
+            return [values]
+        if values is None and function == "get_init_inputs":
+            return []
+        if not isinstance(values, list | tuple):
+            raise MalformedProblem(
+                f"{function}() must return a list of arguments, not {type(values).__name__}."
+            )
+        return list(values)
+
+
+def load_problem(problem: Problem) -> LoadedProblem:
+    # A registered module with cached lines, because dataclasses, inspect and TorchScript look for both.
+    module = types.ModuleType(f"kernelsweep_problem_{problem.digest[:16]}")
+    filename = module.__file__ = f"{FILE_PREFIX}{problem.digest[:16]}.py"
+    lines = [f"{line}\n" for line in problem.source.split("\n")]
+    linecache.cache[filename] = (len(problem.source), None, lines, filename)
+    vars(module)["popcorn_pri"] = popcorn
+    sys.modules[module.__name__] = module
+    if "kernelbench" in problem.source:
+        single_rank.install()
+    seed_everything(_IMPORT_SEED)
+    try:
+        exec(compile(problem.source, filename, "exec", dont_inherit=True), vars(module))
+        loaded = LoadedProblem(vars(module))
+    except BaseException as error:
+        _forget(module)
+        if isinstance(error, SystemExit):
+            raise MalformedProblem(f"The file exits as it is imported ({error.code!r}).") from error
+        raise
+    weakref.finalize(loaded, _forget, module)
+    return loaded
+
+
+def seed_everything(seed: int) -> None:
+    # torch.manual_seed also visits every other kind of accelerator, which costs a millisecond.
+    torch.default_generator.manual_seed(seed)
+    if torch.version.cuda:
+        torch.cuda.manual_seed_all(seed)  # deferred until there is a context
+    random.seed(seed)
+    np.random.seed(seed % (1 << 32))
+
+
+def _forget(module: types.ModuleType) -> None:
+    if sys.modules.get(module.__name__) is module:
+        del sys.modules[module.__name__]

@@ -1,0 +1,57 @@
+"""Python source as people save it, turned into one canonical text."""
+
+import codecs
+import re
+from pathlib import Path
+
+MAX_FILE_BYTES = 4 << 20
+
+# UTF-32 comes first: its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_DECLARATION = re.compile(
+    r"\A(?:[ \t\f]*(?:#[^\r\n]*)?(?:\r\n?|\n))??[ \t\f]*#[^\r\n]*?coding[:=][ \t]*([-\w.]+)"
+)
+
+
+def read_source(path: str | Path) -> str:
+    """Raises ValueError, naming the file, for anything that cannot be read as source text."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a source file")
+    try:
+        text = _decode(data)
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(f"{path} is not text in a known encoding ({error}); save it as UTF-8") from error
+    text = text.lstrip("\ufeff").rstrip("\x00\x1a").replace("\r\r\n", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\x00" in text:
+        raise ValueError(f"{path} is a binary file, not Python source")
+    # The text is written out again as UTF-8, where another declaration would be a lie.
+    if (declared := _DECLARATION.match(text)) and declared[1].lower() not in ("utf-8", "utf8"):
+        text = f"{text[: declared.start(1)]}utf-8{text[declared.end(1) :]}"
+    return text
+
+
+def _decode(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return data.decode(encoding)
+    # Code is mostly ASCII, so UTF-16 with no mark shows as a zero in every other byte.
+    for offset, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
+        if data[offset::2].count(0) > len(data) / 4 > data[1 - offset :: 2].count(0):
+            return data.decode(encoding)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        declared = _DECLARATION.match(data.decode("latin-1"))
+        return data.decode(declared[1] if declared else "cp1252")
