@@ -1,0 +1,71 @@
+"""A person's decisions on submissions, kept in the run directory. The latest for an episode holds."""
+
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from kernelsweep.analysis.errors import AnalysisError
+from kernelsweep.evaluator.records.base import Record
+
+FILE_NAME = "reviews.jsonl"
+
+# A decision is about the rules. It cannot make a wrong kernel right.
+REVIEWABLE = ("correct", "rejected")
+
+
+class Review(Record):
+    episode_id: str
+    decision: Literal["accept", "reject"]
+    reason: str
+    # What the person saw.
+    status: str
+    flags: list[str]
+    at: float = Field(default_factory=time.time)
+
+    def applies(self, status: str, flags: Iterable[str]) -> bool:
+        """An acceptance lapses when regrading brings evidence that the person did not see."""
+        if status not in REVIEWABLE:
+            return False
+        nothing_new = set(flags) <= set(self.flags) and status in ("correct", self.status)
+        return self.decision == "reject" or nothing_new
+
+
+def read_reviews(run_dir: Path) -> dict[str, Review]:
+    path = run_dir / FILE_NAME
+    reviews = {}
+    lines = path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines(True) if path.is_file() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            review = Review.model_validate_json(line)
+        except ValueError:
+            # A last line with no end is a write that was cut off, and so was never confirmed.
+            if line.strip() and line.endswith(b"\n"):
+                raise AnalysisError(f"line {number} of {path} is not a review: fix or remove it") from None
+        else:
+            reviews[review.episode_id] = review
+    return reviews
+
+
+def store_review(run_dir: Path, review: Review) -> None:
+    with (run_dir / FILE_NAME).open("a+b") as file:
+        file.seek(0)
+        whole, newline, tail = file.read().rpartition(b"\n")
+        if tail and _is_review(tail):
+            file.write(b"\n")
+        elif tail:
+            file.truncate(len(whole + newline))
+        file.write(review.model_dump_json().encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _is_review(line: bytes) -> bool:
+    try:
+        Review.model_validate_json(line)
+    except ValueError:
+        return False
+    return True

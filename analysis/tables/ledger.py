@@ -1,0 +1,52 @@
+"""What a part of `episodes` was made from.
+
+It lies in that part's metadata. The part is written after its turns and evaluations, so it vouches for them.
+"""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyarrow as pa
+
+from kernelsweep.analysis.tables import parts
+from kernelsweep.analysis.tables.schema import EPISODES
+
+_KEY = b"kernelsweep.ledger"
+
+
+@dataclass
+class Ledger:
+    planned: int = 0  # episodes in the whole table
+    stamps: list[str] = field(default_factory=list)  # of each row's journal and review
+    checksums: dict[str, int] = field(default_factory=dict)  # of each detail part, by "table/number"
+
+    def attach(self, table: pa.Table) -> pa.Table:
+        return table.replace_schema_metadata({**EPISODES.metadata, _KEY: json.dumps(vars(self))})
+
+    def check_details(self, run_dir: Path) -> tuple[set[Path], set[int]]:
+        """The detail parts that are as they were written, and the numbers of those that are not."""
+        sound, damaged = set(), set()
+        for key, expected in self.checksums.items():
+            name, number = key.split("/")
+            path = parts.part_path(run_dir / f"{name}.parquet", int(number))
+            if parts.checksum(path) == expected:
+                sound.add(path)
+            else:
+                damaged.add(int(number))
+        return sound, damaged
+
+
+def ledger_of(schema: pa.Schema) -> Ledger | None:
+    try:
+        return Ledger(**json.loads((schema.metadata or {})[_KEY]))
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def read_with_ledger(path: Path) -> tuple[pa.Table, Ledger] | None:
+    """None unless the part is sound."""
+    table = parts.read_part(path, EPISODES)
+    if table is None or (ledger := ledger_of(table.schema)) is None:
+        return None
+    return (table, ledger) if len(ledger.stamps) == len(table) else None

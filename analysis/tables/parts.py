@@ -1,0 +1,84 @@
+"""One Parquet file of a table's folder."""
+
+import os
+import re
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+_NAME = re.compile(r"part-(\d{5,})\.parquet")
+
+
+def part_path(folder: Path, number: int) -> Path:
+    return folder / f"part-{number:05d}.parquet"
+
+
+def list_parts(folder: Path) -> dict[int, Path]:
+    names = sorted(os.listdir(folder)) if folder.is_dir() else []
+    return {int(match[1]): folder / name for name in names if (match := _NAME.fullmatch(name))}
+
+
+def read_part(path: Path, schema: pa.Schema) -> pa.Table | None:
+    """None if the file is missing, damaged, or has other columns."""
+    try:
+        data = pa.BufferReader(path.read_bytes())
+        table = pq.ParquetFile(data, page_checksum_verification=True).read(use_threads=False)
+    except (OSError, ValueError, pa.ArrowException):
+        return None
+    return table if table.schema.equals(schema) else None
+
+
+def write_part(path: Path, table: pa.Table) -> int:
+    """Replaces the file in one step and returns its checksum. Not synced: the journals are the record."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", write_page_checksum=True, write_statistics=False)
+    data = sink.getvalue()
+    # Outside the table's folder, so that no reader's listing holds a file that is about to vanish.
+    draft = path.parent.with_name(f".{path.parent.name}.draft")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return zlib.crc32(data)
+
+
+def checksum(path: Path) -> int | None:
+    try:
+        return zlib.crc32(path.read_bytes())
+    except OSError:
+        return None
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def to_table(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    if not rows:
+        return schema.empty_table()
+    try:
+        structs = pa.array(rows, pa.struct(schema))
+    except (UnicodeError, OverflowError, pa.ArrowException):
+        structs = pa.array(_storable(rows), pa.struct(schema))
+    return pa.Table.from_arrays(structs.flatten(), schema=schema)
+
+
+def _storable(value: Any) -> Any:
+    """JSON can carry half a surrogate pair and an integer of any size; Arrow can hold neither."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        return None
+    if isinstance(value, dict):
+        return {key: _storable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    return value

@@ -1,0 +1,23 @@
+"""What is known of an episode before it starts."""
+
+from dataclasses import dataclass
+
+from kernelsweep.evaluator.records.audit import Audit
+from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.problems.record import Problem
+
+
+@dataclass(frozen=True)
+class PlannedEpisode:
+    episode_id: str
+    model: str
+    model_id: str
+    scripted: bool
+    problem: Problem
+    variant: str
+    sample: int
+    settings: EvalSettings
+    max_turns: int | None
+    device: DeviceInfo | None = None  # the one that the sweep runs on; a verdict names its own
+    audit: Audit | None = None

@@ -1,0 +1,158 @@
+import random
+import shutil
+import threading
+
+import pyarrow.parquet as pq
+import pytest
+
+from kernelsweep.analysis.tables import parts, writer
+from kernelsweep.analysis.tables.writer import tables_readable
+from tests.analysis.journals import Journals, correct, plan, played
+
+TABLES = ("episodes", "turns", "evaluations")
+EVENTS = played(correct(2.0))
+
+
+@pytest.fixture(autouse=True)
+def small_parts(monkeypatch):
+    monkeypatch.setattr(writer, "EPISODES_IN_PART", 8)
+    monkeypatch.setattr(writer, "EPISODES_IN_DETAIL_PART", 4)
+
+
+def sweep(count, events=EVENTS):
+    return Journals(*((plan(f"e{index}", sample=index), events) for index in range(count)))
+
+
+def contents(run_dir):
+    tables = {name: pq.read_table(run_dir / f"{name}.parquet") for name in TABLES}
+    return {name: table.sort_by("episode_id").to_pylist() for name, table in tables.items()}
+
+
+def test_an_unstarted_sweep_has_three_tables_with_a_version_and_pending_rows(tmp_path):
+    sweep(20, []).write(tmp_path)
+    episodes = pq.read_table(tmp_path / "episodes.parquet")
+    assert episodes["episode_id"].to_pylist() == [f"e{index}" for index in range(20)]
+    assert set(episodes["status"].to_pylist()) == {"pending"}
+    for name in TABLES:
+        assert pq.read_table(tmp_path / f"{name}.parquet").schema.metadata[b"format_version"] == b"1"
+    assert tables_readable(tmp_path)
+
+
+def test_steps_in_any_order_give_the_same_tables_as_one_rebuild(tmp_path):
+    chance = random.Random(0)
+    journals = sweep(20, [])
+    tables = journals.write(tmp_path / "live")
+    for _ in range(10):
+        changed = chance.sample(list(journals.plan), 7)
+        for each in changed:
+            journals.journals[each] = EVENTS[: len(journals.journals[each]) + chance.randint(1, 3)]
+        tables.refresh(changed)
+    journals.write(tmp_path / "rebuilt")
+    assert contents(tmp_path / "live") == contents(tmp_path / "rebuilt")
+
+
+def test_a_change_reads_one_journal_and_replaces_one_part_of_each_table(tmp_path):
+    journals = sweep(20)
+    tables = journals.write(tmp_path)
+    before = {path: path.stat().st_ino for path in tmp_path.glob("*/*")}
+    journals.reads.clear()
+    tables.refresh(["e9"])
+    assert journals.reads == ["e9"]
+    replaced = sorted(path.parent.stem for path, inode in before.items() if path.stat().st_ino != inode)
+    assert replaced == sorted(TABLES)
+
+
+def test_repair_reads_only_the_journals_that_grew_and_those_that_are_new(tmp_path):
+    journals = sweep(10, EVENTS[:3])
+    journals.write(tmp_path)
+    journals.journals["e2"] = EVENTS
+    journals.plan = {"first": plan("first"), **journals.plan}
+    journals.journals["first"] = []
+    journals.write(tmp_path)
+    assert sorted(journals.reads) == ["e2", "first"]
+    statuses = {row["episode_id"]: row["status"] for row in contents(tmp_path)["episodes"]}
+    assert (len(statuses), statuses["e2"], statuses["first"]) == (11, "correct", "pending")
+
+
+def test_episodes_that_left_the_plan_leave_every_table(tmp_path):
+    journals = sweep(20)
+    journals.write(tmp_path / "shrunk")
+    del journals.plan["e9"]
+    journals.write(tmp_path / "shrunk")
+    journals.write(tmp_path / "fresh")
+    assert contents(tmp_path / "shrunk") == contents(tmp_path / "fresh")
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    column = pq.read_metadata(path).row_group(0).column(0)
+    data[column.data_page_offset - 2] ^= 0xFF
+    path.write_bytes(data)
+
+
+def become_a_file(path):
+    shutil.rmtree(path.parent)
+    path.parent.write_bytes(b"junk")
+
+
+DAMAGE = {
+    "removed": lambda path: path.unlink(),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:100]),
+    "flipped": flip_a_byte,
+    "folder removed": lambda path: shutil.rmtree(path.parent),
+    "folder replaced": become_a_file,
+}
+
+
+@pytest.mark.parametrize("table", ["episodes", "turns"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_is_noticed_and_rebuilt(tmp_path, table, damage):
+    journals = sweep(12)
+    journals.write(tmp_path)
+    expected = contents(tmp_path)
+    DAMAGE[damage](tmp_path / f"{table}.parquet" / "part-00001.parquet")
+    assert not tables_readable(tmp_path)
+    journals.write(tmp_path)
+    assert tables_readable(tmp_path)
+    assert contents(tmp_path) == expected
+
+
+@pytest.mark.parametrize("writes_that_fit", [0, 1, 2])
+def test_a_full_disk_leaves_whole_tables_that_the_next_repair_completes(
+    tmp_path, monkeypatch, writes_that_fit
+):
+    journals = sweep(6, EVENTS[:3])
+    tables = journals.write(tmp_path / "run")
+    journals.journals["e1"] = EVENTS
+    room, write = iter(range(writes_that_fit)), parts.write_part
+
+    def write_until_full(path, table):
+        if next(room, None) is None:
+            raise OSError("No space left on device")
+        return write(path, table)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setattr(parts, "write_part", write_until_full)
+        tables.refresh(["e1"])
+    assert len(contents(tmp_path / "run")["episodes"]) == 6
+    journals.write(tmp_path / "run")
+    journals.write(tmp_path / "fresh")
+    assert contents(tmp_path / "run") == contents(tmp_path / "fresh")
+
+
+def test_a_reader_sees_each_episode_once_while_the_tables_change(tmp_path):
+    journals = sweep(16, [])
+    tables = journals.write(tmp_path)
+
+    def advance():
+        for length in [*range(len(EVENTS) + 1)] * 2:
+            journals.journals = dict.fromkeys(journals.plan, EVENTS[:length])
+            tables.refresh(journals.plan)
+
+    thread = threading.Thread(target=advance)
+    thread.start()
+    seen = []
+    while not seen or thread.is_alive():
+        seen.append(pq.read_table(tmp_path / "episodes.parquet")["episode_id"].to_pylist())
+    thread.join()
+    assert all(ids == list(journals.plan) for ids in seen)
