@@ -7,6 +7,7 @@ list of events, and `transcript.messages` the conversation.
     an imported one     Imported Regraded*
 """
 
+import json
 import time
 from typing import Annotated, Any, Literal
 
@@ -148,7 +149,10 @@ _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 
 def dump_event(event: Event) -> bytes:
     """One line of a journal, without its newline."""
-    return event.model_dump_json(exclude_none=True).encode()
+    try:
+        return event.model_dump_json().encode()
+    except ValueError:  # half a surrogate pair, which text from a model or a compiler can hold
+        return json.dumps(event.model_dump(), ensure_ascii=False).encode(errors="replace")
 
 
 def load_event(line: bytes | str) -> Event:

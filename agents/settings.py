@@ -103,6 +103,10 @@ class AgentSettings:
         names = [self.tools] if isinstance(self.tools, str) else self.tools
         self.tools = [name.strip().lower() for name in names]
         resolve_tools(self.tools)
+        if self.prompt_template is not None:
+            from kernelsweep.agents.templating import check_task_template  # jinja2 is slow to import
+
+            check_task_template(self.prompt_template)
         _require_positive(
             self, "max_turns", "max_tool_calls", "max_episode_cost_usd", "max_episode_tokens", "max_episode_s"
         )

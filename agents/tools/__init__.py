@@ -9,6 +9,8 @@ from kernelsweep.agents.tools.inspection import DISASSEMBLE, PROFILE, SANITIZE
 from kernelsweep.agents.tools.static_check import STATIC_CHECK
 from kernelsweep.agents.tools.tool import Tool
 
+__all__ = ["CHECK", "SUBMIT", "TOOLS", "Tool", "resolve_tools"]
+
 TOOLS = {
     tool.name: tool
     for tool in (SPECS, ROOFLINE, STATIC_CHECK, COMPILE, CHECK, PROFILE, DISASSEMBLE, SANITIZE, SUBMIT)

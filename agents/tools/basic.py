@@ -1,13 +1,7 @@
 """Build, check, submit."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
-from kernelsweep.agents.tools.tool import Answer, Tool, evaluates
+from kernelsweep.agents.tools.tool import Answer, Request, Tool, evaluates
 from kernelsweep.evaluator.records.job import Evaluation
-
-if TYPE_CHECKING:
-    from kernelsweep.agents.protocols import Evaluator
 
 
 def _passed(evaluation: Evaluation) -> str:
@@ -19,8 +13,8 @@ def _passed(evaluation: Evaluation) -> str:
     return text
 
 
-async def _submit(evaluator: "Evaluator", code: str, options: Mapping[str, str]) -> Answer:
-    evaluation = await evaluator.call("submit", code)
+async def _submit(request: Request) -> Answer:
+    evaluation = await request.evaluator.call("submit", request.code)
     return Answer("Submitted. The episode is over.", evaluation.ok, evaluation)
 
 

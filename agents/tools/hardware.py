@@ -1,16 +1,10 @@
 """What the device is, and what it can do."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
-from kernelsweep.agents.tools.tool import Answer, Tool, evaluates
-
-if TYPE_CHECKING:
-    from kernelsweep.agents.protocols import Evaluator
+from kernelsweep.agents.tools.tool import Answer, Request, Tool, evaluates
 
 
-async def _specs(evaluator: "Evaluator", code: str, options: Mapping[str, str]) -> Answer:
-    device = evaluator.device
+async def _specs(request: Request) -> Answer:
+    device = request.evaluator.device
     gpu = device.type == "cuda"
     facts = {
         "name": device.name,
@@ -18,7 +12,7 @@ async def _specs(evaluator: "Evaluator", code: str, options: Mapping[str, str]) 
         "memory_bytes": device.memory_bytes,
         "l2_cache_bytes" if gpu else "last_level_cache_bytes": device.cache_bytes,
         "multiprocessors" if gpu else "cores": device.processors,
-        "threads_allowed": None if gpu else evaluator.settings.cpu_threads,
+        "threads_allowed": None if gpu else request.evaluator.settings.cpu_threads,
         **device.specs,
         "driver": device.driver,
         "torch": device.torch_version,

@@ -2,12 +2,8 @@
 
 import ast
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
-from kernelsweep.agents.tools.tool import Answer, Tool
-
-if TYPE_CHECKING:
-    from kernelsweep.agents.protocols import Evaluator
+from kernelsweep.agents.tools.tool import Answer, Request, Tool
 
 Advice = tuple[int, str]  # a line (0 for the whole module), and what to do about it
 
@@ -115,8 +111,9 @@ def _name(node: ast.expr) -> str:
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
 
 
-async def _check(evaluator: "Evaluator", code: str, options: Mapping[str, str]) -> Answer:
-    advice = advise(code, evaluator.settings.backend, evaluator.settings.precision)
+async def _check(request: Request) -> Answer:
+    settings = request.evaluator.settings
+    advice = advise(request.code, settings.backend, settings.precision)
     return Answer("\n".join(advice) or "Nothing to remark on. Only run_correctness shows that it works.")
 
 

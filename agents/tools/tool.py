@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -18,14 +18,21 @@ _KERNEL_CODE = {
 
 
 @dataclass(frozen=True)
+class Request:
+    evaluator: Evaluator
+    code: str  # empty for a tool that takes none
+    options: Mapping[str, str]
+    earlier: Sequence[Evaluation]  # of this episode, oldest first
+
+
+@dataclass(frozen=True)
 class Answer:
     text: str
     ok: bool = True
     evaluation: Evaluation | None = None
 
 
-# Given the evaluator, the kernel's code ("" for a tool that takes none) and the options.
-Runner = Callable[["Evaluator", str, Mapping[str, str]], Awaitable[Answer]]
+Runner = Callable[[Request], Awaitable[Answer]]
 
 
 @dataclass(frozen=True)
@@ -52,8 +59,8 @@ def evaluates(
 ) -> Runner:
     """The runner of a tool that is one action of the evaluator."""
 
-    async def run(evaluator: Evaluator, code: str, options: Mapping[str, str]) -> Answer:
-        evaluation = await evaluator.call(action, code, options)
+    async def run(request: Request) -> Answer:
+        evaluation = await request.evaluator.call(action, request.code, request.options)
         return Answer(
             success(evaluation) if evaluation.ok else failure(evaluation), evaluation.ok, evaluation
         )

@@ -1,0 +1,76 @@
+"""Finding a model's key, and keeping it out of everything that is stored or shown."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from kernelsweep.agents.settings import ModelSettings
+
+REDACTED = "[redacted]"
+# Anything shorter is a placeholder such as "EMPTY", and replacing it would damage a model's code.
+_SHORTEST_SECRET = 8
+_SECRET_VARIABLE = re.compile(r"(KEY|KEY_ID|TOKEN|SECRET|PASSWORD)$")
+# These always have an endpoint of the user's own, and their own ways to sign a request.
+_CLOUDS = ("azure", "bedrock", "sagemaker", "vertex_ai")
+
+
+def keyless(settings: ModelSettings) -> bool:
+    """A server of the user's own gets only a key that was named for it, never the provider's real one."""
+    return bool(settings.api_base and not settings.api_key_env and not settings.id.startswith(_CLOUDS))
+
+
+def read_key(settings: ModelSettings) -> str | None:
+    """None leaves it to litellm, which knows each provider's less usual variables."""
+    if settings.scripted or keyless(settings):
+        return None
+    name = settings.api_key_env
+    if name is None:
+        from kernelsweep.agents.catalog import provider_of
+
+        name = f"{provider_of(settings)}_API_KEY".upper()
+    return os.environ.get(name, "").strip() or None
+
+
+def missing_key(settings: ModelSettings) -> str | None:
+    """What must be put right before this model can be asked anything. Makes no request."""
+    if settings.scripted:
+        return None
+    key = read_key(settings)
+    if key and not (key.isascii() and key.isprintable()):
+        return f"the key for {settings.id} holds a line break or a character that is not ASCII; copy it again"
+    if settings.api_key_env and not key:
+        return f"{settings.id} needs a key in {settings.api_key_env} (its api_key_env), which is not set"
+    if settings.id.startswith("openai/") and (key or keyless(settings)):
+        return None  # the common case needs no import of litellm
+    from kernelsweep.agents.catalog import missing_variables, provider_of
+
+    if provider_of(settings) is None:
+        return f"litellm knows no provider for {settings.id}; write it as PROVIDER/MODEL, such as openai/my-model"
+    if not key and not keyless(settings) and (names := missing_variables(settings)):
+        return (
+            f"{settings.id} needs a key: set {' and '.join(names)}, or name another variable in api_key_env"
+        )
+    return None
+
+
+def secrets_in_environment() -> list[str]:
+    return [value.strip() for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+
+
+def scrub(value: Any, secrets: Iterable[str]) -> Any:
+    """A copy of JSON-like data with no secret in it, and no text that UTF-8 cannot hold."""
+    hidden = sorted((secret for secret in secrets if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+    def clean(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {clean(name): clean(inner) for name, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [clean(inner) for inner in item]
+        if isinstance(item, str):
+            for secret in hidden:
+                item = item.replace(secret, REDACTED)
+            return item if item.isascii() else item.encode(errors="replace").decode()
+        return item
+
+    return clean(value)

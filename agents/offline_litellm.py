@@ -1,0 +1,24 @@
+"""litellm, set up to contact nothing but a model's endpoint. Import it from here, and late: it takes seconds."""
+
+import logging
+import os
+
+# Without these it downloads a price list and a list of headers, and reads any .env file that it finds.
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+os.environ["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
+os.environ["LITELLM_MODE"] = "PRODUCTION"
+# The AWS and Google clients look for credentials at a metadata address. A user can opt in to that.
+os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+os.environ.setdefault("NO_GCE_CHECK", "true")
+
+import litellm
+
+litellm.disable_hf_tokenizer_download = True
+litellm.suppress_debug_info = True
+# A parameter that is dropped silently would change an experiment behind its author's back.
+litellm.drop_params = False
+# Its log can quote a provider's answer, and a provider's answer can quote the key.
+for _name in ("LiteLLM", "LiteLLM Router", "LiteLLM Proxy"):
+    logging.getLogger(_name).disabled = True
+
+__all__ = ["litellm"]

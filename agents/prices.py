@@ -1,0 +1,81 @@
+"""What tokens cost. An unknown cost is None, never zero."""
+
+import re
+from dataclasses import dataclass
+
+from kernelsweep.agents.dispatch import MAX_OUTPUT_CHARS
+from kernelsweep.agents.settings import AgentSettings, ModelSettings
+
+_CHARS_PER_TOKEN = 2.5  # low for code, so that a bound errs upwards
+_PROMPT_CHARS = 12_000  # the packaged prompt and every tool's schema
+
+
+@dataclass(frozen=True)
+class _Terms:
+    input_usd: float  # for one token
+    output_usd: float
+    max_input_tokens: float
+    max_output_tokens: int | None
+
+
+def configured_cost(
+    settings: ModelSettings, tokens_in: int, tokens_cached: int, tokens_out: int
+) -> float | None:
+    if settings.input_price is None or settings.output_price is None:
+        return None
+    cached_price = (
+        settings.input_price if settings.cached_input_price is None else settings.cached_input_price
+    )
+    fresh = tokens_in - tokens_cached
+    return (
+        fresh * settings.input_price + tokens_cached * cached_price + tokens_out * settings.output_price
+    ) / 1e6
+
+
+def is_priced(settings: ModelSettings) -> bool:
+    return settings.scripted or settings.input_price is not None or _terms(settings) is not None
+
+
+def episode_cost_bound(model: ModelSettings, agent: AgentSettings, problem_source: str) -> float | None:
+    """The most that an episode can cost: every turn used, every reply and tool output at its limit, no cache.
+
+    None if the price or the longest reply is unknown.
+    """
+    if model.scripted:
+        return 0.0
+    terms = _terms(model)
+    longest = model.max_tokens or (terms and terms.max_output_tokens)
+    if not terms or not longest:
+        return None
+    text = problem_source + agent.prompt + (agent.prompt_template or "")
+    opening = (_PROMPT_CHARS + len(text)) / _CHARS_PER_TOKEN
+    outputs = (agent.max_tool_calls - 1) * MAX_OUTPUT_CHARS / _CHARS_PER_TOKEN
+    inputs = [opening + (turn * longest + outputs if turn else 0) for turn in range(agent.max_turns)]
+    turns = [
+        min(count, terms.max_input_tokens) * terms.input_usd + longest * terms.output_usd for count in inputs
+    ]
+    # A cap is checked between turns, so the turn that crosses it is paid for too.
+    bounds = [sum(turns)]
+    if agent.max_episode_cost_usd:
+        bounds.append(agent.max_episode_cost_usd + max(turns))
+    if agent.max_episode_tokens:
+        bounds.append(agent.max_episode_tokens * max(terms.input_usd, terms.output_usd) + max(turns))
+    return min(bounds)
+
+
+def _terms(settings: ModelSettings) -> _Terms | None:
+    from kernelsweep.agents.catalog import entry
+
+    known = entry(settings)
+    limits = (known.get("max_input_tokens") or float("inf"), known.get("max_output_tokens"))
+    if settings.input_price is not None and settings.output_price is not None:
+        return _Terms(settings.input_price / 1e6, settings.output_price / 1e6, *limits)
+    # Long prompts, and writing to a cache, can cost more than the list price.
+    inputs = _dearest(known, "input_cost_per_token", "cache_creation_input_token_cost")
+    outputs = _dearest(known, "output_cost_per_token")
+    return _Terms(inputs, outputs, *limits) if inputs or outputs else None
+
+
+def _dearest(known: dict[str, float], *names: str) -> float:
+    pattern = re.compile(rf"({'|'.join(names)})(_above_\d+k_tokens)?")
+    return max((price or 0.0 for name, price in known.items() if pattern.fullmatch(name)), default=0.0)

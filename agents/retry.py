@@ -1,0 +1,58 @@
+"""The one retry policy. litellm's own retries are turned off."""
+
+import random
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import tenacity
+
+from kernelsweep.agents.events import Message, Reply
+from kernelsweep.agents.protocols import Gate, Model, ProviderError
+
+FIRST_WAIT_S = 0.5
+LONGEST_WAIT_S = 60.0
+_TRANSIENT = ("rate_limit", "provider")
+_PAUSING = ("auth", "quota")
+
+
+async def request_reply(
+    model: Model, gate: Gate, messages: Sequence[Message], tools: Sequence[dict[str, Any]]
+) -> Reply:
+    """Raises the last ProviderError, or Halted. No slot of the gate is held while backing off."""
+    began = time.monotonic()
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(lambda e: isinstance(e, ProviderError) and e.cause in _TRANSIENT),
+        stop=tenacity.stop_after_attempt(model.settings.max_retries + 1),
+        wait=_backoff,
+        reraise=True,
+    )
+    reply: Reply = await retrying(_attempt, model, gate, messages, tools)
+    waited = time.monotonic() - began - reply.llm_s
+    return reply.model_copy(update={"wait_s": waited, "retries": retrying.statistics["attempt_number"] - 1})
+
+
+async def _attempt(
+    model: Model, gate: Gate, messages: Sequence[Message], tools: Sequence[dict[str, Any]]
+) -> Reply:
+    await gate.enter()
+    began, cooldown_s = time.monotonic(), 0.0
+    try:
+        reply = await model.complete(messages, tools)
+    except ProviderError as error:
+        if error.cause in _PAUSING:
+            gate.pause(str(error))
+        elif error.cause in _TRANSIENT:
+            cooldown_s = error.retry_after_s or 0.0
+        raise
+    finally:
+        gate.leave(cooldown_s)
+    return reply.model_copy(update={"llm_s": time.monotonic() - began})
+
+
+def _backoff(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    assert isinstance(error, ProviderError)
+    ceiling = min(FIRST_WAIT_S * 2 ** min(state.attempt_number - 1, 16), LONGEST_WAIT_S)
+    # Jittered, so that episodes that failed together do not come back together.
+    return max(error.retry_after_s or 0.0, ceiling * random.uniform(0.5, 1.0))
