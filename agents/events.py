@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
+from kernelsweep import __version__
 from kernelsweep.evaluator.records.base import Record
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.verdict import Verdict
@@ -36,7 +37,8 @@ class Started(_Event):
 
     type: Literal["started"] = "started"
     messages: list[Message]
-    tools: list[dict[str, Any]] = []  # their schemas; empty for a model that answers with code blocks
+    tools: list[dict[str, Any]] = Field(default_factory=list)  # schemas; none if it answers with code blocks
+    version: str = __version__  # of kernelsweep
 
 
 class Call(Record):
@@ -120,6 +122,7 @@ class Finished(_Event):
     kernel_code: str | None = None
     # With its verdict; None means `no_submission`. After "submitted" it repeats the last ToolResult's.
     evaluation: Evaluation | None = None
+    version: str = __version__
 
 
 class Imported(_Event):
@@ -137,7 +140,7 @@ class Regraded(_Event):
     type: Literal["regraded"] = "regraded"
     evaluation: Evaluation
     settings: dict[str, Any]  # the EvalSettings that it was judged with
-    version: str | None = None  # of kernelsweep
+    version: str = __version__
 
 
 Event = Annotated[

@@ -46,7 +46,7 @@ def missing_key(settings: ModelSettings) -> str | None:
     from kernelsweep.agents.catalog import missing_variables, provider_of
 
     if provider_of(settings) is None:
-        return f"litellm knows no provider for {settings.id}; write it as PROVIDER/MODEL, such as openai/my-model"
+        return f"litellm knows no provider for {settings.id}; write PROVIDER/MODEL, as in openai/gpt-5"
     if not key and not keyless(settings) and (names := missing_variables(settings)):
         return (
             f"{settings.id} needs a key: set {' and '.join(names)}, or name another variable in api_key_env"

@@ -1,4 +1,4 @@
-"""litellm, set up to contact nothing but a model's endpoint. Import it from here, and late: it takes seconds."""
+"""litellm, set up to contact nothing but a model's endpoint. Import it from here, and late: it is slow."""
 
 import logging
 import os

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from pydantic import Field
+
 from kernelsweep.agents.events import (
     Event,
     Failed,
@@ -51,7 +53,7 @@ class Outcome(Effort):
     imported: bool = False
     kernel_code: str | None = None
     verdict: Verdict | None = None  # the latest
-    earlier_verdicts: list[Verdict] = []  # those that regrading replaced, oldest first
+    earlier_verdicts: list[Verdict] = Field(default_factory=list)  # that regrading replaced, oldest first
     profile: Profile | None = None
     build_path: str | None = None
     first_correct_turn: int | None = None  # of the first kernel that passed a check or the final judgement

@@ -8,7 +8,7 @@ from jinja2.sandbox import SandboxedEnvironment
 
 TASK_VARIABLES = ("problem", "audit", "device", "settings", "limits", "atol", "rtol")
 
-# Sandboxed, because a template can arrive in someone else's config. Prompts are not HTML, so nothing is escaped.
+# Sandboxed, because a template can arrive in someone else's config. Prompts are not HTML: no escaping.
 _ENVIRONMENT = SandboxedEnvironment(
     loader=jinja2.PackageLoader("kernelsweep.agents"),
     undefined=jinja2.StrictUndefined,
