@@ -1,0 +1,59 @@
+"""Counts and ends the processes that descend from a warden."""
+
+import contextlib
+import os
+import signal
+from collections import defaultdict
+from typing import NamedTuple
+
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    threads: int
+    resident_bytes: int
+
+
+def in_table(proc: int) -> list[Process]:
+    """Every process of an open /proc."""
+    found = []
+    for name in filter(str.isdigit, os.listdir(proc)):
+        with contextlib.suppress(OSError, IndexError):  # it has just ended
+            fd = os.open(f"{name}/stat", os.O_RDONLY, dir_fd=proc)
+            try:
+                fields = os.read(fd, 2048).rpartition(b")")[2].split()
+            finally:
+                os.close(fd)
+            found.append(Process(int(name), int(fields[1]), int(fields[17]), int(fields[21]) * _PAGE_BYTES))
+    return found
+
+
+def descendants() -> list[Process]:
+    children = defaultdict(list)
+    proc = os.open("/proc", os.O_RDONLY)
+    for process in in_table(proc):
+        children[process.parent].append(process)
+    os.close(proc)
+    found = children.pop(os.getpid(), [])
+    for process in found:
+        found.extend(children.pop(process.pid, []))
+    return found
+
+
+def end_descendants() -> None:
+    """The caller is a subreaper, so it has a child for as long as it has any descendant."""
+    while True:
+        try:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+        except ChildProcessError:
+            return
+        for process in descendants():
+            kill(process.pid)
+
+
+def kill(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)

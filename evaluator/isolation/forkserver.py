@@ -1,0 +1,212 @@
+"""The caller's side of a fork server, and of each confined child that it starts."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any, Self
+
+from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed
+from kernelsweep.evaluator.isolation.confine import Request
+from kernelsweep.evaluator.isolation.environment import (
+    clean_environment,
+    confined_environment,
+    folders_in,
+    hub_cache,
+)
+from kernelsweep.evaluator.isolation.policy import Exit, Policy
+from kernelsweep.evaluator.records.base import HarnessError
+
+_FOR_RUNNERS = (
+    "torch",
+    "torch.utils.cpp_extension",
+    "kernelsweep.evaluator.isolation.preload",
+    "kernelsweep.evaluator.build.intercept",
+    "kernelsweep.evaluator.runner.main",
+)
+_START_TIMEOUT_S = 600.0  # importing torch from a network file system can take minutes
+_STOP_TIMEOUT_S = 120.0
+
+
+class Child:
+    """A confined process. It and all that it starts end with `stop`, or with the caller."""
+
+    def __init__(self, control: Channel, channel: Channel, pid: int, containment: str) -> None:
+        self.channel = channel
+        self.pid = pid
+        self.containment = containment
+        self._control = control
+        self._exit: Exit | None = None
+        self._lock = threading.Lock()
+
+    def stop(self) -> Exit:
+        """Returns once every descendant is gone. Another thread that waits on the channel sees it close."""
+        with self._lock:
+            if self._exit is None:
+                with contextlib.suppress(ChannelClosed):
+                    self._control.send({})
+                self._exit = self._collect(_STOP_TIMEOUT_S)
+            return self._exit
+
+    def wait(self) -> Exit:
+        """For a child with a time limit, which ends by itself."""
+        with self._lock:
+            self._exit = self._exit or self._collect(None)
+            return self._exit
+
+    def _collect(self, timeout_s: float | None) -> Exit:
+        try:
+            return Exit(**_checked(self._control.receive(timeout_s)))
+        except ChannelClosed:
+            return Exit(signal=signal.SIGKILL, output="Its warden was killed.", lost=True)
+        except TimeoutError:
+            raise HarnessError(f"process {self.pid} cannot be killed; a driver may have hung") from None
+        finally:
+            self._control.close()
+            self.channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+class ForkServer:
+    """Thread-safe. The server starts when first needed, and again if it dies."""
+
+    def __init__(self, preload: Sequence[str] = _FOR_RUNNERS) -> None:
+        self._preload = preload
+        self._lock = threading.Lock()
+        self._requests: socket.socket | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log: IO[bytes] | None = None
+
+    @classmethod
+    def attach(cls, fd: int) -> "ForkServer":
+        """Uses the server that another process shared, and starts its own should that one die."""
+        server = cls()
+        server._requests = socket.socket(fileno=fd)
+        server._requests.set_inheritable(False)
+        return server
+
+    def share(self) -> int:
+        """A new descriptor for a trusted child process. Close it once it has been passed on."""
+        return os.dup(self.start().fileno())
+
+    def start(self) -> socket.socket:
+        """Returns at once: requests wait in the socket while the server imports."""
+        with self._lock:
+            if self._requests is None or (self._process and self._process.poll() is not None):
+                self._requests = self._launch()
+            return self._requests
+
+    def spawn(self, target: str, policy: Policy, timeout_s: float | None = None) -> Child:
+        """The child calls `target`, written "module:function", with its end of the channel."""
+        return self._submit(_request(policy, target, [], None, timeout_s))
+
+    def execute(
+        self, argv: Sequence[str | Path], policy: Policy, timeout_s: float, cwd: Path | None
+    ) -> Child:
+        return self._submit(_request(policy, None, [str(word) for word in argv], cwd, timeout_s))
+
+    def _submit(self, request: Request) -> Child:
+        for _ in range(2):
+            requests = self.start()
+            try:
+                return _start_child(requests, request)
+            except (ChannelClosed, ConnectionError):
+                log = self._forget(requests)
+            except OSError as error:
+                raise HarnessError(f"cannot start a confined process: {error}") from error
+        raise HarnessError(f"the fork server keeps dying: {log or 'it was killed'}")
+
+    def _launch(self) -> socket.socket:
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._log = open(os.memfd_create("fork-server-log"), "w+b")  # noqa: SIM115
+        # The server must not touch the GPU or start threads: neither survives a fork.
+        inert = {
+            "CUDA_VISIBLE_DEVICES": "",
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        module = "kernelsweep.evaluator.isolation.server"
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno()), *self._preload],
+                env=clean_environment() | inert | {"HOME": os.path.expanduser("~")},
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        return ours
+
+    def _forget(self, requests: socket.socket) -> str:
+        """Drops a server that failed, which ends it, and returns the last that it printed."""
+        with self._lock:
+            if self._requests is requests:
+                self._requests = None
+            return (
+                os.pread(self._log.fileno(), 1 << 20, 0)[-2000:].decode(errors="replace") if self._log else ""
+            )
+
+
+_shared = ForkServer()
+
+
+def shared_server() -> ForkServer:
+    """This process's server for runners, with torch preloaded."""
+    _shared.start()
+    return _shared
+
+
+def _request(
+    policy: Policy, target: str | None, argv: list[str], cwd: Path | None, timeout_s: float | None
+) -> Request:
+    readable = (*policy.readable, hub_cache(), *folders_in("KERNELSWEEP_READABLE"))
+    return Request(
+        target=target,
+        argv=argv,
+        cwd=os.path.abspath(cwd or policy.scratch),
+        env=confined_environment(policy),
+        readable=[os.path.abspath(path) for path in readable],
+        writable=[os.path.abspath(path) for path in (policy.scratch, *policy.writable)],
+        layers=list(policy.layers),
+        gpu=policy.gpu,
+        profiler=policy.profiler,
+        memory_bytes=int(policy.memory_bytes),
+        max_processes=policy.max_processes,
+        max_output_bytes=policy.max_output_bytes,
+        timeout_s=timeout_s,
+    )
+
+
+def _start_child(requests: socket.socket, request: Request) -> Child:
+    control, wardens_end = Channel.pair()
+    channel, childs_end = Channel.pair()
+    try:
+        with contextlib.closing(wardens_end):
+            socket.send_fds(requests, [b"+"], [wardens_end.fileno()])
+        with contextlib.closing(childs_end):
+            fds = [childs_end.fileno()] if request.target else []
+            control.send(dataclasses.asdict(request), fds, _START_TIMEOUT_S)
+        started = _checked(control.receive(_START_TIMEOUT_S))
+    except BaseException:
+        for end in (control, channel, childs_end):
+            end.close()
+        raise
+    return Child(control, channel, started["pid"], started["containment"])
+
+
+def _checked(message: dict[str, Any]) -> dict[str, Any]:
+    if "error" in message:
+        raise HarnessError(f"cannot confine a process: {message['error']}")
+    return message

@@ -1,0 +1,213 @@
+"""One trusted process for each confined one. It enforces the limits, and ends it when the caller goes."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+
+from kernelsweep.evaluator.isolation import census, linux, namespaces
+from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed
+from kernelsweep.evaluator.isolation.confine import Request, confine, work
+from kernelsweep.evaluator.isolation.policy import Exit
+
+_CENSUS_EVERY_S = 0.2
+_KEPT_BYTES = 1 << 19  # of the output's start, and again of its end
+# Beyond this share of the machine's memory the kernel would start to kill, perhaps not the culprit.
+_MOST_OF_MEMORY = 0.9
+
+
+def fork(job: Callable[[], object]) -> int:
+    """The child does the job and exits: it never returns into its parent's code."""
+    if pid := os.fork():
+        return pid
+    code = 1
+    try:
+        job()
+        code = 0
+    except SystemExit as exit_:
+        code = exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(BaseException):
+            sys.stdout.flush()
+        os._exit(code & 0xFF)
+
+
+def guard(control: Channel, readable: list[str], layers: list[str]) -> None:
+    """`control` is also the lifeline: it closes when the caller dies, however it dies."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    with contextlib.suppress(ChannelClosed):
+        request = Request(**control.receive())
+        request.readable += readable
+        request.layers = [layer for layer in layers if layer in request.layers]
+        channel = next((Channel(socket.socket(fileno=fd)) for fd in control.take_fds()), None)
+        warden = _Warden(request)
+        try:
+            control.send(warden.start(channel))
+            limit = warden.watch(control)
+        except OSError as error:
+            control.send({"error": str(error)})
+            return
+        finally:
+            status = warden.end()
+        control.send(dataclasses.asdict(warden.exit(status, limit)), timeout=None)
+
+
+class _Output:
+    def __init__(self) -> None:
+        self.fd, self.write_end = os.pipe()
+        os.set_blocking(self.fd, False)
+        self.total = 0
+        self._kept = bytearray()
+
+    def read(self) -> bool:
+        """False when there is nothing to read just now, or ever."""
+        try:
+            data = os.read(self.fd, 1 << 16)
+        except BlockingIOError:
+            return False
+        self.total += len(data)
+        self._kept += data
+        if len(self._kept) > 4 * _KEPT_BYTES:
+            del self._kept[_KEPT_BYTES:-_KEPT_BYTES]
+        return bool(data)
+
+    def text(self) -> str:
+        while self.read():
+            pass
+        if self.total > 2 * _KEPT_BYTES:
+            self._kept[_KEPT_BYTES:-_KEPT_BYTES] = b"\n[%d bytes left out]\n" % (self.total - 2 * _KEPT_BYTES)
+        return self._kept.decode(errors="replace")
+
+
+class _Warden:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._output = _Output()
+        self._pid: int | None = None
+        self._init: int | None = None
+        self._proc: int | None = None  # the private process table, where there is one
+        self._stopped = False
+        machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        request.memory_bytes = min(request.memory_bytes, int(machine_bytes * _MOST_OF_MEMORY))
+
+    def start(self, channel: Channel | None) -> dict[str, object]:
+        if "namespaces" in self._request.layers:
+            namespaces.enter()
+            self._init = fork(_be_init)
+        ours, theirs = Channel.pair()
+        self._pid = fork(lambda: self._be_confined(theirs, channel))
+        theirs.close()
+        if channel:
+            channel.close()
+        try:
+            report = ours.receive()
+        except ChannelClosed:
+            raise OSError(self._output.text() or "the process died as it started") from None
+        self._proc = next(iter(ours.take_fds()), None)
+        return {**report, "pid": self._pid}
+
+    def _be_confined(self, report: Channel, channel: Channel | None) -> None:
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.setsid()
+        os.dup2(self._output.write_end, 1)
+        os.dup2(self._output.write_end, 2)
+        linux.close_all_but(report.fileno(), channel.fileno() if channel else -1)
+        level = confine(self._request)
+        table = [os.open("/proc", os.O_RDONLY)] if self._init else []
+        report.send({"containment": level}, table)
+        report.close()
+        for fd in table:
+            os.close(fd)
+        work(self._request, channel)
+
+    def watch(self, control: Channel) -> str | None:
+        """Returns when the process ends, its caller speaks or dies, or it breaks the limit returned."""
+        child_ended = _pipe_for_signal(signal.SIGCHLD)
+        deadline = time.monotonic() + (self._request.timeout_s or math.inf)
+        next_census = time.monotonic() + _CENSUS_EVERY_S
+        while self._running():
+            wait_s = max(min(deadline, next_census) - time.monotonic(), 0)
+            ready = select.select([control.fileno(), self._output.fd, child_ended], [], [], wait_s)[0]
+            if control.fileno() in ready:
+                self._stopped = self._running()
+                break
+            if child_ended in ready:
+                os.read(child_ended, 4096)
+            if self._output.read() and self._output.total > self._request.max_output_bytes:
+                return "output"
+            if time.monotonic() >= deadline:
+                return "time"
+            if time.monotonic() >= next_census:
+                if limit := self._broken_limit():
+                    return limit
+                next_census = time.monotonic() + _CENSUS_EVERY_S
+        return None
+
+    def _running(self) -> bool:
+        """Reaps adopted orphans on the way, but leaves the process's own status for `end`."""
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if ended.si_pid in (self._pid, self._init):
+                return False
+            os.waitpid(ended.si_pid, 0)
+        return True
+
+    def _broken_limit(self) -> str | None:
+        if self._proc is None:
+            processes = census.descendants()
+        else:
+            processes = [process for process in census.in_table(self._proc) if process.pid != 1]
+        threads = sum(process.threads for process in processes)
+        if len(processes) > self._request.max_processes or threads > namespaces.MAX_THREADS:
+            return "processes"
+        if sum(process.resident_bytes for process in processes) > self._request.memory_bytes:
+            return "memory"
+        return None
+
+    def end(self) -> int:
+        for pid in filter(None, (self._pid, self._init)):
+            census.kill(pid)
+        if self._pid:
+            census.kill(-self._pid)  # its group at one stroke, so that a fork bomb cannot outrun us
+        status = os.waitpid(self._pid, 0)[1] if self._pid else 0
+        if self._init:
+            os.waitpid(self._init, 0)  # the kernel ends every process of its table first
+        census.end_descendants()
+        return status
+
+    def exit(self, status: int, limit: str | None) -> Exit:
+        code = os.waitstatus_to_exitcode(status)
+        return Exit(
+            code=code if code >= 0 else None,
+            signal=-code if code < 0 else None,
+            limit=limit,
+            output=self._output.text(),
+            stopped=self._stopped and code == -signal.SIGKILL,
+        )
+
+
+def _be_init() -> None:
+    """Process 1 ignores most signals, even its own abort, so the confined process must not be it."""
+    linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+    linux.prctl(linux.PR_SET_DUMPABLE, 0)
+    linux.close_all_but()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        signal.pause()
+
+
+def _pipe_for_signal(number: int) -> int:
+    read_end, write_end = os.pipe2(os.O_NONBLOCK)
+    signal.signal(number, lambda *_: None)
+    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+    return read_end
