@@ -93,6 +93,10 @@ class Channel:
         fds, self._fds = self._fds, []
         return fds
 
+    def hang_up(self) -> None:
+        """The other end sees the channel close, but can still answer."""
+        self._sock.shutdown(socket.SHUT_WR)
+
     def close(self) -> None:
         self._close_fds()
         self._sock.close()

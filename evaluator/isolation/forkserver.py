@@ -45,19 +45,20 @@ class Child:
         self._exit: Exit | None = None
         self._lock = threading.Lock()
 
-    def stop(self) -> Exit:
-        """Returns once every descendant is gone. Another thread that waits on the channel sees it close."""
-        with self._lock:
-            if self._exit is None:
-                with contextlib.suppress(ChannelClosed):
-                    self._control.send({})
-                self._exit = self._collect(_STOP_TIMEOUT_S)
-            return self._exit
+    def kill(self) -> None:
+        """Asks for its end and returns at once. Any thread may call this while another waits."""
+        with contextlib.suppress(OSError):
+            self._control.hang_up()
 
-    def wait(self) -> Exit:
+    def stop(self) -> Exit:
+        """Returns once every descendant is gone."""
+        self.kill()
+        return self.wait(_STOP_TIMEOUT_S)
+
+    def wait(self, timeout_s: float | None = None) -> Exit:
         """For a child with a time limit, which ends by itself."""
         with self._lock:
-            self._exit = self._exit or self._collect(None)
+            self._exit = self._exit or self._collect(timeout_s)
             return self._exit
 
     def _collect(self, timeout_s: float | None) -> Exit:

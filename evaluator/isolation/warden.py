@@ -131,7 +131,7 @@ class _Warden:
         work(self._request, channel)
 
     def watch(self, control: Channel) -> str | None:
-        """Returns when the process ends, its caller speaks or dies, or it breaks the limit returned."""
+        """Returns when the process ends, its caller hangs up or dies, or it breaks the limit returned."""
         child_ended = _pipe_for_signal(signal.SIGCHLD)
         deadline = time.monotonic() + (self._request.timeout_s or math.inf)
         next_census = time.monotonic() + _CENSUS_EVERY_S
