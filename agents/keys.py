@@ -24,12 +24,15 @@ def read_key(settings: ModelSettings) -> str | None:
     """None leaves it to litellm, which knows each provider's less usual variables."""
     if settings.scripted or keyless(settings):
         return None
-    name = settings.api_key_env
-    if name is None:
-        from kernelsweep.agents.catalog import provider_of
+    return os.environ.get(_variable(settings), "").strip() or None
 
-        name = f"{provider_of(settings)}_API_KEY".upper()
-    return os.environ.get(name, "").strip() or None
+
+def _variable(settings: ModelSettings) -> str:
+    if settings.api_key_env:
+        return settings.api_key_env
+    from kernelsweep.agents.catalog import provider_of
+
+    return f"{provider_of(settings)}_API_KEY".upper()
 
 
 def missing_key(settings: ModelSettings) -> str | None:
@@ -47,7 +50,11 @@ def missing_key(settings: ModelSettings) -> str | None:
 
     if provider_of(settings) is None:
         return f"litellm knows no provider for {settings.id}; write PROVIDER/MODEL, as in openai/gpt-5"
-    if not key and not keyless(settings) and (names := missing_variables(settings)):
+    if key or keyless(settings):
+        return None
+    if _variable(settings) in os.environ:
+        return f"{settings.id} needs a key in {_variable(settings)}, which is empty"
+    if names := missing_variables(settings):
         return (
             f"{settings.id} needs a key: set {' and '.join(names)}, or name another variable in api_key_env"
         )

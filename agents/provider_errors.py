@@ -41,8 +41,9 @@ _ADVICE = {
 
 def classify(error: Exception, secrets: Iterable[str]) -> ProviderError:
     text = " ".join(scrub(str(error), secrets).split()) or type(error).__name__
-    retry_after_s = _retry_after(error, text)
-    cause = _cause(error, text, retry_after_s)
+    evidence = f"{text} {getattr(error, 'body', '')}"  # only the body holds the provider's error code
+    retry_after_s = _retry_after(error, evidence)
+    cause = _cause(error, evidence, retry_after_s)
     text = re.sub(r"^(litellm\.\w+: )+", "", text)[:MAX_MESSAGE_CHARS]
     advice = _ADVICE.get(cause, "")
     if cause == "request" and re.search(r"\btool", text, re.I):

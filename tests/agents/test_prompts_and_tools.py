@@ -1,0 +1,160 @@
+import pytest
+
+from kernelsweep.agents.code_blocks import find_module
+from kernelsweep.agents.events import ToolResult
+from kernelsweep.agents.settings import AgentSettings, ModelSettings
+from kernelsweep.agents.tools import TOOLS
+from kernelsweep.agents.tools.static_check import advise
+from kernelsweep.evaluator.records.settings import EvalSettings
+from tests.agents.episodes import AUDIT, GOOD, GPU, PROBLEM, MarkedEvaluator, play
+from tests.agents.provider import call, playback, together
+
+SUBMIT = call("submit_kernel", kernel_code=GOOD)
+
+
+def task(**options):
+    return play(playback([SUBMIT]), **options).last_said(0)
+
+
+def offered(**options):
+    return [
+        tool["function"]["name"] for tool in play(playback([SUBMIT]), **options).requests[0].body["tools"]
+    ]
+
+
+def test_the_prompt_shows_the_problem_its_shapes_and_the_rules():
+    text = task(prompt="Prefer {{ short }} code.")
+    for part in (
+        PROBLEM.source.strip(),
+        "x: float32 [4, 8]",
+        "atol=0.0001",
+        "sign-flipped",
+        "only calls PyTorch",
+    ):
+        assert part in text
+    assert text.endswith("Prefer {{ short }} code.")
+    assert "shapes vary" not in text
+    assert "shapes vary" in task(audit=AUDIT.model_copy(update={"shapes_vary": True}))
+
+
+def test_the_prompt_follows_the_settings():
+    settings = EvalSettings(backend="triton", precision="bf16", atol=0.5, require_custom_kernel=False)
+    text = task(evaluator=MarkedEvaluator(settings, GPU))
+    assert all(part in text for part in ("@triton.jit", "atol=0.5 and rtol=0.01", "compute capability 9.0"))
+    assert "only calls PyTorch" not in text
+
+
+def test_a_template_replaces_the_task_and_cannot_see_the_seed():
+    evaluator = MarkedEvaluator(EvalSettings(backend="cpp", seed=4242))
+    assert (
+        task(prompt_template="{{ problem.name }} {{ settings.seed }}", evaluator=evaluator) == "7_double None"
+    )
+    assert task(prompt_template='Hello.\n{% include "task.md" %}').startswith("Hello.\n# Task")
+    played = play(playback([SUBMIT]), prompt_template="{{ problem.__class__.__mro__ }}")
+    assert (played.outcome.status, played.requests) == ("error", [])
+
+
+def test_variants_pick_tools_by_set_and_by_name():
+    assert offered() == ["get_gpu_specs", "compile_kernel", "run_correctness", "submit_kernel"]
+    assert offered(tools=["static_check"]) == ["static_check", "submit_kernel"]
+    assert offered(tools=["all"], evaluator=MarkedEvaluator(EvalSettings(), GPU)) == list(TOOLS)
+    assert set(TOOLS) - set(offered(tools=["all"])) == {"disassemble_kernel", "sanitize_kernel"}
+
+
+def test_each_tool_reaches_the_evaluator_with_its_options():
+    calls = together(
+        call("ert_roofline"),
+        call("profile_kernel", kernel_code=GOOD),
+        call("disassemble_kernel", format="PTX"),
+        call("sanitize_kernel"),
+        call("sanitize_kernel", tool="everything"),
+    )
+    played = play(playback([calls, SUBMIT]), tools=["all"], evaluator=MarkedEvaluator(EvalSettings(), GPU))
+    assert played.evaluator.calls[:-1] == [
+        ("roofline", "", {}),
+        ("profile", GOOD, {}),
+        ("disassemble", GOOD, {"format": "ptx"}),
+        ("sanitize", GOOD, {"tool": "memcheck"}),
+    ]
+    outputs = [result.output for result in played.of(ToolResult)]
+    assert outputs[3:5] == ["report of sanitize", "tool must be one of memcheck, racecheck."]
+
+
+CARELESS = """\
+import triton
+@triton.jit
+def kernel(x): ...
+class ModelNew:
+    def forward(self, x, y):
+        x.relu_()
+        y = y.clone()
+        y += x.half().sum().item()
+        return y
+"""
+
+
+def test_static_check_gives_advice_at_the_lines():
+    advice = advise(CARELESS, "triton", "fp32")
+    expected = ["3: kernel is never", "6: this changes the input x", "8: half", "8: item"]
+    assert len(advice) == len(expected)
+    assert all(line.startswith(f"line {start}") for line, start in zip(advice, expected, strict=True))
+    assert not any("half" in line for line in advise(CARELESS, "triton", "fp16"))
+    assert advise("x = (", "cpp", "fp32")[0].startswith("line 1: syntax error")
+    assert len(advise("x = 1", "cuda", "fp32")) == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"```\n{GOOD}```",
+        f"Try this: ```Python\r\n{GOOD}```\r\n",
+        f"```python\nclass ModelNew: old\n```\n```cpp\nint x;\n```\n````py title=new\n{GOOD}````",
+        "1. Code:\n" + "".join(f"   {line}\n" for line in f"```python\n{GOOD}```".splitlines()),
+    ],
+)
+def test_code_blocks_are_found_as_models_write_them(text):
+    assert find_module(text) == GOOD
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"tools": ["profile"]}, "did you mean profil"),
+        ({"max_turns": 0}, "max_turns must be a positive"),
+        ({"max_episode_cost_usd": float("nan")}, "max_episode_cost_usd"),
+        ({"prompt_template": "{% if %}"}, "line 1"),
+        ({"prompt_template": "{{ problme.source }}"}, "uses problme"),
+        ({"prompt_template": "prompts/mine.md"}, "must show the problem"),
+    ],
+)
+def test_bad_agent_settings_are_refused(settings, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        AgentSettings(**settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"id": "scripted/clever"}, "scripted/careful"),
+        ({"input_price": 1}, "together"),
+        ({"params": {"stream": True}}, "cannot hold stream"),
+        ({"api_base": "localhost:8000"}, "must be a URL"),
+        ({"api_key_env": "sk-SECRET"}, "not the name of a variable"),
+        ({"params": {"api_key": "SECRET"}}, "cannot hold api_key"),
+        ({"params": {"extra_headers": {"Authorization": "SECRET"}}}, "cannot hold Authorization"),
+        ({"api_base": "http://me:SECRET@127.0.0.1/v1"}, "cannot hold a password"),
+        ({"api_base": "http://127.0.0.1/v1?key=SECRET"}, "cannot hold a password"),
+    ],
+)
+def test_bad_model_settings_are_refused_without_repeating_a_secret(settings, complaint):
+    with pytest.raises(ValueError, match=complaint) as caught:
+        ModelSettings(**{"id": "openai/test", **settings})
+    assert "SECRET" not in str(caught.value)
+
+
+def test_identity_holds_only_what_affects_results():
+    plain = ModelSettings(id="openai/test").identity()
+    assert ModelSettings(id="openai/test", max_retries=1, api_key_env="OTHER").identity() == plain
+    assert ModelSettings(id="openai/test", temperature=1).identity() != plain
+    spelt_out = AgentSettings(tools=["run_correctness", "compile_kernel", "get_gpu_specs"])
+    assert spelt_out.identity() == AgentSettings().identity() != AgentSettings(prompt="Hurry.").identity()
