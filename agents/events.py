@@ -130,7 +130,7 @@ class Imported(_Event):
 
     type: Literal["imported"] = "imported"
     origin: str  # the file that it came from
-    kernel_code: str
+    kernel_code: str | None  # None means `no_submission`
     verdict: Verdict | None = None
 
 

@@ -76,7 +76,8 @@ def fold(events: Sequence[Event]) -> Outcome:
         elif isinstance(event, ToolResult) and passed(event):
             fields.setdefault("first_correct_turn", event.turn)
         elif isinstance(event, Imported):
-            fields.update(status="pending", imported=True, kernel_code=event.kernel_code)
+            fields.update(imported=True, kernel_code=event.kernel_code)
+            fields["status"] = "no_submission" if event.kernel_code is None else "pending"
             verdicts += [event.verdict] if event.verdict else []
         elif isinstance(event, Finished):
             fields.update(status="no_submission", kernel_code=event.kernel_code)

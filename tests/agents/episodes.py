@@ -1,4 +1,4 @@
-"""Plays episodes through litellm and a loopback provider, with an evaluator that reads its verdict off the code."""
+"""Episodes through litellm and a loopback provider. The evaluator reads its verdict off the code."""
 
 import asyncio
 from dataclasses import dataclass, field

@@ -265,7 +265,7 @@ def refuse(event, arguments):
 sys.addaudithook(refuse)
 from kernelsweep.agents.models import is_priced, probe
 from kernelsweep.agents.settings import ModelSettings
-for name in ("openai/gpt-4o", "openai/llama-3", "hosted_vllm/meta-llama/Llama-3", "anthropic/claude-sonnet-4-5"):
+for name in ("openai/gpt-4o", "openai/llama-3", "hosted_vllm/meta/Llama-3", "anthropic/claude-sonnet-4-5"):
     settings = ModelSettings(id=name, api_base=sys.argv[1], max_retries=0)
     is_priced(settings)
     asyncio.run(probe(settings))
