@@ -1,1 +1,1 @@
-"""Tools that explain a kernel: profile, roofline, disassembly, sanitizer."""
+"""What limits a kernel: profiles, the roofline, machine code, the sanitizer and energy."""

@@ -1,0 +1,121 @@
+"""The most that a device was seen to move and to compute. Measured once, then read from the cache."""
+
+import contextlib
+import hashlib
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from kernelsweep.evaluator.build.cache import cache_root
+from kernelsweep.evaluator.records.base import Record
+from kernelsweep.evaluator.records.device import DeviceInfo
+
+_METHOD = 1  # raise it when the way of measuring changes
+_DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_REPEATS = 5
+_LONG_ENOUGH_S = 0.004
+_LARGEST_MATRIX = 8192
+
+
+class Ceilings(Record):
+    bandwidth_gb_s: float
+    gflops: dict[str, float]  # for "fp32", "fp16", "bf16" and, on a GPU, "tf32"
+
+
+def ceilings(info: DeviceInfo, keep: bool = True) -> Ceilings:
+    """On a CPU they hold for torch's present number of threads.
+
+    Pass `keep=False` while another program uses the device: what is measured then is too low to keep.
+    """
+    path = cache_root() / "ceilings" / f"{_identity(info)}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return Ceilings.model_validate_json(path.read_bytes())
+    measured = _measure(info)
+    if keep:
+        with contextlib.suppress(OSError):  # without a cache it is only measured again
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_text(measured.model_dump_json())
+            draft.replace(path)
+    return measured
+
+
+def _identity(info: DeviceInfo) -> str:
+    if info.type == "cuda":
+        which = str(torch.cuda.get_device_properties(0).uuid)
+    else:
+        which = f"{platform.node()} {torch.get_num_threads()}"
+    facts = (_METHOD, info.name, which, info.driver, info.torch_version, info.specs.get("power_limit_w"))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def _measure(info: DeviceInfo) -> Ceilings:
+    device = torch.device(info.type)
+    kinds = [kind for kind in _DTYPES if kind != "tf32" or info.type == "cuda"]
+    with torch.no_grad(), torch.autocast(info.type, enabled=False):
+        measured = Ceilings(
+            bandwidth_gb_s=_bandwidth(info, device),
+            gflops={kind: _arithmetic(kind, device) for kind in kinds},
+        )
+    if info.type == "cuda":
+        torch.cuda.empty_cache()
+    return measured
+
+
+def _bandwidth(info: DeviceInfo, device: torch.device) -> float:
+    """The best of reading, writing and copying buffers that the cache cannot hold."""
+    size = 1 << 30 if info.type == "cuda" else min(max(4 * info.cache_bytes, 64 << 20), 256 << 20)
+    source = torch.ones(min(size, info.memory_bytes // 16) // 4, device=device)
+    target = torch.empty_like(source)
+    patterns = ((1, source.sum), (1, lambda: target.fill_(1)), (2, lambda: target.copy_(source)))
+    return max(passes * source.nbytes / _best_s(call, device) for passes, call in patterns) / 1e9
+
+
+def _arithmetic(kind: str, device: torch.device) -> float:
+    """Square products, doubled in size until one takes long enough to hide its overhead.
+
+    Constant operands draw the least power, so the card throttles least: a ceiling should err upwards.
+    """
+    best, size = 0.0, 2048 if device.type == "cuda" else 128
+    with _tf32(kind == "tf32"):
+        while size <= _LARGEST_MATRIX:
+            matrix = torch.ones(size, size, dtype=_DTYPES[kind], device=device)
+            seconds = _best_s(lambda: matrix @ matrix, device)  # noqa: B023
+            best = max(best, 2 * size**3 / seconds / 1e9)
+            if seconds > _LONG_ENOUGH_S:
+                break
+            size *= 2
+    return best
+
+
+@contextlib.contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def _best_s(call: Callable[[], object], device: torch.device) -> float:
+    return min((_gpu_s if device.type == "cuda" else _cpu_s)(call) for _ in range(_REPEATS))
+
+
+def _cpu_s(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _gpu_s(call: Callable[[], object]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    call()  # keeps the card busy while the host queues the timed call
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000

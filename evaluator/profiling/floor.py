@@ -1,0 +1,31 @@
+"""The roofline floor, and `sol_score`: that floor over the measured time."""
+
+from kernelsweep.evaluator.profiling.ceilings import Ceilings
+from kernelsweep.evaluator.profiling.work import Work
+from kernelsweep.evaluator.records.settings import EvalSettings
+
+# The floor is known if all the doubtful work together would raise it by no more than this.
+_MOST_DOUBT = 1.25
+# The ceilings are measurements too, and a very good kernel can pass them by a little.
+_CEILING_ERROR = 1.15
+
+
+def floor_us(work: Work | None, ceilings: Ceilings, settings: EvalSettings) -> float | None:
+    if work is None or not work.countable or not work.bytes:
+        return None
+    with_tf32 = settings.precision == "fp32" and settings.tf32 and "tf32" in ceilings.gflops
+    gflops = ceilings.gflops["tf32" if with_tf32 else settings.precision]
+
+    def time_us(moved: int, flops: int) -> float:
+        return max(moved / ceilings.bandwidth_gb_s, flops / gflops) / 1000
+
+    least = time_us(work.bytes, work.flops)
+    most = time_us(work.bytes + work.doubtful_bytes, work.flops + work.doubtful_flops)
+    return least if most <= _MOST_DOUBT * least else None
+
+
+def sol_score(floor: float | None, time_us: float) -> float | None:
+    """A correct kernel far below the floor has found a cheaper algorithm, so the floor was not known."""
+    if floor is None or floor > _CEILING_ERROR * time_us:
+        return None
+    return min(floor / time_us, 1.0)

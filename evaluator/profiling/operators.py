@@ -1,0 +1,68 @@
+"""What the roofline floor needs to know about PyTorch's operators, by name."""
+
+import math
+import re
+from typing import Any
+
+import torch
+
+# They look at their argument's shape alone.
+SHAPE_ONLY = re.compile(r"(empty|zeros|ones|full|rand|randn|randint)_like|new_.*|fill|zero")
+# They may ignore some of their arguments' values, and which ones cannot be told from the shapes.
+MASKING = re.compile(
+    r"tri[lu]|where|masked_.*|take|.*_scatter|scatter|grid_sampler.*|upsample.*|_embedding_bag.*"
+)
+# Their results are mostly zeros, which a product need not multiply.
+SPARSE = re.compile(r"tri[lu]|diag.*|eye|zeros.*|block_diag")
+# A sum after a product can be taken before it, which saves most of the product.
+SUMMING = re.compile(r"sum|mean|_?(adaptive_)?avg_pool.d")
+LINEAR = re.compile(r"r?sub|add|mul|div|neg|clone|copy|_to_copy|cat|stack")
+# They hide arithmetic that we cannot count.
+OPAQUE = re.compile(
+    r".*(rnn|lstm|gru|fft|cdist|_dist|attention|transformer|linear|sparse|conv|_mm|bmm|solve|cholesky).*"
+    r"|_?linalg_(?!vector_norm|cross).*"
+)
+
+_PRODUCTS = {
+    "mm": 0,
+    "bmm": 0,
+    "mv": 0,
+    "dot": 0,
+    "addmm": 1,
+    "baddbmm": 1,
+    "addmv": 1,
+    "_addmm_activation": 1,
+}
+
+
+def flops(name: str, arguments: dict[str, Any], result: torch.Tensor) -> int | None:
+    """Two for each multiply-add of a product, a convolution or attention; None for any other operator."""
+    if name in _PRODUCTS:
+        return 2 * result.numel() * list(arguments.values())[_PRODUCTS[name]].shape[-1]
+    if name in ("convolution", "_convolution"):
+        positions = arguments["input"] if arguments["transposed"] else result
+        return 2 * positions.numel() * math.prod(arguments["weight"].shape[1:])
+    if name.startswith("_scaled_dot_product"):
+        query, key, value = arguments["query"], arguments["key"], arguments["value"]
+        whole = 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+        if not arguments.get("is_causal"):
+            return whole
+        seen = min(query.shape[-2], key.shape[-2])
+        return int(whole * (seen - seen * seen / (2 * query.shape[-2])) / key.shape[-2])
+    return None
+
+
+def skips_input(name: str, arguments: dict[str, Any]) -> bool:
+    """Whether it masks or crops, or its window steps over elements."""
+    if name == "constant_pad_nd":
+        return min(arguments["pad"], default=0) < 0
+    if name in ("convolution", "_convolution"):
+        window = () if arguments["transposed"] else arguments["weight"].shape[2:]
+    elif "kernel_size" in arguments:
+        window = arguments["kernel_size"]
+    else:
+        return bool(MASKING.fullmatch(name))
+    steps, gaps = arguments.get("stride") or (), arguments.get("dilation") or (1,)
+    if window and any(math.gcd(step, gap) > 1 for step in steps for gap in gaps):
+        return True
+    return any(step > size for step, size in zip(steps, list(window) * len(steps), strict=False))

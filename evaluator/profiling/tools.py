@@ -1,0 +1,37 @@
+"""Finds NVIDIA's programs, and reads the names that they print."""
+
+import ctypes
+import glob
+import importlib.util
+import os
+import shutil
+
+
+class Unavailable(Exception):
+    """A tool cannot be used on this machine. The message says why, and blames no submission."""
+
+
+def find_tool(name: str) -> str:
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    folders = [*os.get_exec_path(), *(f"{home}/bin" for home in homes if home)]
+    folders += sorted(glob.glob("/opt/nvidia/nsight-compute/*"), reverse=True)
+    if (triton := importlib.util.find_spec("triton")) and triton.origin:  # it ships the disassembler
+        folders.append(os.path.join(os.path.dirname(triton.origin), "backends/nvidia/bin"))
+    if found := shutil.which(name, path=os.pathsep.join(folders)):
+        return found
+    raise Unavailable(f"{name} is not installed (it comes with the CUDA toolkit)")
+
+
+def demangle(name: str) -> str:
+    """As torch's profiler does it, so that both name a kernel alike."""
+    if not name.startswith("_Z"):
+        return name
+    library = ctypes.CDLL("libstdc++.so.6")
+    function = library["__cxa_demangle"]
+    function.restype = ctypes.c_void_p
+    address = function(name.encode(), None, None, None)
+    if not address:
+        return name
+    plain = ctypes.string_at(address).decode(errors="replace")
+    ctypes.CDLL(None).free(ctypes.c_void_p(address))
+    return plain

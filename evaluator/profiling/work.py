@@ -1,0 +1,217 @@
+"""The bytes that must move and the arithmetic that must be done, traced from one call of the reference.
+
+A reference often does more than its result needs: it reads one row of a table, multiplies by a diagonal
+matrix, or keeps one step of a sequence. So the trace is walked backwards from the result, and work counts as
+certain only if the result needs all of it. The rest is doubtful.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from kernelsweep.evaluator.profiling import operators
+from kernelsweep.evaluator.records.base import Record
+
+_MOST_OPERATORS = 50_000
+_LARGEST_MASK = 1 << 30
+_Mark = Callable[[torch.Tensor], object]
+# For each operator that looks elements up: how to mark them in a mask shaped like its first argument.
+_LOOKUPS: dict[str, Callable[..., object]] = {
+    "index": lambda mask, indices: torch.ops.aten.index_put_(mask, indices, mask.new_ones(())),
+    "index_select": lambda mask, dim, index: mask.index_fill_(dim, index.long(), True),
+    "gather": lambda mask, dim, index, *_: mask.scatter_(dim, index, True),
+    "embedding": lambda mask, indices, *_: mask.index_fill_(0, indices.flatten().long(), True),
+}
+
+
+class Work(Record):
+    bytes: int = 0
+    flops: int = 0
+    doubtful_bytes: int = 0
+    doubtful_flops: int = 0
+    countable: bool = True  # false when an operator hides its arithmetic
+
+
+def measure_work(call: Callable[[], object]) -> Work | None:
+    """Calls the reference once. Every tensor that it reads and did not make is an input or a weight."""
+    try:
+        with _Trace() as trace:
+            result = call()
+        return trace.work(_tensors(result))
+    except Exception:  # a reference that cannot be traced has no known floor, and is no worse for that
+        return None
+
+
+@dataclass(eq=False)
+class _Memory:
+    """One allocation, and what the result needs of it."""
+
+    nbytes: int
+    given: bool
+    sparse: bool = False
+    whole: bool = False
+    doubtful: bool = False
+    unsummed: bool = False  # it reaches the result by some other way than a sum
+    mask: torch.Tensor | None = None
+
+    def needed_bytes(self) -> int:
+        if self.whole or self.mask is None:
+            return self.nbytes * self.whole
+        return self.nbytes * int(self.mask.count_nonzero()) // self.mask.numel()
+
+
+class _Read:
+    """Holds a tensor's place and not the tensor, so that the reference frees memory as it usually does."""
+
+    def __init__(self, memory: _Memory, tensor: torch.Tensor, mark: _Mark | None = None) -> None:
+        self.memory = memory
+        self._mark = mark
+        self._device = tensor.device
+        self._elements = memory.nbytes // tensor.element_size()
+        self._view = (tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def need(self) -> None:
+        memory = self.memory
+        if memory.whole or (self._mark is None and self._is_everything()):
+            memory.whole, memory.mask = True, None
+            return
+        if memory.mask is None and self._elements <= _LARGEST_MASK:
+            memory.mask = torch.zeros(self._elements, dtype=torch.bool, device=self._device)
+        if memory.mask is None or memory.mask.numel() != self._elements:
+            memory.doubtful = True
+        elif self._mark:
+            self._mark(memory.mask.as_strided(*self._view))
+        else:
+            memory.mask.as_strided(*self._view).fill_(True)
+
+    def _is_everything(self) -> bool:
+        covered = 1
+        for stride, size in sorted(zip(self._view[1], self._view[0], strict=True)):
+            if stride == covered:
+                covered *= size
+        return covered == self._elements
+
+
+@dataclass
+class _Step:
+    name: str
+    flops: int | None
+    skips_input: bool
+    reads: list[_Read] = field(default_factory=list)
+    writes: list[_Memory] = field(default_factory=list)
+
+
+class _Trace(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._steps: list[_Step] = []
+        self._at: dict[int, _Memory] = {}
+        self._given: list[_Memory] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first traced operator would spend seconds importing it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # there `linear` and the like arrive whole
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if len(self._steps) > _MOST_OPERATORS:
+            raise OverflowError("too many operators to trace")
+        result = func(*args, **kwargs)
+        if not func.is_view:
+            self._record(func, args, kwargs, result)
+        return result
+
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        name = func.overloadpacket.__name__.removesuffix("_")
+        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        inputs, outputs = _tensors(named), _tensors(result)
+        count = operators.flops(name, named, outputs[0]) if outputs else None
+        step = _Step(name, count, operators.skips_input(name, named))
+        if not operators.SHAPE_ONLY.fullmatch(name):
+            for position, tensor in enumerate(inputs):
+                overwritten = tensor is kwargs.get("out") or (name == "copy" and position == 0)
+                looked_up = name in _LOOKUPS and position == 0
+                mark = (lambda mask: _LOOKUPS[name](mask, *looked_up_by)) if looked_up else None
+                if not overwritten:
+                    step.reads.append(_Read(self._memory(tensor), tensor, mark))
+        looked_up_by = args[1:] if name in _LOOKUPS else ()
+        in_place = {_address(tensor) for tensor in inputs}
+        for tensor in outputs:
+            if _address(tensor) not in in_place:
+                self._at[_address(tensor)] = _Memory(tensor.untyped_storage().nbytes(), given=False)
+            step.writes.append(self._memory(tensor))
+            step.writes[-1].sparse |= bool(operators.SPARSE.fullmatch(name))
+        self._steps.append(step)
+
+    def _memory(self, tensor: torch.Tensor) -> _Memory:
+        memory = self._at.get(_address(tensor))
+        if memory is None or memory.nbytes != tensor.untyped_storage().nbytes():
+            memory = self._at[_address(tensor)] = _Memory(tensor.untyped_storage().nbytes(), given=True)
+            self._given.append(memory)
+        return memory
+
+    def work(self, results: list[torch.Tensor]) -> Work:
+        written = {memory for step in self._steps for memory in step.writes}
+        outputs = [_Read(self._memory(tensor), tensor) for tensor in results]
+        outputs = [read for read in outputs if read.memory in written]  # a view of an input costs nothing
+        for read in outputs:
+            read.need()
+            read.memory.unsummed = True
+        moved = sum(memory.needed_bytes() for memory in {read.memory for read in outputs})
+        flops, doubtful_flops, countable = self._walk_back()
+        doubted = [memory for memory in self._given if memory.doubtful]
+        return Work(
+            bytes=moved + sum(memory.needed_bytes() for memory in self._given),
+            doubtful_bytes=sum(memory.nbytes - memory.needed_bytes() for memory in doubted),
+            flops=flops,
+            doubtful_flops=doubtful_flops,
+            countable=countable,
+        )
+
+    def _walk_back(self) -> tuple[int, int, bool]:
+        certain = doubtful = 0
+        countable = True
+        for step in reversed(self._steps):
+            used = [
+                memory for memory in step.writes if memory.whole or memory.doubtful or memory.mask is not None
+            ]
+            if step.writes and not used:
+                continue
+            # A step with no tensor for a result, such as `item`, steers the Python around it.
+            needed = not step.writes or any(memory.needed_bytes() == memory.nbytes for memory in used)
+            unsummed = any(memory.unsummed for memory in used)
+            _pass_on(step, needed and not step.skips_input, unsummed)
+            if step.flops is None:
+                countable &= not operators.OPAQUE.fullmatch(step.name)
+            elif needed and unsummed and not any(read.memory.sparse for read in step.reads):
+                certain += step.flops
+            else:
+                doubtful += step.flops
+        return certain, doubtful, countable
+
+
+def _pass_on(step: _Step, needed: bool, unsummed: bool) -> None:
+    for read in step.reads:
+        if needed:
+            read.need()
+        else:
+            read.memory.doubtful = True
+        if not operators.SUMMING.fullmatch(step.name):
+            read.memory.unsummed |= unsummed or not operators.LINEAR.fullmatch(step.name)
+
+
+def _tensors(tree: object) -> list[torch.Tensor]:
+    leaves: Iterable[object] = tree_leaves(tree)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.numel()]
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
