@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
+from kernelsweep.evaluator.isolation import census
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed
 from kernelsweep.evaluator.isolation.confine import Request
 from kernelsweep.evaluator.isolation.environment import (
@@ -65,6 +66,8 @@ class Child:
         try:
             return Exit(**_checked(self._control.receive(timeout_s)))
         except ChannelClosed:
+            if "namespaces" not in self.containment:
+                census.kill(-self.pid)  # its group is all that we know of
             return Exit(signal=signal.SIGKILL, output="Its warden was killed.", lost=True)
         except TimeoutError:
             raise HarnessError(f"process {self.pid} cannot be killed; a driver may have hung") from None

@@ -38,7 +38,7 @@ def _bottleneck(kernel: KernelProfile) -> Bottleneck | None:
         return "launch"
     if _uncoalesced(kernel) and memory >= max(compute, _IDLE_PCT):
         return "uncoalesced"
-    if dram >= _BUSY_PCT and dram >= compute:
+    if dram >= max(_BUSY_PCT, compute, memory - 15):
         return "memory"
     if compute >= _BUSY_PCT:
         return "compute"
