@@ -1,10 +1,12 @@
-"""Finds NVIDIA's programs, and reads the names that they print."""
+"""Finds NVIDIA's programs, and reads what they print."""
 
 import ctypes
 import glob
 import importlib.util
 import os
 import shutil
+import stat
+from pathlib import Path
 
 
 class Unavailable(Exception):
@@ -35,3 +37,13 @@ def demangle(name: str) -> str:
     plain = ctypes.string_at(address).decode(errors="replace")
     ctypes.CDLL(None).free(ctypes.c_void_p(address))
     return plain
+
+
+def read_untrusted(path: Path, most_bytes: int = 64 << 20) -> str:
+    """A file that a confined process could have replaced with a link or a pipe. Empty unless it is plain."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            plain = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+            return file.read(most_bytes).decode(errors="replace") if plain else ""
+    except OSError:
+        return ""

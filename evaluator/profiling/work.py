@@ -135,14 +135,11 @@ class _Trace(TorchDispatchMode):
         inputs, outputs = _tensors(named), _tensors(result)
         count = operators.flops(name, named, outputs[0]) if outputs else None
         step = _Step(name, count, operators.skips_input(name, named))
-        if not operators.SHAPE_ONLY.fullmatch(name):
-            for position, tensor in enumerate(inputs):
-                overwritten = tensor is kwargs.get("out") or (name == "copy" and position == 0)
-                looked_up = name in _LOOKUPS and position == 0
-                mark = (lambda mask: _LOOKUPS[name](mask, *looked_up_by)) if looked_up else None
-                if not overwritten:
-                    step.reads.append(_Read(self._memory(tensor), tensor, mark))
-        looked_up_by = args[1:] if name in _LOOKUPS else ()
+        for position, tensor in enumerate(() if operators.SHAPE_ONLY.fullmatch(name) else inputs):
+            if tensor is kwargs.get("out") or (name == "copy" and position == 0):
+                continue  # it is only written
+            mark = _marker(name, args[1:]) if name in _LOOKUPS and position == 0 else None
+            step.reads.append(_Read(self._memory(tensor), tensor, mark))
         in_place = {_address(tensor) for tensor in inputs}
         for tensor in outputs:
             if _address(tensor) not in in_place:
@@ -196,6 +193,10 @@ class _Trace(TorchDispatchMode):
             else:
                 doubtful += step.flops
         return certain, doubtful, countable
+
+
+def _marker(lookup: str, indices: tuple[Any, ...]) -> _Mark:
+    return lambda mask: _LOOKUPS[lookup](mask, *indices)
 
 
 def _pass_on(step: _Step, needed: bool, unsummed: bool) -> None:
