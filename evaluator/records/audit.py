@@ -1,5 +1,7 @@
 """Whether a problem can be used, and what its inputs look like."""
 
+from typing import Literal, Self
+
 from kernelsweep.evaluator.records.base import Record
 
 
@@ -16,6 +18,16 @@ class Audit(Record):
     outputs: list[str] = []
     shapes_vary: bool = False
 
+    @classmethod
+    def failure(cls, name: str, evidence: str) -> Self:
+        return cls(findings=[Finding(name=name, fatal=True, evidence=evidence)])
+
     @property
     def usable(self) -> bool:
         return not any(finding.fatal for finding in self.findings)
+
+    @property
+    def status(self) -> Literal["ok", "weak", "bad_problem"]:
+        if not self.usable:
+            return "bad_problem"
+        return "weak" if self.findings else "ok"
