@@ -1,0 +1,1 @@
+"""Ray: the connection, the actors, and the pools that keep them alive."""

@@ -1,0 +1,98 @@
+"""Start an embedded Ray that talks to nothing outside this machine, or join a cluster.
+
+Ray reads its switches when it is imported, so nothing may import it before `connected` runs.
+"""
+
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kernelsweep.evaluator.records.base import HarnessError
+
+OBJECT_STORE_BYTES = 256 << 20  # only sources and built libraries pass through it
+MAX_TEMP_ROOT_CHARS = 24  # Ray puts sockets under it, and a socket's path has at most 107 bytes
+
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # else `uv run` makes Ray upload the working directory
+}
+_EMBEDDED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every port on loopback, on Linux too
+    "RAY_AUTH_MODE": "token",
+    "RAY_enable_worker_prestart": "0",  # else one idle interpreter for each core
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # runners have limits of their own; Ray would kill actors instead
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+}
+
+
+@contextmanager
+def connected(address: str | None, gpus: int) -> Iterator[None]:
+    """Ray is usable inside. `gpus` is how many an embedded Ray may hand out."""
+    with _joined(address) if address else _embedded(gpus):
+        import ray
+
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def keep_ray_private() -> None:
+    """Make any Ray head that this process starts stay on loopback and leave cloud metadata alone."""
+    os.environ.update(_ALWAYS | _EMBEDDED)
+    from ray._private.node import Node
+
+    # The API server asks the cloud metadata addresses where it is, even with usage statistics and the
+    # dashboard off. We use none of its services, so it is never started.
+    if not hasattr(Node, "start_api_server"):
+        raise HarnessError(
+            "this version of Ray cannot be kept from querying cloud metadata addresses; "
+            "install ray 2.61, or start Ray yourself and set cluster.address"
+        )
+    Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+
+
+@contextmanager
+def _embedded(gpus: int) -> Iterator[None]:
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    keep_ray_private()
+    import ray
+
+    root = tempfile.gettempdir()
+    usable = len(root) <= MAX_TEMP_ROOT_CHARS and root.isascii() and " " not in root
+    folder = tempfile.mkdtemp(prefix="ks-", dir=root if usable else "/tmp")
+    try:
+        ray.init(
+            address="local",
+            num_gpus=gpus,
+            resources={"TPU": 0},  # a TPU, once found, is looked up at a metadata address
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=folder,
+        )
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    os.environ.update(_ALWAYS)
+    # Ray's own patience with an address where nothing listens is many minutes.
+    os.environ.setdefault("RAY_py_gcs_connect_timeout_s", "5")
+    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "2")
+    import ray
+
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise HarnessError(f"cannot join the Ray cluster at {address}: {error}") from error
+    yield

@@ -1,0 +1,1 @@
+"""From files, groups and overrides to a typed, validated config."""

@@ -1,0 +1,92 @@
+"""The typed config. Models, variants and problems are made of their own components' settings."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from kernelsweep.agents.settings import AgentSettings, ModelSettings
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.problems.selection import PROBLEM_SETS, ProblemSelection
+
+GPU_MODES = ("lease", "pinned")
+
+
+@dataclass
+class Variant(AgentSettings, EvalSettings):
+    """An experimental condition: the agent's rules, the judge's rules and a problem set, side by side."""
+
+    problem_set: str = "original"
+
+    def __post_init__(self) -> None:
+        AgentSettings.__post_init__(self)
+        EvalSettings.__post_init__(self)
+        self.problem_set = _choice("problem_set", self.problem_set, PROBLEM_SETS)
+
+    def eval_settings(self) -> EvalSettings:
+        return EvalSettings(**{each.name: getattr(self, each.name) for each in fields(EvalSettings)})
+
+    def identity(self) -> dict[str, Any]:
+        """The fields that affect results. The fast build never changes a verdict, so it is not one."""
+        judging = {name: value for name, value in vars(self.eval_settings()).items() if name != "stock_build"}
+        return {**AgentSettings.identity(self), **judging, "problem_set": self.problem_set}
+
+
+@dataclass
+class ClusterSettings:
+    address: str | None = None  # of a Ray cluster; left out, an embedded Ray runs on this machine
+    gpu_mode: str = "lease"
+    gpu_type: str | None = None  # Ray's accelerator type, such as H100; left out, the most common one
+    max_devices: int | None = None  # GPUs, or CPU stations for the cpp backend
+    concurrency: int = 64  # episodes at once
+    build_slots: int | None = None  # compilers at once on each node; left out, by its cores and memory
+
+    def __post_init__(self) -> None:
+        self.gpu_mode = _choice("gpu_mode", self.gpu_mode, GPU_MODES)
+        _require_positive(self, "max_devices", "concurrency", "build_slots")
+        if self.address and "://" in self.address:
+            raise ValueError("address must be HOST:PORT or auto; run kernelsweep on a node of the cluster")
+
+
+@dataclass
+class Budget:
+    """Caps on the whole sweep, over all its resumes."""
+
+    max_cost_usd: float | None = None
+    max_tokens: int | None = None
+    max_time_s: float | None = None
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "max_cost_usd", "max_tokens", "max_time_s")
+
+
+@dataclass
+class Config:
+    models: dict[str, ModelSettings] = field(default_factory=dict)
+    problems: ProblemSelection = field(default_factory=ProblemSelection)
+    variants: dict[str, Variant] = field(default_factory=dict)
+    samples: int = 1
+    # EvalSettings for every variant that does not set them itself. They are already part of `variants`.
+    evaluator: dict[str, Any] = field(default_factory=dict)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+    budget: Budget = field(default_factory=Budget)
+    run_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        _require_positive(self, "samples")
+        for name in ("models", "variants"):
+            if not getattr(self, name):
+                raise ValueError(f"{name} is empty, so the grid would hold no episode")
+
+
+def _choice(name: str, value: str, choices: tuple[str, ...]) -> str:
+    chosen = value.strip().lower()
+    if chosen not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return chosen
+
+
+def _require_positive(settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"{name} must be a positive number, not {value}")

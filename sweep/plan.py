@@ -1,0 +1,101 @@
+"""The grid: one episode for each model, problem, variant and sample."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from kernelsweep.agents.settings import PROMPT_VERSION
+from kernelsweep.problems.discovery import find_problems
+from kernelsweep.problems.record import Problem
+from kernelsweep.sweep.config.schema import Config, Variant
+from kernelsweep.sweep.errors import UsageError
+
+MAX_EPISODES = 1_000_000
+
+ProblemsByVariant = Mapping[str, Sequence[Problem]]
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    episode_id: str
+    model: str
+    problem: Problem
+    variant: str
+    sample: int
+
+    @property
+    def round(self) -> tuple[str, int | None, str, int]:
+        """The episodes of one round differ in their model alone."""
+        return (self.problem.name, self.problem.level, self.variant, self.sample)
+
+
+@dataclass
+class Plan:
+    config: Config
+    episodes: list[Episode]
+    prompt_version: int = PROMPT_VERSION
+    config_dir: str | None = None  # where a resume looks for the user's own config groups
+
+    def problems_by_variant(self) -> dict[str, list[Problem]]:
+        found: dict[str, dict[Problem, None]] = {name: {} for name in self.config.variants}
+        for episode in self.episodes:
+            found[episode.variant][episode.problem] = None
+        return {name: list(problems) for name, problems in found.items()}
+
+
+class EpisodeMaker:
+    """An id hashes what affects the result, and the names that tell two rows with equal settings apart."""
+
+    def __init__(self, config: Config) -> None:
+        self._models = {name: _digest(model.identity()) for name, model in config.models.items()}
+        self._variants = {name: _digest(variant.identity()) for name, variant in config.variants.items()}
+        self._problems: dict[Problem, str] = {}
+
+    def make(self, model: str, problem: Problem, variant: str, sample: int) -> Episode:
+        if problem not in self._problems:
+            self._problems[problem] = problem.digest
+        settings = [self._models[model], self._problems[problem], self._variants[variant], PROMPT_VERSION]
+        names = [model, problem.name, problem.level, variant, sample]
+        return Episode(_digest([settings, names])[:16], model, problem, variant, sample)
+
+
+def make_plan(config: Config, problems: ProblemsByVariant | None = None) -> Plan:
+    if problems is None:
+        problems = discover(config, list(config.variants))
+    size = len(config.models) * config.samples * sum(map(len, problems.values()))
+    if size > MAX_EPISODES:
+        raise UsageError(
+            f"the grid has {size:,} episodes, and the limit is {MAX_EPISODES:,}; lower samples, "
+            "or split the models or problems over several sweeps"
+        )
+    return Plan(config, list(_in_order(config, problems)))
+
+
+def discover(config: Config, variants: Sequence[str]) -> dict[str, list[Problem]]:
+    kinds = {name: problem_kind(config.variants[name]) for name in variants}
+    try:
+        found = {kind: find_problems(config.problems, *kind) for kind in set(kinds.values())}
+    except ValueError as error:
+        raise UsageError(f"problems.paths: {error}") from None
+    return {name: found[kind] for name, kind in kinds.items()}
+
+
+def problem_kind(variant: Variant) -> tuple[str, str]:
+    """Variants of one kind get the same problems."""
+    return (variant.problem_set, variant.device_type)
+
+
+def _in_order(config: Config, problems: ProblemsByVariant) -> Iterator[Episode]:
+    """Models vary fastest and samples slowest, so any first part of the plan is a fair comparison."""
+    maker = EpisodeMaker(config)
+    for sample in range(config.samples):
+        for row in zip_longest(*problems.values()):
+            for variant, problem in zip(problems, row, strict=True):
+                if problem is not None:
+                    yield from (maker.make(model, problem, variant, sample) for model in config.models)
+
+
+def _digest(data: object) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,131 @@
+"""A run directory. It holds all that a resume needs, and no path in it points outside."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from pydantic import BaseModel
+
+from kernelsweep.evaluator.records.audit import Audit
+from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.sweep.errors import UsageError
+from kernelsweep.sweep.plan import Episode, Plan
+from kernelsweep.sweep.store.files import write_atomically
+from kernelsweep.sweep.store.journals import Journals
+from kernelsweep.sweep.store.lock import LOCK_FILE, Busy, holder, locked
+from kernelsweep.sweep.store.manifest import MANIFEST_FILE, read_plan, write_plan
+
+if TYPE_CHECKING:
+    from kernelsweep.sweep.store.tables import Tables
+
+_Record = TypeVar("_Record", bound=BaseModel)
+
+
+class RunDirectory:
+    """Anyone may read one. To write, get it from `create_run` or `open_run`, which hold its lock."""
+
+    def __init__(self, path: str | Path, plan: Plan | None = None) -> None:
+        self.path = Path(path).expanduser()
+        self.plan = plan or read_plan(self.path)
+        self.journals = Journals(self.path / "journals")
+        self._facts: dict[str, BaseModel] = {}
+
+    def replan(self, plan: Plan) -> None:
+        write_plan(self.path, plan)
+        self.plan = plan
+
+    def device(self, device_type: str) -> DeviceInfo | None:
+        return self._recall(f"device-{device_type}", DeviceInfo)
+
+    def save_device(self, device: DeviceInfo) -> None:
+        self._remember(f"device-{device.type}", device)
+
+    def audit(self, episode: Episode) -> Audit | None:
+        return self._recall(self.audit_name(episode), Audit)
+
+    def save_audit(self, episode: Episode, audit: Audit) -> None:
+        self._remember(self.audit_name(episode), audit)
+
+    def audit_name(self, episode: Episode) -> str:
+        """Episodes with one problem and one way of judging share an audit."""
+        settings = vars(self.plan.config.variants[episode.variant].eval_settings())
+        return _audit_name(episode.problem.source, tuple((settings | {"stock_build": None}).items()))
+
+    def tables(self) -> "Tables":
+        from kernelsweep.sweep.store.tables import Tables  # pyarrow is slow to import
+
+        return Tables(self)
+
+    def _recall(self, name: str, kind: type[_Record]) -> _Record | None:
+        known = self._facts.get(name)
+        if isinstance(known, kind):
+            return known
+        try:
+            found = kind.model_validate_json((self.path / "preflight" / f"{name}.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None  # the next preflight finds it out again
+        self._facts[name] = found
+        return found
+
+    def _remember(self, name: str, record: BaseModel) -> None:
+        (self.path / "preflight").mkdir(exist_ok=True)
+        write_atomically(self.path / "preflight" / f"{name}.json", record.model_dump_json(indent=1).encode())
+        self._facts[name] = record
+
+
+@contextmanager
+def create_run(path: str | Path, plan: Plan) -> Iterator[RunDirectory]:
+    folder = Path(path).expanduser()
+    refuse_existing(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / LOCK_FILE).touch()
+    except OSError as error:
+        raise UsageError(f"cannot create the run directory {folder}: {error.strerror}") from None
+    with locked(folder):
+        refuse_existing(folder)  # another process may have been quicker
+        write_plan(folder, plan)
+        yield RunDirectory(folder, plan)
+
+
+@contextmanager
+def open_run(path: str | Path) -> Iterator[RunDirectory]:
+    """Raises Busy, a UsageError, while another process writes it."""
+    folder = Path(path).expanduser()
+    if not (folder / MANIFEST_FILE).is_file():
+        raise UsageError(f"{folder} is not a run directory: it has no {MANIFEST_FILE}")
+    with locked(folder):
+        yield RunDirectory(folder)
+
+
+def refuse_existing(folder: Path) -> None:
+    if (folder / MANIFEST_FILE).exists():
+        raise UsageError(
+            f"{folder} already holds a run; go on with `kernelsweep resume`, or choose another run directory"
+        )
+    # A start that died before its manifest was written leaves these, and nothing of value.
+    ours = {LOCK_FILE, "problems", f".{MANIFEST_FILE}.new"} if (folder / LOCK_FILE).exists() else set()
+    if folder.exists() and not (folder.is_dir() and {each.name for each in folder.iterdir()} <= ours):
+        raise UsageError(f"{folder} exists and is not an empty folder; choose another run directory")
+
+
+def repair_tables(path: str | Path) -> bool:
+    """Brings a run's tables up to its journals. False if it is no run, is running, or is read-only."""
+    folder = Path(path).expanduser()
+    if not (folder / MANIFEST_FILE).is_file() or holder(folder):
+        return False
+    try:
+        with open_run(folder) as run:
+            run.tables().repair()
+    except (Busy, OSError):
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=4096)
+def _audit_name(source: str, settings: tuple[tuple[str, object], ...]) -> str:
+    return "audit-" + hashlib.sha256(json.dumps([source, settings]).encode()).hexdigest()[:16]

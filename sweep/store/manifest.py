@@ -1,0 +1,101 @@
+"""manifest.json, format version 1, and the frozen problem sources beside it."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, StringConstraints, ValidationError
+
+from kernelsweep import __version__
+from kernelsweep.problems.record import Problem
+from kernelsweep.sweep.config.schema import Config
+from kernelsweep.sweep.errors import UsageError
+from kernelsweep.sweep.plan import Episode, Plan
+from kernelsweep.sweep.store.files import write_atomically
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+
+# Ids and digests become file names, and a run directory may come from anyone.
+_Name = Annotated[str, StringConstraints(pattern=r"^[\w-]+$")]
+
+
+class _FrozenProblem(BaseModel):
+    name: str
+    level: int | None
+    problem_set: str | None
+    digest: _Name
+
+
+class _Manifest(BaseModel):
+    format_version: int
+    kernelsweep_version: str
+    prompt_version: int
+    config_dir: str | None
+    config: Config
+    problems: list[_FrozenProblem]
+    episodes: list[tuple[_Name, str, int, str, int]]  # id, model, index into `problems`, variant, sample
+
+
+def write_plan(folder: Path, plan: Plan) -> None:
+    problems = list(dict.fromkeys(episode.problem for episode in plan.episodes))
+    (folder / "problems").mkdir(exist_ok=True)
+    for problem in problems:
+        if not (path := _source_path(folder, problem.digest)).exists():
+            write_atomically(path, problem.source.encode())
+    index = {problem: number for number, problem in enumerate(problems)}
+    manifest = _Manifest(
+        format_version=FORMAT_VERSION,
+        kernelsweep_version=__version__,
+        prompt_version=plan.prompt_version,
+        config_dir=plan.config_dir,
+        config=plan.config,
+        problems=[_FrozenProblem(**p.model_dump(exclude={"source"}), digest=p.digest) for p in problems],
+        episodes=[(e.episode_id, e.model, index[e.problem], e.variant, e.sample) for e in plan.episodes],
+    )
+    data = manifest.model_dump()
+    rows = ",\n  ".join(map(json.dumps, data.pop("episodes")))  # one line each, for a person to search
+    head = json.dumps(data, indent=1).removesuffix("\n}")
+    write_atomically(folder / MANIFEST_FILE, f'{head},\n "episodes": [\n  {rows}\n ]\n}}\n'.encode())
+
+
+def read_plan(folder: Path) -> Plan:
+    manifest = _read_manifest(folder / MANIFEST_FILE)
+    problems = [_thaw(folder, frozen) for frozen in manifest.problems]
+    config = manifest.config
+    episodes = []
+    for episode_id, model, index, variant, sample in manifest.episodes:
+        if model not in config.models or variant not in config.variants or not 0 <= index < len(problems):
+            raise UsageError(f"{folder / MANIFEST_FILE} is damaged: episode {episode_id} is not in its grid")
+        episodes.append(Episode(episode_id, model, problems[index], variant, sample))
+    return Plan(config, episodes, manifest.prompt_version, manifest.config_dir)
+
+
+def _read_manifest(path: Path) -> _Manifest:
+    if not path.is_file():
+        raise UsageError(f"{path.parent} is not a run directory: it has no {MANIFEST_FILE}")
+    try:
+        data = json.loads(path.read_bytes())
+        if (version := data["format_version"]) > FORMAT_VERSION:
+            raise UsageError(f"{path} has format version {version}; upgrade kernelsweep to read it")
+        return _Manifest.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is damaged: {error!r}") from None
+
+
+def _thaw(folder: Path, frozen: _FrozenProblem) -> Problem:
+    path = _source_path(folder, frozen.digest)
+    data = path.read_bytes() if path.is_file() else b""
+    # A copy by way of Windows may have changed the line ends.
+    for source in (data, data.replace(b"\r\n", b"\n")):
+        problem = Problem(**frozen.model_dump(exclude={"digest"}), source=source.decode(errors="replace"))
+        if problem.digest == frozen.digest:
+            return problem
+    raise UsageError(f"{path}, the frozen source of {frozen.name}, is missing or changed; restore it")
+
+
+def _source_path(folder: Path, digest: str) -> Path:
+    return folder / "problems" / f"{digest[:16]}.py"

@@ -1,0 +1,50 @@
+"""Feeds a run directory to the table writer."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from kernelsweep.agents.events import Event
+from kernelsweep.analysis.tables.planned import PlannedEpisode
+from kernelsweep.analysis.tables.writer import TableWriter
+
+if TYPE_CHECKING:
+    from kernelsweep.sweep.store.directory import RunDirectory
+
+
+class Tables:
+    """For one thread of the process that holds the lock. `repair` comes first."""
+
+    def __init__(self, run: "RunDirectory") -> None:
+        self._run = run
+        self._episodes = {episode.episode_id: episode for episode in run.plan.episodes}
+        self._settings = {name: each.eval_settings() for name, each in run.plan.config.variants.items()}
+        self._writer = TableWriter(run.path, self)
+
+    def repair(self) -> None:
+        self._writer.repair(list(self._episodes))
+
+    def refresh(self, episode_ids: Iterable[str]) -> None:
+        self._writer.refresh(episode_ids)
+
+    def planned(self, episode_id: str) -> PlannedEpisode:
+        episode, config = self._episodes[episode_id], self._run.plan.config
+        model, settings = config.models[episode.model], self._settings[episode.variant]
+        return PlannedEpisode(
+            episode_id=episode_id,
+            model=episode.model,
+            model_id=model.id,
+            scripted=model.scripted,
+            problem=episode.problem,
+            variant=episode.variant,
+            sample=episode.sample,
+            settings=settings,
+            max_turns=config.variants[episode.variant].max_turns,
+            device=self._run.device(settings.device_type),
+            audit=self._run.audit(episode),
+        )
+
+    def events(self, episode_id: str) -> Sequence[Event]:
+        return self._run.journals.read(episode_id)
+
+    def stamp(self, episode_id: str) -> int:
+        return self._run.journals.size(episode_id)
