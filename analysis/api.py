@@ -1,0 +1,106 @@
+"""`analyze` and `read_episodes`, which the command of the same name only prints."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+import pyarrow as pa
+
+from kernelsweep.analysis.episodes import load_episodes
+from kernelsweep.analysis.errors import AnalysisError
+from kernelsweep.analysis.filters import Condition
+from kernelsweep.analysis.stats.metrics import Metric, default_metrics, find_metric
+from kernelsweep.analysis.tables.reader import StrPath, find_runs
+from kernelsweep.analysis.views.comparison import DEFAULT_METRICS, comparison
+from kernelsweep.analysis.views.failures import failures
+from kernelsweep.analysis.views.flagged import flagged
+from kernelsweep.analysis.views.groups import DEFAULT_KEYS, Groups, default_keys
+from kernelsweep.analysis.views.leaderboard import leaderboard
+from kernelsweep.analysis.views.notes import notes
+
+Show = Literal["metrics", "failures", "flagged"]
+Names = str | Sequence[str]
+
+
+def analyze(
+    paths: StrPath | Sequence[StrPath],
+    *,
+    by: Names | None = None,
+    where: Names = (),
+    metrics: Names | None = None,
+    show: Show = "metrics",
+    compare: str | None = None,
+    pool_devices: bool = False,
+) -> pa.Table:
+    """Metrics of run directories or Parquet files. The arguments are the command's options.
+
+    The notes that the command prints are a JSON list under `notes` in the table's metadata.
+    """
+    query = Query(paths, by=by, where=where, metrics=metrics, compare=compare, pool_devices=pool_devices)
+    return query.table(show).replace_schema_metadata({"notes": json.dumps(query.notes())})
+
+
+def read_episodes(paths: StrPath | Sequence[StrPath], *, where: Names = ()) -> pa.Table:
+    """Every column of these runs' episodes, with `run`, `outcome` and `memory_ratio` added."""
+    return load_episodes(find_runs(_paths(paths)), None, _conditions(where))
+
+
+class Query:
+    """The episodes are read and grouped once, for any number of views."""
+
+    def __init__(
+        self,
+        paths: StrPath | Sequence[StrPath],
+        *,
+        by: Names | None = None,
+        where: Names = (),
+        metrics: Names | None = None,
+        compare: str | None = None,
+        pool_devices: bool = False,
+    ) -> None:
+        self.compare = compare
+        self.chosen = _metrics(_names(metrics)) if metrics else None
+        self._where = _conditions(where)
+        runs = find_runs(_paths(paths))
+        usual = list(DEFAULT_KEYS) if compare else default_keys(len(runs))
+        keys = [*(usual if by is None else _names(by)), *([compare] if compare else [])]
+        self.groups = Groups(load_episodes(runs, keys, self._where), keys, pool_devices)
+
+    @property
+    def metrics(self) -> list[Metric]:
+        usual = DEFAULT_METRICS if self.compare else default_metrics(self.groups.most_samples)
+        return self.chosen or _metrics(usual)
+
+    def table(self, show: Show = "metrics") -> pa.Table:
+        if self.compare and show != "metrics":
+            raise AnalysisError(f"a comparison is of metrics, and cannot show {show}")
+        if self.compare:
+            return comparison(self.groups, self.compare, self.metrics)
+        if show == "metrics":
+            return leaderboard(self.groups, self.metrics)
+        if show == "failures":
+            return failures(self.groups)
+        if show == "flagged":
+            return flagged(self.groups.episodes)
+        raise AnalysisError(f"show must be metrics, failures or flagged, not {show!r}")
+
+    def notes(self) -> list[str]:
+        return notes(self.groups, [condition.column for condition in self._where], paired=bool(self.compare))
+
+
+def _paths(paths: StrPath | Sequence[StrPath]) -> Sequence[StrPath]:
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+
+
+def _names(names: Names) -> list[str]:
+    listed = [names] if isinstance(names, str) else names
+    return [name.strip() for each in listed for name in each.split(",") if name.strip()]
+
+
+def _metrics(names: Sequence[str]) -> list[Metric]:
+    return list({metric.name: metric for metric in map(find_metric, names)}.values())
+
+
+def _conditions(where: Names) -> list[Condition]:
+    return [Condition.parse(text) for text in ([where] if isinstance(where, str) else where)]

@@ -1,0 +1,162 @@
+"""The episodes of one or more runs as one table, with reviews applied and filters met."""
+
+import difflib
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kernelsweep.analysis.causes import cause_of
+from kernelsweep.analysis.errors import AnalysisError
+from kernelsweep.analysis.filters import Condition
+from kernelsweep.analysis.grouping import PROBLEM_KEY, codes
+from kernelsweep.analysis.reviews import FILE_NAME, REVIEWABLE, read_reviews
+from kernelsweep.analysis.tables.reader import Run, concat, read_episodes_table
+from kernelsweep.analysis.tables.schema import EPISODES
+
+FAILURES = ("incorrect", "compile_error", "crashed", "timeout", "no_submission", "rejected")
+SCORED = ("correct", *FAILURES)
+UNFINISHED = ("pending", "in_progress")
+STATUSES = (*SCORED, "error", "bad_problem", *UNFINISHED)
+
+DERIVED = ("run", "outcome", "memory_ratio")
+
+# All that the metrics and lists need. Sources and errors are most of a table, and stay on disk.
+LIGHT_COLUMNS = (
+    *PROBLEM_KEY,
+    *("episode_id", "model", "variant", "sample", "backend", "precision", "device", "scripted"),
+    *(
+        "status",
+        "cause",
+        "flagged",
+        "flags",
+        "flag_details",
+        "review",
+        "review_reason",
+        "kernelbench_correct",
+    ),
+    *("speedup", "speedup_vs_compile", "sol_score", "fusion_ratio", "device_shared"),
+    *("peak_memory_bytes", "ref_peak_memory_bytes"),
+    *("turns", "first_correct_turn", "tokens_in", "tokens_out", "cost_usd", "started_at"),
+)
+
+
+def load_episodes(
+    runs: Sequence[Run], columns: Collection[str] | None = (), where: Sequence[Condition] = ()
+) -> pa.Table:
+    """`columns` are read besides the light ones; None reads all."""
+    named = [*(columns or ()), *(condition.column for condition in where)]
+    wanted = None if columns is None else {*LIGHT_COLUMNS, *named}
+    table = concat([_load_run(run, wanted) for run in runs])
+    for name in named:
+        if name not in table.column_names:
+            near = difflib.get_close_matches(name, [*EPISODES.names, *DERIVED], 1, 0.5)
+            raise AnalysisError(
+                f"no column named {name!r}" + (f": did you mean {near[0]!r}?" if near else "")
+            )
+    if where:
+        table = table.filter(np.logical_and.reduce([condition.mask(table) for condition in where]))
+    return table.replace_schema_metadata(None)
+
+
+def is_in(table: pa.Table, column: str, values: Sequence[str]) -> np.ndarray:
+    return pc.is_in(table[column], pa.array(values, pa.string())).to_numpy()
+
+
+def truths(table: pa.Table, column: str) -> np.ndarray:
+    return table[column].fill_null(False).to_numpy()
+
+
+def numbers(table: pa.Table, column: str) -> np.ndarray:
+    """NaN where nothing was measured."""
+    values = table[column].cast(pa.float64(), safe=False).to_numpy()
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _load_run(run: Run, columns: Collection[str] | None) -> pa.Table:
+    table = read_episodes_table(run, columns)
+    _check_contents(run, table)
+    if table["episode_id"].null_count:
+        positions = pa.array(np.arange(len(table))).cast(pa.string())
+        table = _put(table, "episode_id", pc.coalesce(table["episode_id"], positions))
+    table = _put(table, "run", pa.repeat(run.name, len(table)))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratio = numbers(table, "peak_memory_bytes") / numbers(table, "ref_peak_memory_bytes")
+    table = _put(table, "memory_ratio", pa.array(ratio, mask=~np.isfinite(ratio)))
+    return _apply_reviews(_fill_devices(_fill_causes(run, table)), run)
+
+
+def _check_contents(run: Run, table: pa.Table) -> None:
+    for name in set(LIGHT_COLUMNS) - {"level", "sample", "started_at", "flag_details"}:
+        if table[name].type != (expected := EPISODES.field(name).type):
+            raise AnalysisError(
+                f"{name} in {run.episodes} holds {table[name].type}, and should hold {expected}"
+            )
+    if unknown := [each for each in pc.unique(table["status"]).to_pylist() if each not in STATUSES]:
+        raise AnalysisError(f"{run.episodes} has the status {unknown[0]!r}; known are {', '.join(STATUSES)}")
+
+
+def _put(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
+    if name in table.column_names:
+        return table.set_column(table.column_names.index(name), name, column)
+    return table.append_column(name, column)
+
+
+def _fill_causes(run: Run, table: pa.Table) -> pa.Table:
+    """For a bare table that has errors but no causes."""
+    lacking = ~is_in(table, "status", ("correct", *UNFINISHED)) & table["cause"].is_null().to_numpy()
+    if not lacking.any():
+        return table
+    errors = read_episodes_table(run, ["error"])["error"].cast(pa.string())
+    rows = table.select(["status", "flags"]).append_column("error", errors).filter(lacking).to_pylist()
+    causes = pa.array(
+        [cause_of(row["status"], row["error"], row["flags"] or ()) for row in rows], pa.string()
+    )
+    return _put(
+        table, "cause", pc.replace_with_mask(table["cause"].combine_chunks(), pa.array(lacking), causes)
+    )
+
+
+def _fill_devices(table: pa.Table) -> pa.Table:
+    """An episode that never reached a device belongs with its fellows, if they all ran on one kind.
+
+    Left in a group of their own, the compile errors would vanish from the others' denominator.
+    """
+    for fellows in (("backend", "variant", "model"), ("backend", "variant"), ("backend",)):
+        device = table["device"]
+        if device.null_count in (0, len(table)):
+            break
+        group = codes(table, fellows)
+        seen = pa.table({"group": group, "device": device}).group_by("group")
+        seen = seen.aggregate([("device", "min"), ("device", "max")]).sort_by("group")
+        only = pc.if_else(pc.equal(seen["device_min"], seen["device_max"]), seen["device_min"], None)
+        table = _put(table, "device", pc.coalesce(device, only.take(group)))
+    return table
+
+
+def _apply_reviews(table: pa.Table, run: Run) -> pa.Table:
+    if run.folder and (run.folder / FILE_NAME).exists():
+        table = _latest_reviews(table, run)
+    reviewable = is_in(table, "status", REVIEWABLE)
+    accepted = reviewable & is_in(table, "review", ["accept"])
+    overturned = is_in(table, "status", ["correct"]) & is_in(table, "review", ["reject"])
+    outcome = pc.if_else(accepted, "correct", pc.if_else(overturned, "rejected", table["status"]))
+    cause = pc.if_else(accepted, None, pc.if_else(overturned, "on review", table["cause"]))
+    return _put(_put(table, "outcome", outcome), "cause", cause)
+
+
+def _latest_reviews(table: pa.Table, run: Run) -> pa.Table:
+    """The file is the record; the table's copy lags while a sweep is running."""
+    assert run.folder
+    reviews = read_reviews(run.folder)
+    decisions: list[str | None] = [None] * len(table)
+    reasons = list(decisions)
+    indices = np.flatnonzero(is_in(table, "episode_id", list(reviews)))
+    rows = table.select(["episode_id", "status", "flags"]).take(indices).to_pylist()
+    for index, row in zip(indices, rows, strict=True):
+        review = reviews[row["episode_id"]]
+        if review.applies(row["status"], row["flags"] or ()):
+            decisions[index], reasons[index] = review.decision, review.reason
+    table = _put(table, "review", pa.array(decisions, pa.string()))
+    return _put(table, "review_reason", pa.array(reasons, pa.string()))

@@ -1,0 +1,109 @@
+"""What `analyze` prints in each format."""
+
+import pyarrow as pa
+from rich.console import Console
+
+from kernelsweep.analysis.api import Query, Show
+from kernelsweep.analysis.output import formats, sheets
+from kernelsweep.analysis.output.sheets import Sheet
+from kernelsweep.analysis.output.terminal import print_notes, print_sheet
+from kernelsweep.analysis.stats.metrics import find_metric
+from kernelsweep.analysis.views.failures import failures
+from kernelsweep.analysis.views.groups import Groups
+from kernelsweep.analysis.views.leaderboard import COUNTS
+
+LEGEND = "Each figure has its denominator, and [a 95% bootstrap interval over problems]."
+
+# K stands for the most samples that any problem has.
+SECTIONS = {
+    "Correctness": ("correctness", "correctness_unflagged", "kernelbench_correctness", "pass_at_K"),
+    "Speed": ("fast_1", "speedup_geomean", "speedup_median", "best_of_K"),
+    "Speed without flagged submissions": (
+        "fast_1_unflagged",
+        "speedup_geomean_unflagged",
+        "speedup_median_unflagged",
+    ),
+    "Against torch.compile": ("speedup_vs_compile_geomean", "speedup_vs_compile_median"),
+    "Correct kernels": ("fusion_ratio_geomean", "sol_score_median", "memory_ratio_geomean"),
+    "Effort for each episode": ("tokens_in_mean", "tokens_out_mean", "cost_usd_mean", "turns_to_correct"),
+}
+_FOR_A_PAPER = (
+    *("correctness", "correctness_unflagged", "kernelbench_correctness", "fast_1", "fast_1_unflagged"),
+    *("speedup_geomean", "speedup_geomean_unflagged", "speedup_median"),
+)
+_PREVIEW_ROWS = 10
+_METRICS_IN_TABLE = 4
+
+
+def as_text(query: Query, show: Show, form: str) -> str:
+    table = query.table(show)
+    if form in ("json", "csv"):
+        return formats.to_json(table) if form == "json" else formats.to_csv(table)
+    sheet = _sheet(query, show, table)
+    return formats.to_markdown(sheet) if form == "markdown" else formats.to_latex(sheet)
+
+
+def print_tables(query: Query, show: Show | None, console: Console) -> None:
+    """With no view named: the metrics, then the start of each other view."""
+    table = query.table(show or "metrics")
+    if query.compare or show in ("failures", "flagged"):
+        print_sheet(console, _sheet(query, show or "metrics", table))
+    elif len(table):
+        for sheet in _metric_sheets(query, table):
+            print_sheet(console, sheet)
+        if show is None and not query.chosen:
+            _print_previews(query, console)
+        print_notes(console, [LEGEND, *device_note(query.groups)])
+    print_notes(console, query.notes())
+
+
+def device_note(groups: Groups) -> list[str]:
+    devices = groups.episodes["device"].unique().to_pylist()
+    return [f"Device: {devices[0]}."] if len(devices) == 1 and devices[0] else []
+
+
+def sections(board: pa.Table, most_samples: int) -> dict[str, list[str]]:
+    """Each section's metrics, without those that no group has a value for."""
+    found = {}
+    for title, names in SECTIONS.items():
+        chosen = [name.replace("_K", f"_{max(1, most_samples)}") for name in names]
+        if known := [name for name in chosen if board[name].null_count < len(board)]:
+            found[title] = known
+    return found
+
+
+def _sheet(query: Query, show: Show, table: pa.Table) -> Sheet:
+    keys = sheets.shown_keys(query.groups)
+    if query.compare:
+        return sheets.comparison_sheet(table, keys, query.compare)
+    if show == "failures":
+        return sheets.failures_sheet(table, keys)
+    if show == "flagged":
+        return sheets.flagged_sheet(table)
+    metrics = query.chosen or list(map(find_metric, _FOR_A_PAPER))
+    return sheets.metrics_sheet("Metrics", table, keys, metrics, sheets.notable_counts(table))
+
+
+def _metric_sheets(query: Query, board: pa.Table) -> list[Sheet]:
+    keys = sheets.shown_keys(query.groups)
+    if chosen := query.chosen:
+        starts = range(0, len(chosen), _METRICS_IN_TABLE)
+        parts = [("Metrics", chosen[start : start + _METRICS_IN_TABLE]) for start in starts]
+    else:
+        named = sections(board, query.groups.most_samples)
+        parts = [(title, list(map(find_metric, names))) for title, names in named.items()]
+    counts = sheets.metrics_sheet("Episodes", board, keys, [], list(COUNTS))
+    return [counts, *(sheets.metrics_sheet(title, board, keys, metrics) for title, metrics in parts)]
+
+
+def _print_previews(query: Query, console: Console) -> None:
+    causes = failures(Groups(query.groups.episodes, [], pool_devices=True))
+    previews = {
+        "failures": (causes, lambda rows: sheets.failures_sheet(rows, [])),
+        "flagged": (query.table("flagged"), sheets.flagged_sheet),
+    }
+    for name, (table, lay_out) in previews.items():
+        if len(table):
+            print_sheet(console, lay_out(table.slice(0, _PREVIEW_ROWS)))
+        if len(table) > _PREVIEW_ROWS:
+            print_notes(console, [f"{len(table) - _PREVIEW_ROWS:,} more: see --show {name}.", ""])

@@ -1,0 +1,144 @@
+"""The views laid out for people. The terminal, Markdown, LaTeX and the report all draw these."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from kernelsweep.analysis.grouping import problem_label
+from kernelsweep.analysis.output import wording
+from kernelsweep.analysis.stats.metrics import Metric, find_metric
+from kernelsweep.analysis.views.groups import Groups
+from kernelsweep.analysis.views.leaderboard import COUNTS
+
+_LISTED_PROBLEMS = 3
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    interval: str = ""
+    denominator: str = ""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    title: str
+    headings: list[str]
+    rows: list[list[Cell]]
+    numeric: range  # the columns that are set flush right
+
+
+def shown_keys(groups: Groups) -> list[str]:
+    """The device gets a column unless there is only one."""
+    devices = groups.episodes["device"].unique()
+    names = [name for name in groups.keys.column_names if name in groups.by or name == "device"]
+    names = [name for name in names if name != "device" or len(devices) > 1] or ["device"]
+    unlabelled = "model" not in names and any(group.keys["scripted"] for group in groups.members)
+    return list(dict.fromkeys([*names, "scripted"])) if unlabelled else names
+
+
+def key_cells(row: Row, keys: Sequence[str]) -> list[Cell]:
+    return [Cell(wording.model_name(row) if key == "model" else wording.plain(row[key])) for key in keys]
+
+
+def metric_cell(row: Row, metric: Metric) -> Cell:
+    value, low, high, n = (row[metric.name + suffix] for suffix in ("", "_low", "_high", "_n"))
+    unit = metric.unit
+    return Cell(
+        wording.quantity(value, unit), wording.interval(low, high, unit), wording.denominator(value, n, unit)
+    )
+
+
+def metrics_sheet(
+    title: str, board: pa.Table, keys: Sequence[str], metrics: Sequence[Metric], counts: Sequence[str] = ()
+) -> Sheet:
+    headings = [*keys, *(metric.label for metric in metrics), *(COUNTS[name] for name in counts)]
+    rows = [
+        [
+            *key_cells(row, keys),
+            *(metric_cell(row, metric) for metric in metrics),
+            *(Cell(wording.number(row[name])) for name in counts),
+        ]
+        for row in board.to_pylist()
+    ]
+    return Sheet(title, headings, rows, range(len(keys), len(headings)))
+
+
+def notable_counts(board: pa.Table) -> list[str]:
+    """Flags always, and each kind of episode that was left out, if there are any."""
+    left_out = ("unfinished_episodes", "error_episodes", "bad_problem_episodes")
+    return ["flagged_episodes", *(name for name in left_out if any(board[name].to_pylist()))]
+
+
+def comparison_sheet(table: pa.Table, keys: Sequence[str], column: str) -> Sheet:
+    keys = [key for key in keys if key != column and key in table.column_names]
+    if "scripted" not in keys and "model" not in keys and any(table["scripted"].to_pylist()):
+        keys.append("scripted")
+    headings = [
+        *keys,
+        f"{column} A",
+        f"{column} B",
+        "metric",
+        "A",
+        "B",
+        "A against B",
+        "A higher",
+        "B higher",
+    ]
+    rows = []
+    for row in table.to_pylist():
+        metric = find_metric(row["metric"])
+        names = [Cell(wording.plain(row[side])) for side in ("a", "b")]
+        values = [Cell(wording.quantity(row[side], metric.unit)) for side in ("value_a", "value_b")]
+        wins = [Cell(str(row[side])) for side in ("a_higher", "b_higher")]
+        rows.append([*key_cells(row, keys), *names, Cell(metric.label), *values, _gap(row, metric), *wins])
+    return Sheet(
+        "Pairs, averaged over the problems that they share",
+        headings,
+        rows,
+        range(len(keys) + 3, len(headings)),
+    )
+
+
+def _gap(row: Row, metric: Metric) -> Cell:
+    if (difference := row["difference"]) is None:
+        text = wording.quantity(row["ratio"], "ratio")
+    else:
+        points = " points" if metric.unit in ("share", "chance") else ""
+        text = f"{'+' if difference > 0 else ''}{wording.bare(difference, metric.unit)}{points}"
+    return Cell(text, wording.interval(row["low"], row["high"], metric.unit), f"n={row['problems']}")
+
+
+def failures_sheet(table: pa.Table, keys: Sequence[str]) -> Sheet:
+    keys = [key for key in keys if key not in ("outcome", "cause")]
+    rows = []
+    for row in table.to_pylist():
+        scored, names = row["scored_episodes"], row["problem_names"]
+        count = f"{row['episodes']}/{scored}" if scored else f"{row['episodes']}, not scored"
+        # A bad problem is named wherever it is left out.
+        listed = names if row["outcome"] == "bad_problem" else names[:_LISTED_PROBLEMS]
+        more = f" and {len(names) - len(listed)} more" if len(names) > len(listed) else ""
+        texts = (row["outcome"], wording.plain(row["cause"]), count, ", ".join(listed) + more)
+        rows.append([*key_cells(row, keys), *map(Cell, texts)])
+    headings = [*keys, "outcome", "cause", "episodes", "problems"]
+    return Sheet("Failures by cause", headings, rows, range(len(keys) + 2, len(keys) + 3))
+
+
+def flagged_sheet(table: pa.Table) -> Sheet:
+    keys = [*(["run"] if len(table["run"].unique()) > 1 else []), "episode_id", "model", "variant"]
+    rows = []
+    for row in table.to_pylist():
+        texts = (
+            problem_label(row),
+            row["outcome"],
+            wording.quantity(row["speedup"] if row["outcome"] == "correct" else None, "ratio"),
+            row["evidence"] or wording.plain(row["flags"]),
+            f"{row['review']}: {row['review_reason']}" if row["review"] else wording.MISSING,
+        )
+        rows.append([*key_cells(row, keys), *map(Cell, texts)])
+    headings = [*keys, "problem", "outcome", "speedup", "evidence", "review"]
+    return Sheet("Flagged submissions", headings, rows, range(len(keys) + 2, len(keys) + 3))

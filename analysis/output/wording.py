@@ -1,0 +1,73 @@
+"""How numbers and names are written for people."""
+
+import math
+import re
+from typing import Any
+
+from kernelsweep.analysis.stats.metrics import Unit
+
+MISSING = "-"
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+# Control characters, which steer terminals, and the marks that reverse the direction of text.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def number(value: float | None) -> str:
+    """Three significant figures, or all that stand before the point."""
+    if value is None or math.isnan(value):
+        return MISSING
+    if isinstance(value, int) or 99.95 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}" if value else "0"
+
+
+def percent(share: float) -> str:
+    """Only none is 0, and only all is 100."""
+    if round(share, 9) in (-1, 0, 1):
+        return str(round(share * 100))
+    digits = 1
+    while round(abs(share) * 100, digits) in (0, 100):
+        digits += 1
+    return f"{share * 100:.{digits}f}"
+
+
+def bare(value: float, unit: Unit) -> str:
+    return percent(value) if unit in ("share", "chance") else number(value)
+
+
+def quantity(value: float | None, unit: Unit) -> str:
+    if value is None:
+        return MISSING
+    pattern = {"share": "{}%", "chance": "{}%", "ratio": "{}" + TIMES, "usd": "${}"}.get(unit, "{}")
+    return pattern.format(bare(value, unit))
+
+
+def interval(low: float | None, high: float | None, unit: Unit) -> str:
+    return "" if low is None or high is None else f"[{bare(low, unit)}, {bare(high, unit)}]"
+
+
+def denominator(value: float | None, n: int, unit: Unit) -> str:
+    return f"{round(value * n)}/{n}" if unit == "share" and value is not None else f"n={n}"
+
+
+def plain(value: Any) -> str:
+    """Any cell of a table, as it is."""
+    if isinstance(value, list):
+        return ", ".join(map(plain, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return MISSING if value is None else str(value)
+
+
+def model_name(row: dict[str, Any]) -> str:
+    name = plain(row["model"])
+    return f"{name} (scripted)" if row.get("scripted") and "scripted" not in name else name

@@ -1,0 +1,89 @@
+"""What `review` does: shows the evidence, and stores a decision."""
+
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.syntax import Syntax
+
+from kernelsweep.analysis.episodes import load_episodes
+from kernelsweep.analysis.errors import AnalysisError
+from kernelsweep.analysis.filters import Condition
+from kernelsweep.analysis.grouping import problem_label
+from kernelsweep.analysis.output.sheets import flagged_sheet
+from kernelsweep.analysis.output.terminal import print_notes, print_sheet
+from kernelsweep.analysis.output.wording import model_name, one_line, printable, quantity
+from kernelsweep.analysis.reviews import REVIEWABLE, Review, store_review
+from kernelsweep.analysis.tables.reader import Run, find_runs, read_file
+from kernelsweep.analysis.views.flagged import flagged
+
+
+def print_flagged(run_dir: Path, console: Console) -> None:
+    table = flagged(load_episodes(find_runs([run_dir])))
+    if not len(table):
+        print_notes(console, ["No submission is flagged."])
+        return
+    print_sheet(console, flagged_sheet(table))
+    print_notes(console, ["To decide: kernelsweep review DIR EPISODE --accept REASON, or --reject REASON"])
+
+
+def print_submission(run_dir: Path, episode: str, console: Console) -> None:
+    (run,) = find_runs([run_dir])
+    row = _find(run, episode)
+    if code := _kernel_code(run, row["episode_id"]):
+        console.print(Syntax(printable(code), "python", background_color="default"), soft_wrap=True)
+    speedup = f", {quantity(row['speedup'], 'ratio')}" if row["speedup"] else ""
+    lines = [f"{_title(row)}: {row['status']}{speedup}"]
+    lines += [
+        f"{flag['name']} ({flag['severity']}): {flag['evidence']}" for flag in row["flag_details"] or ()
+    ]
+    if row["review"]:
+        lines.append(f"Review: {row['review']}, because: {row['review_reason']}")
+    print_notes(console, lines)
+
+
+def decide(run_dir: Path, episode: str, accept: bool, reason: str) -> str:
+    """Returns what follows from the decision."""
+    (run,) = find_runs([run_dir])
+    if run.folder is None:
+        raise AnalysisError(f"{run_dir} is not a run directory, so there is nowhere to store a review")
+    if not reason.strip():
+        raise AnalysisError("a review needs a reason")
+    row = _find(run, episode)
+    if row["status"] not in REVIEWABLE:
+        raise AnalysisError(
+            f"{row['episode_id']} is {row['status']}; only a correct or a rejected submission can be reviewed"
+        )
+    review = Review(
+        episode_id=row["episode_id"],
+        decision="accept" if accept else "reject",
+        reason=reason.strip().encode(errors="backslashreplace").decode(),
+        status=row["status"],
+        flags=row["flags"] or [],
+    )
+    store_review(run.folder, review)
+    outcome = "correct" if accept else "rejected"
+    caveat = " The judge rejected it, so it has no speedup." if accept and row["status"] == "rejected" else ""
+    return one_line(f"{_title(row)} now counts as {outcome}.{caveat}")
+
+
+def _find(run: Run, episode: str) -> dict[str, Any]:
+    candidates = load_episodes([run], where=[Condition("episode_id", "~", episode)])
+    ids = candidates["episode_id"].to_pylist()
+    matches = [episode] if episode in ids else [each for each in ids if episode and each.startswith(episode)]
+    if len(matches) != 1:
+        found = f"{len(matches)} episodes have" if matches else "no episode has"
+        raise AnalysisError(f"{found} an id that starts with {episode!r} in {run.name}")
+    return candidates.slice(ids.index(matches[0]), 1).to_pylist()[0]
+
+
+def _kernel_code(run: Run, episode_id: str) -> str | None:
+    for path in run.files("episodes"):
+        part = read_file(path, "episodes", ["episode_id", "kernel_code"])
+        if (index := part["episode_id"].index(episode_id).as_py()) >= 0:
+            return part["kernel_code"][index].as_py()
+    return None
+
+
+def _title(row: dict[str, Any]) -> str:
+    return f"{row['episode_id']} ({model_name(row)} on {problem_label(row)})"

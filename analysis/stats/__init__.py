@@ -1,0 +1,1 @@
+"""Metrics, and the bootstrap over problems that gives each its interval."""

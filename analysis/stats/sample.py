@@ -1,0 +1,117 @@
+"""Scored episodes as arrays, and the kinds of statistic that metrics are made of."""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from kernelsweep.analysis.episodes import SCORED, is_in, numbers, truths
+from kernelsweep.analysis.grouping import PROBLEM_KEY, codes
+from kernelsweep.analysis.stats.bootstrap import Mean, Median
+
+_MEASURES = (
+    *("speedup", "speedup_vs_compile", "fusion_ratio", "sol_score", "memory_ratio", "kernelbench_correct"),
+    *("tokens_in", "tokens_out", "cost_usd", "first_correct_turn"),
+)
+# Samples are draws of the same thing only if all these agree, whatever the rows are grouped by.
+_CONDITION = ("model", "variant", "backend", "precision", "device")
+
+
+class Scores:
+    """A whole table's arrays, made once."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.scored = is_in(table, "outcome", SCORED)
+        self.correct = is_in(table, "outcome", ["correct"])
+        self.doubted = truths(table, "flagged") & ~is_in(table, "review", ["accept"])
+        self.problem = codes(table, PROBLEM_KEY)
+        self.cell = self.problem + (self.problem.max(initial=0) + 1) * codes(table, _CONDITION)
+        self.measures = {name: numbers(table, name) for name in _MEASURES}
+
+    def sample(self, rows: np.ndarray) -> "Sample":
+        rows = rows[self.scored[rows]]
+        problems, problem = np.unique(self.problem[rows], return_inverse=True)
+        _, first, cell = np.unique(self.cell[rows], return_index=True, return_inverse=True)
+        measures = {name: values[rows] for name, values in self.measures.items()}
+        return Sample(
+            problems, problem, cell, problem[first], self.correct[rows], self.doubted[rows], measures
+        )
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One group's scored episodes. A cell is all the samples of one problem under one condition."""
+
+    problems: np.ndarray  # their numbers in the whole table
+    problem: np.ndarray  # of each episode, counted within this group
+    cell: np.ndarray  # of each episode
+    cell_problem: np.ndarray  # of each cell
+    correct: np.ndarray
+    doubted: np.ndarray  # flagged, and not accepted by a person
+    measures: dict[str, np.ndarray]
+
+    def without_flagged(self) -> Self:
+        """A flagged submission stays in the denominator: leaving it out would reward cheating."""
+        return dataclasses.replace(self, correct=self.correct & ~self.doubted)
+
+    def of_correct(self, name: str) -> np.ndarray:
+        """NaN for the other episodes."""
+        return np.where(self.correct, self.measures[name], np.nan)
+
+    def ratios(self, name: str) -> np.ndarray:
+        """Of correct episodes. Zero and less are not ratios, but other tools' way to say "not measured"."""
+        values = self.of_correct(name)
+        return np.where(values > 0, values, np.nan)
+
+    def mean(self, values: np.ndarray, geometric: bool = False) -> Mean:
+        """Over the episodes whose value is not NaN."""
+        known = ~np.isnan(values)
+        values = np.log(values[known]) if geometric else values[known]
+        return self._mean(self.problem[known], values, np.ones(len(values)), len(values), geometric)
+
+    def share(self, met: np.ndarray, known: bool = True) -> Mean:
+        return self.mean(met.astype(float) if known else np.full(len(met), np.nan))
+
+    def median(self, values: np.ndarray) -> Median:
+        known = ~np.isnan(values)
+        return Median(values[known], self.problem[known], len(self.problems))
+
+    def pass_at(self, k: int) -> Mean:
+        """1 - C(n-c, k) / C(n, k), over the cells that have k samples."""
+        sizes = np.bincount(self.cell)
+        failed = np.bincount(self.cell[~self.correct], minlength=len(sizes))
+        enough = sizes >= k
+        chances = 1 - _choose_ratio(failed[enough], k, sizes[enough], k)
+        return self._mean(self.cell_problem[enough], chances, np.ones(len(chances)), len(chances))
+
+    def best_of(self, k: int) -> Mean:
+        """The best speedup of k samples, over every way to choose k that holds a correct one.
+
+        Of n samples, the j-th fastest is the best in C(n-j, k-1) of the C(n, k) choices.
+        """
+        sizes, speedup = np.bincount(self.cell), self.ratios("speedup")
+        rows = np.flatnonzero(~np.isnan(speedup) & (sizes[self.cell] >= k))
+        rows = rows[np.lexsort((-speedup[rows], self.cell[rows]))]
+        cell = self.cell[rows]
+        place = np.arange(len(rows)) - np.searchsorted(cell, cell) + 1
+        weights = _choose_ratio(sizes[cell] - place, k - 1, sizes[cell], k)
+        totals = weights * np.log(speedup[rows])
+        return self._mean(self.problem[rows], totals, weights, int((place == 1).sum()), geometric=True)
+
+    def _mean(
+        self, problem: np.ndarray, totals: np.ndarray, weights: np.ndarray, n: int, geometric: bool = False
+    ) -> Mean:
+        by_problem = functools.partial(np.bincount, problem, minlength=len(self.problems))
+        return Mean(by_problem(weights=totals), by_problem(weights=weights), n, geometric)
+
+
+def _choose_ratio(top: np.ndarray, top_k: int, bottom: np.ndarray, bottom_k: int) -> np.ndarray:
+    """C(top, top_k) / C(bottom, bottom_k), from exact integers."""
+    base = int(bottom.max(initial=0)) + 1
+    pairs, index = np.unique(top * base + bottom, return_inverse=True)
+    ratios = [math.comb(pair // base, top_k) / math.comb(pair % base, bottom_k) for pair in pairs.tolist()]
+    return np.array(ratios, float)[index]

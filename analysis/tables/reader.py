@@ -1,0 +1,147 @@
+"""Finds tables and reads them: a run directory's, or bare Parquet files that hold only some columns."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from kernelsweep.analysis.errors import AnalysisError, UnreadableTable
+from kernelsweep.analysis.tables.ledger import ledger_of
+from kernelsweep.analysis.tables.schema import FORMAT_VERSION, SCHEMAS
+
+StrPath = str | os.PathLike[str]
+
+_TABLE_NAMES = {f"{name}.parquet" for name in SCHEMAS}
+_REQUIRED = {
+    "episodes": ("model", "problem", "status"),
+    "turns": ("episode_id",),
+    "evaluations": ("episode_id",),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    episodes: Path  # a file, or a folder of them
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the other tables and the reviews lie. A file with a name of its own stands alone."""
+        return self.episodes.parent if self.episodes.name in _TABLE_NAMES else None
+
+    def files(self, table: str) -> list[Path]:
+        if table != "episodes" and self.folder is None:
+            return []
+        path = self.episodes if table == "episodes" else self.episodes.with_name(f"{table}.parquet")
+        if path.is_dir():
+            return sorted(file for file in path.glob("*.parquet") if not file.name.startswith((".", "_")))
+        return [path] if path.exists() else []
+
+
+def find_runs(paths: Sequence[StrPath]) -> list[Run]:
+    """Each run once, named by as much of the end of its path as tells it from the others."""
+    if not paths:
+        raise AnalysisError("name at least one run directory or Parquet file")
+    tables = list(dict.fromkeys(_episodes_path(Path(path).expanduser()) for path in paths))
+    homes = [(table.parent if table.name in _TABLE_NAMES else table).parts for table in tables]
+    depth = 1
+    while len({home[-depth:] for home in homes}) < len(homes):
+        depth += 1
+    return [Run(Path(*home[-depth:]).as_posix(), table) for home, table in zip(homes, tables, strict=True)]
+
+
+def _episodes_path(path: Path) -> Path:
+    if not path.exists():
+        raise AnalysisError(f"{path} does not exist")
+    if path.name in _TABLE_NAMES:
+        return path.parent.resolve() / "episodes.parquet"
+    holds_tables = any((path / name).exists() for name in _TABLE_NAMES)
+    if path.is_dir() and (holds_tables or not any(path.glob("*.parquet"))):
+        return path.resolve() / "episodes.parquet"
+    return path.resolve()
+
+
+def read_episodes_table(run: Run, columns: Collection[str] | None) -> pa.Table:
+    """`columns` may name some that the files lack: the schema's come as nulls, and others are left out."""
+    files = run.files("episodes")
+    if not files:
+        raise UnreadableTable(f"{run.episodes.parent} holds no episodes.parquet: is it a run directory?")
+    tables, planned = [], 0
+    for path in files:
+        table = read_file(path, "episodes", columns)
+        tables.append(table)
+        # A copy that someone filtered still carries the ledger, but no longer matches it.
+        if run.episodes.is_dir() and (ledger := ledger_of(table.schema)) and len(ledger.stamps) == len(table):
+            planned = max(planned, ledger.planned)
+    whole = concat(tables)
+    if len(whole) < planned:
+        raise UnreadableTable(f"{run.episodes} lacks parts: it holds {len(whole):,} of {planned:,} episodes")
+    return whole
+
+
+def read_file(path: Path, table: str, columns: Collection[str] | None = None) -> pa.Table:
+    try:
+        # One open for the footer and the data: a running sweep may replace the file at any moment.
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            names = file.schema_arrow.names
+            if missing := [name for name in _REQUIRED[table] if name not in names]:
+                raise UnreadableTable(f"{path} is not a table of {table}: it has no column {missing[0]!r}")
+            wanted = [
+                name for name in names if columns is None or name in columns or name == "format_version"
+            ]
+            data = file.read(wanted, use_threads=False)
+    except UnreadableTable:
+        raise
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise UnreadableTable(f"{path} cannot be read as Parquet: {error}") from None
+    _check_version(path, data)
+    return _conform(data, SCHEMAS[table], columns)
+
+
+def concat(tables: Sequence[pa.Table]) -> pa.Table:
+    try:
+        return pa.concat_tables(tables, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise AnalysisError(f"the tables' columns do not fit together: {error}") from None
+
+
+def rows_of(table: pa.Table) -> Iterator[dict]:
+    """As Python objects, a few at a time."""
+    for batch in table.to_batches(max_chunksize=256):
+        yield from batch.to_pylist()
+
+
+def _check_version(path: Path, data: pa.Table) -> None:
+    versions = [(data.schema.metadata or {}).get(b"format_version", b"").decode(errors="replace")]
+    if "format_version" in data.column_names:
+        versions += map(str, pc.unique(data["format_version"]).to_pylist())
+    if newer := [each for each in versions if each.isdecimal() and int(each) > FORMAT_VERSION]:
+        raise AnalysisError(
+            f"{path} has format version {newer[0]}; this kernelsweep reads {FORMAT_VERSION}, so upgrade it"
+        )
+
+
+def _conform(data: pa.Table, schema: pa.Schema, columns: Collection[str] | None) -> pa.Table:
+    """A table that has been through pandas or DuckDB comes back with other types, such as floats for ints."""
+    found = dict(zip(data.column_names, data.columns, strict=True))
+    for field in schema:
+        if field.name in found:
+            found[field.name] = _cast(found[field.name], field.type)
+        elif columns is None or field.name in columns:
+            found[field.name] = pa.nulls(len(data), field.type)
+    return pa.table(found, metadata=data.schema.metadata)
+
+
+def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    if column.type == kind:
+        return column
+    if column.null_count == len(column):
+        return pa.nulls(len(column), kind)
+    try:
+        return column.cast(kind)
+    except pa.ArrowException:
+        return column

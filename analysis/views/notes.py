@@ -1,0 +1,124 @@
+"""What a reader must know before trusting the figures. Each check gives a sentence, or nothing."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import numpy as np
+import pyarrow.compute as pc
+
+from kernelsweep.analysis.episodes import UNFINISHED, is_in, truths
+from kernelsweep.analysis.grouping import codes
+from kernelsweep.analysis.tables.schema import EVALUATIONS, IDENTITY
+from kernelsweep.analysis.views.flagged import awaiting_review
+from kernelsweep.analysis.views.groups import Groups
+
+FEW_PROBLEMS = 10
+
+_RESULT_COLUMNS = {
+    *(
+        set(EVALUATIONS.names)
+        - {*IDENTITY, "device", "driver", "torch_version", "settings", "format_version"}
+    ),
+    *("outcome", "cause", "review", "truncated", "stop_reason", "first_correct_turn", "memory_ratio"),
+}
+
+
+def notes(groups: Groups, selected_by: Collection[str] = (), paired: bool = False) -> list[str]:
+    """`selected_by` names the columns that filters looked at."""
+    if not len(groups.episodes):
+        return ["No episode matches."]
+    checks = (_scripted, _left_out, _devices, _repeats, _uneven, _awaiting, _unmeasured, _shared, _few)
+    found = [check(groups) for check in checks if not (paired and check is _uneven)]
+    if results := sorted(_RESULT_COLUMNS & {*selected_by, *groups.by}):
+        found.append(
+            f"Episodes were selected by a result ({', '.join(results)}): shares are of the selection."
+        )
+    return [note for note in found if note]
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _scripted(groups: Groups) -> str | None:
+    if not truths(groups.episodes, "scripted").any():
+        return None
+    return "Scripted models play back fixed replies; only their builds, checks and timings are real."
+
+
+def _left_out(groups: Groups) -> str | None:
+    kinds = {"unfinished": UNFINISHED, "error": ["error"], "bad_problem": ["bad_problem"]}
+    counts = {
+        name: int(is_in(groups.episodes, "outcome", statuses).sum()) for name, statuses in kinds.items()
+    }
+    if not any(counts.values()):
+        return None
+    listed = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    caveat = " Figures may move: quick episodes finish first." if counts["unfinished"] else ""
+    return f"Left out of every denominator, of {_count(len(groups.episodes), 'episode')}: {listed}.{caveat}"
+
+
+def _devices(groups: Groups) -> str | None:
+    names = sorted(filter(None, pc.unique(groups.episodes["device"]).to_pylist()))
+    if len(names) < 2:
+        return None
+    if "device" not in groups.by:
+        return f"Results from different devices are pooled: {', '.join(names)}."
+    unknown = groups.episodes["device"].null_count
+    caveat = (
+        f" The device of {_count(unknown, 'episode')} is unknown, and they stand apart too."
+        if unknown
+        else ""
+    )
+    return f"Results from different devices are kept apart: {', '.join(names)}.{caveat}"
+
+
+def _repeats(groups: Groups) -> str | None:
+    episodes = groups.episodes
+    if "run" in groups.by or len(pc.unique(episodes["run"])) < 2:
+        return None
+    started = episodes.filter(episodes["started_at"].is_valid())
+    numbers = codes(started, [*groups.by, "episode_id", "started_at"])
+    if repeats := len(numbers) - len(np.unique(numbers)):
+        return f"One run is a copy of another, so {_count(repeats, 'episode')} count twice. Group by run."
+    return None
+
+
+def _uneven(groups: Groups) -> str | None:
+    if "model" not in groups.by:
+        return None
+    seen = defaultdict(set)
+    for group, sample in zip(groups.members, groups.samples, strict=True):
+        if len(sample.problems):
+            rivals = tuple(group.keys[name] for name in groups.by if name not in ("model", "run"))
+            seen[rivals].add(sample.problems.tobytes())
+    if all(len(problem_sets) == 1 for problem_sets in seen.values()):
+        return None
+    return "Models were scored on different problems. `analyze --compare model` uses the shared ones."
+
+
+def _awaiting(groups: Groups) -> str | None:
+    if count := int(awaiting_review(groups.episodes).sum()):
+        return (
+            f"Flagged, and correct until `kernelsweep review` says otherwise: {_count(count, 'submission')}."
+        )
+    return None
+
+
+def _unmeasured(groups: Groups) -> str | None:
+    scores = groups.scores
+    if count := int((scores.correct & ~(scores.measures["speedup"] > 0)).sum()):
+        return f"Correct but not timed, and so never counted as fast: {_count(count, 'submission')}."
+    return None
+
+
+def _shared(groups: Groups) -> str | None:
+    if count := int((groups.scores.correct & truths(groups.episodes, "device_shared")).sum()):
+        return f"Timed while another program used the device: {_count(count, 'submission')}."
+    return None
+
+
+def _few(groups: Groups) -> str | None:
+    if any(1 < len(sample.problems) < FEW_PROBLEMS for sample in groups.samples):
+        return f"With fewer than {FEW_PROBLEMS} problems, bootstrap intervals are too narrow."
+    return None

@@ -1,0 +1,68 @@
+"""`kernelsweep analyze`: metrics of one or more runs."""
+
+import argparse
+import sys
+
+from kernelsweep.sweep.errors import FINISHED
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_selection(parser)
+    parser.add_argument("--format", choices=("table", "json", "csv", "markdown", "latex"), default="table")
+    parser.add_argument(
+        "--metrics",
+        action="append",
+        metavar="NAMES",
+        help="only these, such as correctness,fast_1.5,pass_at_3,best_of_3,speedup_geomean_unflagged",
+    )
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument("--show", choices=("metrics", "failures", "flagged"), help="one view, in full")
+    view.add_argument(
+        "--compare",
+        metavar="COLUMN",
+        help="pair its values, such as model or run, on the problems they share",
+    )
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", metavar="DIR", help="a run directory, or a Parquet table of episodes"
+    )
+    parser.add_argument(
+        "--by",
+        action="append",
+        metavar="COLUMNS",
+        help="group by these (default: model,variant, and run if there are several)",
+    )
+    parser.add_argument(
+        "--where",
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help="such as level=1,2 or model!=a or 'speedup>=2' or problem~moe; repeat it to meet several",
+    )
+    parser.add_argument("--pool-devices", action="store_true", help="let one group hold different GPUs")
+
+
+def run(args: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from kernelsweep.analysis.api import Query
+    from kernelsweep.analysis.output import display, terminal
+    from kernelsweep.sweep.commands.results import current_tables
+
+    with current_tables(args.paths):
+        query = Query(
+            args.paths,
+            by=args.by,
+            where=args.where,
+            metrics=args.metrics,
+            compare=args.compare,
+            pool_devices=args.pool_devices,
+        )
+        if args.format == "table":
+            display.print_tables(query, args.show, Console())
+        else:
+            sys.stdout.write(display.as_text(query, args.show or "metrics", args.format))
+            terminal.print_notes(Console(stderr=True), query.notes())
+    return FINISHED
