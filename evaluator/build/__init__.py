@@ -1,1 +1,1 @@
-"""Turns a submission into loadable extensions, with no GPU held."""
+"""Turns a submission's `load_inline` calls into libraries, with no GPU held."""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import ConfigDict
+
 from kernelsweep.evaluator.records.base import Record
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Status
@@ -20,10 +22,16 @@ class BuildOrder(Record):
 class Extension(Record):
     """One `load_inline` call's result. The library travels as bytes: nodes share no disk."""
 
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     request_key: str
     module_name: str
     library: bytes | None = None
     error: str | None = None
+    build_path: str | None = None  # "fast" or "stock"
+    stock_reason: str | None = None
+    # For each compiled file, such as "cuda.cu": the submission's line for each of its lines, or 0.
+    lines: dict[str, list[int]] = {}
 
 
 class Build(Record):
@@ -34,3 +42,4 @@ class Build(Record):
     compiled: int = 0  # extensions that were not in the cache
     build_s: float = 0.0
     queue_s: float = 0.0
+    steps_s: dict[str, float] = {}  # by kind of step; they overlap, so their sum can exceed build_s

@@ -1,0 +1,93 @@
+"""Answers one request: from the cache, by the fast build, or by the stock one."""
+
+import functools
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelsweep.evaluator.build.cache import digest
+from kernelsweep.evaluator.build.diagnostics import explain, line_map
+from kernelsweep.evaluator.build.fast import build_fast
+from kernelsweep.evaluator.build.host import own_headers_digest
+from kernelsweep.evaluator.build.outcome import Rejected, Unsure
+from kernelsweep.evaluator.build.request import ExtensionRequest
+from kernelsweep.evaluator.build.stock import build_stock
+from kernelsweep.evaluator.build.toolchain import Toolchain, find_toolchain, require_toolchain
+from kernelsweep.evaluator.build.workshop import Effort
+from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.build import BuildOrder, Extension
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Answer:
+    extension: Extension
+    compiled: bool  # it was not in the cache
+
+
+def answer_request(effort: Effort, order: BuildOrder, request: ExtensionRequest) -> Answer:
+    named = functools.partial(Extension, request_key=request.key, module_name=request.name)
+    if request.with_cuda and (refusal := _why_no_cuda(order)):
+        return Answer(named(error=refusal), compiled=False)
+    tools = find_toolchain(request.with_cuda)
+    arch_list = (request.arch_list or default_arch_list(order.arch)) if request.with_cuda else ""
+    stock_only = order.settings.stock_build
+    made: list[bytes] = []
+
+    def make() -> bytes:
+        made.append(_compile(effort, tools, request, arch_list, stock_only))
+        return made[0]
+
+    key = digest("extension", _own_code_digest(), tools.fingerprint, request.key, arch_list, stock_only)
+    heading, _, library = effort.cached(key, make).partition(b"\n")
+    facts = json.loads(heading)
+    lines = {name: line_map(request.files[name], order.source) for name in request.files}
+    error = None if library else explain(facts.pop("output"), lines, order.source)
+    return Answer(named(library=library or None, error=error, lines=lines, **facts), bool(made))
+
+
+def default_arch_list(arch: str | None) -> str:
+    """What torch picks for a GPU that it can see."""
+    if arch is None:
+        raise HarnessError("a CUDA build needs the compute capability of the GPU that will run it")
+    return f"{arch}+PTX"
+
+
+def _compile(
+    effort: Effort, tools: Toolchain, request: ExtensionRequest, arch_list: str, stock_only: bool
+) -> bytes:
+    facts, library = {"build_path": "fast"}, b""
+    try:
+        try:
+            if stock_only:
+                raise Unsure("the stock_build setting")
+            library = build_fast(effort, tools, request, arch_list)
+        except Unsure as doubt:
+            log.debug("stock build, because of %s", doubt)
+            facts = {"build_path": "stock", "stock_reason": str(doubt)}
+            library = build_stock(effort, tools, request, arch_list)
+    except Rejected as rejection:
+        facts["output"] = str(rejection)
+    return json.dumps(facts).encode() + b"\n" + library
+
+
+def _why_no_cuda(order: BuildOrder) -> str | None:
+    if order.settings.backend == "cpp":
+        return "The cpp backend runs on the CPU. Write C++ in cpp_sources, with no CUDA sources."
+    try:
+        require_toolchain("cuda")
+    except HarnessError:
+        if order.settings.backend == "cuda":
+            raise
+        return "CUDA sources cannot be built here. Write the kernel in Triton."
+    return None
+
+
+@functools.cache
+def _own_code_digest() -> str:
+    """A new release may build differently, or mend a fault whose result was cached."""
+    return digest(
+        own_headers_digest(), [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    )

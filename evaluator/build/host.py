@@ -1,0 +1,146 @@
+"""Compiles host code with g++ and precompiled headers, and links."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelsweep.evaluator.build.cache import digest
+from kernelsweep.evaluator.build.flags import HostFlags
+from kernelsweep.evaluator.build.outcome import Unsure
+from kernelsweep.evaluator.build.toolchain import Toolchain
+from kernelsweep.evaluator.build.workshop import OWN_HEADERS, Effort, read_output, write_files
+from kernelsweep.evaluator.isolation.policy import Exit
+
+WHOLE_HEADER = "kernelsweep_extension.h"
+TYPES_HEADER = "kernelsweep_types.h"
+LEAN_HEADER = "kernelsweep_lean.h"
+_BINDING = "kernelsweep_binding.cpp"
+_COVERED_BY_LEAN = re.compile(
+    r'^[ \t]*#[ \t]*include[ \t]*[<"](torch/(extension|torch|all|types)\.h|ATen/ATen\.h)[>"]', re.MULTILINE
+)
+# What the whole header gives another meaning, or what our bindings would treat differently.
+_BEYOND_LEAN = re.compile(
+    r"\b(py|pybind11|TORCH_LIBRARY\w*|manual_seed|TORCH_VERSION\w*)\b|\btorch::(nn|autograd|cuda)\b"
+)
+_BOUND_NAME = re.compile(r'\.\s*def\s*\(\s*("[^"]*")')
+_MAX_ERRORS = 10
+_END_MARK = "kernelsweep: end of file"
+# Collecting garbage takes a tenth of a short compile, and saves little memory.
+_NO_COLLECTION = ("--param", "ggc-min-heapsize=1500000")
+
+
+@functools.cache
+def own_headers_digest() -> str:
+    return digest([path.read_text() for path in sorted(OWN_HEADERS.iterdir())])
+
+
+@dataclass(frozen=True)
+class HostCompiler:
+    """Holds the flags for plain C++. CUDA's folders only add to them, so both share their headers."""
+
+    effort: Effort
+    tools: Toolchain
+    stock: list[str]
+
+    def first_errors(self, text: str, header: str, flags: HostFlags, extra: Sequence[str]) -> str | None:
+        """Parses `text` against the header that the stock build uses, and returns its errors, if any.
+
+        That takes a tenth of a second, because it stops before the header's templates are instantiated:
+        failing assertions at the end use up the compiler's allowance of errors.
+        """
+        ending = '\n#line 1 "<end>"\n' + f'static_assert(false, "{_END_MARK}");\n' * (_MAX_ERRORS + 1)
+        options = [*flags.language, *flags.defines, *extra, "-fsyntax-only", f"-fmax-errors={_MAX_ERRORS}"]
+        ended, _ = self._compile("parse", text + "\n" + ending, header, list(flags.language), options)
+        errors = [line for line in ended.output.splitlines() if re.match(r"\S.*\berror: ", line)]
+        if not errors or "internal compiler error" in ended.output:
+            raise Unsure("the parser gave no answer")
+        if all(_END_MARK in line for line in errors):
+            return None
+        return "\n".join(line for line in ended.output.splitlines() if not line.startswith("<end>"))
+
+    def compile(self, text: str, header: str, flags: HostFlags, extra: Sequence[str]) -> bytes:
+        """For text that `first_errors` passed."""
+
+        def make() -> bytes:
+            options = [*flags.all, *extra, "-Wfatal-errors"]
+            made = None
+            if _may_be_lean(text):
+                lean = _COVERED_BY_LEAN.sub("", text)
+                _, made = self._compile("host", lean, LEAN_HEADER, flags.for_header, options)
+            if made is None:
+                # A whole header for each set of flags would cost more to make than it saves.
+                kept = list(flags.language) if flags.for_header == list(flags.language) else None
+                _, made = self._compile("host, whole header", text, header, kept, options)
+            if made is None:
+                raise Unsure("the host code parses, but does not compile")
+            return made
+
+        return self.effort.cached(self._key("object", text, header, flags.all, extra), make)
+
+    def binding(self) -> bytes:
+        def make() -> bytes:
+            text = (OWN_HEADERS / _BINDING).read_text()
+            ended, made = self._compile("headers", text, WHOLE_HEADER, [], ["-ffunction-sections"])
+            if made is None:
+                raise Unsure(f"our bindings do not compile with this torch: {ended.output[:2000]}")
+            return made
+
+        return self.effort.cached(self._key("binding"), make)
+
+    def precompiled(self, header: str, flags: Sequence[str]) -> Path:
+        """A folder in which g++ finds the header precompiled. Should it not fit, g++ reads the text."""
+        key, cache = self._key("header", header, flags), self.effort.cache
+        if not cache.touch(key):
+            with cache.lock(key), cache.scratch() as folder:
+                if not cache.touch(key):
+                    self._precompile(header, flags, folder)
+                    cache.adopt(key, folder / "made")
+        return cache.path(key)
+
+    def link(self, objects: Sequence[bytes], flags: Sequence[str]) -> bytes:
+        if any(b"_ZN11kernelsweep" in made for made in objects):
+            # Last, because the first copy of an inline function wins and the submission's may be optimised.
+            objects = [*objects, self.binding()]
+        files = {f"{number}.o": made for number, made in enumerate(objects)}
+        _, library = self.run("link", [self.tools.cxx, *files, *flags, "-s", "-o", "out"], files)
+        if library is None:
+            raise Unsure("the parts do not link")
+        return library
+
+    def run(
+        self, step: str, argv: Sequence[str], files: Mapping[str, str | bytes], readable: Sequence[Path] = ()
+    ) -> tuple[Exit, bytes | None]:
+        """Runs a tool on `files`. Returns its file `out` too, if it succeeded."""
+        with self.effort.cache.scratch() as folder:
+            write_files(folder, files)
+            ended = self.effort.run(step, argv, folder, self.tools.env, readable)
+            return ended, read_output(folder / "out") if ended.ok else None
+
+    def _compile(
+        self, step: str, text: str, header: str, header_flags: list[str] | None, options: Sequence[str]
+    ) -> tuple[Exit, bytes | None]:
+        found = [] if header_flags is None else [self.precompiled(header, header_flags)]
+        search = [f"-I{folder}" for folder in (*found, OWN_HEADERS)]
+        argv = [self.tools.cxx, *self.stock, *options, *search, "-include", header, *_NO_COLLECTION]
+        return self.run(step, [*argv, "-w", "-c", "unit.cpp", "-o", "out"], {"unit.cpp": text}, found)
+
+    def _precompile(self, header: str, flags: Sequence[str], folder: Path) -> None:
+        made = folder / "made" / f"{header}.gch"
+        made.parent.mkdir()
+        argv = [self.tools.cxx, *self.stock, *flags, "-w", "-x", "c++-header", str(OWN_HEADERS / header)]
+        ended = self.effort.run("headers", [*argv, "-o", str(made)], folder, self.tools.env)
+        if not ended.ok:
+            raise Unsure(f"torch's headers do not compile with {' '.join(flags) or 'its own flags'}")
+        with made.open("rb") as file:
+            os.fsync(file.fileno())  # too large to carry a checksum
+
+    def _key(self, *parts: object) -> str:
+        return digest(self.tools.fingerprint, own_headers_digest(), self.stock, *parts)
+
+
+def _may_be_lean(text: str) -> bool:
+    bound = _BOUND_NAME.findall(text)
+    return not _BEYOND_LEAN.search(text) and len(bound) == len(set(bound))

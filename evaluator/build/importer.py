@@ -1,0 +1,108 @@
+"""The runner that imports a submission with no GPU, to learn what it wants built."""
+
+import ast
+import contextlib
+import re
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelsweep.evaluator.build import intercept
+from kernelsweep.evaluator.build.staging import extensions_folder
+from kernelsweep.evaluator.isolation.channel import Channel
+from kernelsweep.problems.loader import LoadedProblem, explain_failure, load_problem
+from kernelsweep.problems.record import Problem
+
+_WAIT_S = 7 * 24 * 3600.0  # the builder keeps the time
+_WANTS_A_GPU = re.compile(
+    r"libcuda\.so|libnvidia|NVML|nvidia-smi|active drivers|(CUDA|NVIDIA) driver|(?i:no CUDA)"
+)
+
+
+def main(channel: Channel) -> None:
+    order = channel.receive(_WAIT_S)
+    try:
+        problem = load_problem(Problem(**order["problem"]))
+    except Exception as error:
+        # A problem may touch the GPU as it loads. Whether it can be used is for the device to say.
+        channel.send({"done": True, "problem_error": explain_failure(error)})
+        return
+    channel.send({"started": True})
+    extensions_folder(Path.cwd()).symlink_to(extensions_folder(Path(order["staged"])))
+    gpu = AbsentGpu(order["arch"]) if order["arch"] else None
+    error_text = _import(order["source"], problem, channel, gpu)
+    channel.send({"done": True, "error": error_text})
+
+
+class AbsentGpu:
+    """Answers the submission's usual questions about the GPU, and notes any attempt to use it."""
+
+    def __init__(self, arch: str) -> None:
+        self.touched = False
+        major, minor = map(int, re.findall(r"\d+", arch))
+        self._answer("is_available", True)
+        self._answer("device_count", 1)
+        self._answer("current_device", 0)
+        self._answer("get_device_capability", (major, minor))
+        vars(torch.cuda)["_lazy_init"] = self._refuse
+
+    def explains(self, error: BaseException) -> bool:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        in_driver = any(re.search(r"/triton/(runtime/driver|backends/)|/torch/cuda/", file) for file in files)
+        return self.touched or in_driver or bool(_WANTS_A_GPU.search(str(error)))
+
+    def _answer(self, name: str, answer: object) -> None:
+        real = getattr(torch.cuda, name)
+
+        def pretend(*args: Any, **kwargs: Any) -> object:
+            # Libraries get the truth: they would go on to use the GPU.
+            asked_by = Path(sys._getframe(1).f_code.co_filename).name
+            return answer if asked_by == intercept.SUBMISSION_FILE else real(*args, **kwargs)
+
+        setattr(torch.cuda, name, pretend)
+
+    def _refuse(self) -> None:
+        self.touched = True
+        raise RuntimeError("There is no GPU while a submission is built.")
+
+
+def _import(source: str, problem: LoadedProblem, channel: Channel, gpu: AbsentGpu | None) -> str | None:
+    def ask_builder(request: dict[str, Any]) -> None:
+        channel.send({"request": request})
+        channel.receive(_WAIT_S)
+
+    def is_left_for_the_device(error: BaseException) -> bool:
+        never_built = isinstance(error, RuntimeError) and error in intercept.served.failures
+        return gpu is not None and not never_built and gpu.explains(error)
+
+    try:
+        module = intercept.import_submission(source, problem.namespace, Path.cwd(), ask_builder)
+    except BaseException as error:
+        return None if is_left_for_the_device(error) else intercept.describe_exception(error)
+    model_class = vars(module).get("ModelNew")
+    if not callable(model_class):
+        return None if gpu and gpu.touched else "The submission does not define a class named ModelNew."
+    if _builds_later(source):
+        # The constructor's other faults show on the device, where it has real memory to work with.
+        with contextlib.suppress(Exception, SystemExit), torch.device("meta"):
+            model_class(*problem.init_inputs(0))
+    failures = [error for error in intercept.served.failures if not is_left_for_the_device(error)]
+    if failures and not intercept.served.loaded:
+        return intercept.describe_exception(failures[0])
+    return None
+
+
+def _builds_later(source: str) -> bool:
+    """Whether a function calls the compiler. Constructing a model can take a second, so it is not done idly."""
+    functions = [
+        node
+        for node in ast.walk(ast.parse(source.removeprefix("\ufeff")))
+        if isinstance(node, ast.FunctionDef | ast.Lambda)
+    ]
+    calls = [node.func for function in functions for node in ast.walk(function) if isinstance(node, ast.Call)]
+    return any(
+        re.fullmatch(r"(.*\.)?load_inline|(.*cpp_extension\.)?load", ast.unparse(call)) for call in calls
+    )

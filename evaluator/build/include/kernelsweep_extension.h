@@ -1,0 +1,2 @@
+// What the stock build puts before C++ sources.
+#include <torch/extension.h>

@@ -1,0 +1,2 @@
+// What the stock build puts before CUDA sources.
+#include <torch/types.h>

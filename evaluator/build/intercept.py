@@ -1,0 +1,126 @@
+"""Imports a submission in a runner, and serves its extensions without compiling anything.
+
+torch's own `load_inline` and `load` still check their arguments and write their sources. Only
+the step that would run the compilers is replaced.
+"""
+
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils import cpp_extension
+
+from kernelsweep.evaluator.build.capture import NATIVE_ARCH, describe_call
+from kernelsweep.evaluator.build.request import ExtensionRequest
+from kernelsweep.evaluator.build.staging import error_path, library_path
+
+SUBMISSION_FILE = "submission.py"
+_MAX_MESSAGE_CHARS = 6000
+_MAX_FRAMES = 6
+_JIT_SIGNATURE = inspect.signature(cpp_extension._jit_compile)
+
+OnMissing = Callable[[dict[str, Any]], object]
+
+
+@dataclass
+class Served:
+    """What became of this process's calls."""
+
+    loaded: dict[str, ModuleType | str] = field(default_factory=dict)
+    failures: list[Exception] = field(default_factory=list)
+
+
+served = Served()
+
+
+def import_submission(
+    source: str, namespace: Mapping[str, Any], folder: Path, on_missing: OnMissing
+) -> ModuleType:
+    """If `on_missing` returns, the extension that it was told of must have been staged by then."""
+    _replace_compiler(folder, on_missing)
+    path = folder / SUBMISSION_FILE
+    source = source.removeprefix("\ufeff")
+    path.write_text(source, encoding="utf-8")  # Triton reads a kernel's text from its file
+    module = ModuleType(path.stem)
+    vars(module).update({name: value for name, value in namespace.items() if not name.startswith("__")})
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def loaded_module_names() -> set[str]:
+    """The `__module__` of every function that the submission's extensions define."""
+    return {module.__name__ for module in served.loaded.values() if isinstance(module, ModuleType)}
+
+
+def describe_exception(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_own(frame.filename)]
+    places = [(frame.lineno, f", in {frame.name}", frame.line) for frame in frames[-_MAX_FRAMES:]]
+    message = str(error)
+    if isinstance(error, SyntaxError) and _is_own(error.filename or ""):
+        places.append((error.lineno, "", error.text))
+        message = error.msg
+    lines = [
+        f"{SUBMISSION_FILE}, line {number}{scope}\n    {(text or '').strip()[:200]}"
+        for number, scope, text in places
+    ]
+    if isinstance(error.__cause__, Exception) and not message.strip().endswith(str(error.__cause__).strip()):
+        message += f"\nCaused by {type(error.__cause__).__name__}: {error.__cause__}"
+    lines.append(f"{type(error).__name__}: {message[:_MAX_MESSAGE_CHARS]}".removesuffix(": "))
+    return "\n".join(lines).encode(errors="replace").decode()
+
+
+def _is_own(file_name: str) -> bool:
+    return os.path.basename(file_name) == SUBMISSION_FILE
+
+
+def _replace_compiler(folder: Path, on_missing: OnMissing) -> None:
+    own_folders = [folder, Path.cwd(), Path.home()]
+
+    def jit_compile(*args: Any, **kwargs: Any) -> ModuleType | str:
+        call = _JIT_SIGNATURE.bind(*args, **kwargs).arguments
+        try:
+            request = describe_call(call, own_folders)
+            if request.key not in served.loaded:
+                served.loaded[request.key] = _load(request, call, folder, on_missing)
+        except Exception as error:
+            served.failures.append(error)
+            raise
+        return served.loaded[request.key]
+
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(folder / "sources")
+    os.environ["TORCH_CUDA_ARCH_LIST"] = NATIVE_ARCH
+    vars(cpp_extension).update(
+        _jit_compile=jit_compile,
+        # Both would write into torch's installation.
+        _check_and_build_extension_h_precompiler_headers=lambda *_, **__: None,
+        remove_extension_h_precompiler_headers=lambda: None,
+    )
+
+
+def _load(
+    request: ExtensionRequest, call: Mapping[str, Any], folder: Path, on_missing: OnMissing
+) -> ModuleType | str:
+    library, error = library_path(folder, request.key), error_path(folder, request.key)
+    if not library.exists() and not error.exists():
+        on_missing(request.model_dump())
+    if error.exists():
+        raise RuntimeError(f"Error building extension '{call['name']}':\n{error.read_text(encoding='utf-8')}")
+    if not call["is_python_module"]:
+        torch.ops.load_library(str(library))
+        return str(library)
+    # Python finds the entry point by the last part of the name. The first keeps extensions apart.
+    spec = importlib.util.spec_from_file_location(f"extension_{request.key[:8]}.{request.name}", library)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,76 @@
+"""torch's own build, and its own flags for the fast one. Both are asked of torch in a confined process."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelsweep.evaluator.build.cache import digest
+from kernelsweep.evaluator.build.outcome import Rejected, Unsure
+from kernelsweep.evaluator.build.request import ExtensionRequest
+from kernelsweep.evaluator.build.toolchain import Toolchain
+from kernelsweep.evaluator.build.workshop import Effort, compiler_policy, read_output, write_files
+from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled
+from kernelsweep.evaluator.isolation.forkserver import shared_server
+from kernelsweep.evaluator.isolation.policy import Exit
+from kernelsweep.evaluator.records.base import HarnessError
+
+# Lets the sanitizer and the profiler name lines. It leaves the instructions as they are.
+LINE_INFO = "-lineinfo"
+_GRACE_S = 60.0
+
+
+@dataclass(frozen=True)
+class StockFlags:
+    """Without the extension's name, and before a submission's own are added."""
+
+    cxx: list[str]
+    nvcc: list[str]
+    link: list[str]
+
+
+def build_stock(effort: Effort, tools: Toolchain, request: ExtensionRequest, arch_list: str) -> bytes:
+    request = request.model_copy(update={"cuda_cflags": [*request.cuda_cflags, LINE_INFO]})
+    with effort.cache.scratch() as folder, effort.slot("stock", len(request.sources)) as jobs:
+        write_files(folder, request.files)
+        env = tools.env | {"TORCH_CUDA_ARCH_LIST": arch_list, "MAX_JOBS": str(jobs)}
+        reply, ended = _ask_torch(effort, "stock_build", request.model_dump(), folder, env)
+        if "fault" in reply:
+            raise HarnessError(f"the stock build could not run: {reply['fault']}")
+        if reply.get("built") and (library := read_output(folder / f"{request.name}.so")):
+            return library
+        effort.judge(Exit(code=1, output=ended.output))
+        raise Rejected(ended.output.replace(f"{folder}/", ""))
+
+
+def stock_flags(effort: Effort, tools: Toolchain, arch_list: str) -> StockFlags:
+    def ask() -> bytes:
+        with effort.cache.scratch() as folder:
+            env = tools.env | {"TORCH_CUDA_ARCH_LIST": arch_list}
+            reply, _ = _ask_torch(effort, "stock_flags", {"with_cuda": bool(tools.cuda_home)}, folder, env)
+        if "error" in reply:
+            raise Unsure(f"torch gave no flags: {reply['error']}")
+        return json.dumps(reply).encode()
+
+    flags = json.loads(effort.cached(digest("flags", tools.fingerprint, arch_list), ask))
+    return StockFlags(*(_words(flags[name]) for name in ("cflags", "cuda_cflags", "ldflags")))
+
+
+def _words(flags: list[str]) -> list[str]:
+    return [word for word in shlex.split(" ".join(flags)) if not word.startswith("-DTORCH_EXTENSION_NAME=")]
+
+
+def _ask_torch(
+    effort: Effort, function: str, question: dict[str, Any], folder: Path, env: dict[str, str]
+) -> tuple[dict[str, Any], Exit]:
+    target = f"kernelsweep.evaluator.build.torch_side:{function}"
+    child = shared_server().spawn(target, compiler_policy(folder, env), effort.timeout_s)
+    with effort.workshop.watching(child):
+        try:
+            child.channel.send(question)
+            reply = child.channel.receive(effort.timeout_s + _GRACE_S)
+        except (ChannelClosed, ChannelGarbled, TimeoutError):
+            ended = effort.judge(child.stop())
+            raise HarnessError(f"torch's build {ended.describe()}: {ended.output[-1000:]}") from None
+        return reply, child.stop()

@@ -1,0 +1,146 @@
+"""Finds the compilers, and says what to install when one is missing. Imports no torch."""
+
+import functools
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelsweep.evaluator.build.cache import digest
+from kernelsweep.evaluator.records.base import HarnessError
+
+_NO_CXX = (
+    "no C++ compiler was found (looked for {name!r}). Install g++, for example with "
+    "`sudo apt install g++` or `conda install -c conda-forge gxx`, or set CXX to a compiler's path."
+)
+_NO_PYTHON_HEADERS = (
+    "Python's headers are missing (no {path}). Install them, for example with "
+    "`sudo apt install python{version}-dev`."
+)
+_NO_NVCC = (
+    "the CUDA compiler nvcc was not found{where}. Install the CUDA toolkit of the version that torch was "
+    "built for, for example with `conda install -c conda-forge cuda-toolkit`, and put nvcc on PATH or set "
+    "CUDA_HOME. The cpp backend needs neither nvcc nor a GPU."
+)
+_NO_CUDA_TORCH = (
+    "the installed torch is a CPU-only build, so it cannot run {backend} kernels. Install a CUDA build "
+    "(`pip install --force-reinstall torch`), or use the cpp backend."
+)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    cxx: str
+    is_gcc: bool
+    cuda_home: Path | None
+    cuda_version: tuple[int, ...]
+    env: dict[str, str]  # for the compilers, and for torch when it works out their flags
+    fingerprint: str
+
+    @property
+    def nvcc(self) -> str:
+        assert self.cuda_home
+        return str(self.cuda_home / "bin" / "nvcc")
+
+
+def require_toolchain(backend: str) -> None:
+    """Triton needs the host's compiler too, for its launchers."""
+    find_toolchain(with_cuda=False)
+    if backend != "cpp" and not (_torch_folder() / "lib" / "libtorch_cuda.so").exists():
+        raise HarnessError(_NO_CUDA_TORCH.format(backend=backend))
+    if backend == "cuda":
+        find_toolchain(with_cuda=True)
+    if backend == "triton" and importlib.util.find_spec("triton") is None:
+        raise HarnessError("Triton is not installed. Install it with `pip install triton`.")
+
+
+def find_toolchain(with_cuda: bool) -> Toolchain:
+    names = ("PATH", "CXX", "CC", "CUDA_HOME", "CUDA_PATH", "CUDA_INC_PATH", "CUDNN_HOME", "CPATH")
+    return _find(with_cuda, tuple((name, os.environ[name]) for name in names if os.environ.get(name)))
+
+
+@functools.cache
+def _find(with_cuda: bool, variables: tuple[tuple[str, str], ...]) -> Toolchain:
+    given = dict(variables)
+    cxx = _find_cxx(given.get("CXX"))
+    cxx_version = _output(cxx, "--version")
+    env = {"CXX": cxx} | {name: given[name] for name in ("CPATH",) if name in given}
+    cuda_home, nvcc_version = None, ""
+    if with_cuda:
+        cuda_home = _find_cuda_home(given.get("CUDA_HOME") or given.get("CUDA_PATH"))
+        nvcc_version = _output(str(cuda_home / "bin" / "nvcc"), "--version")
+        env |= {"CUDA_HOME": str(cuda_home)} | _library_headers(cuda_home)
+        env |= {name: given[name] for name in ("CC", "CUDA_INC_PATH", "CUDNN_HOME") if name in given}
+    fingerprint = digest(env, cxx_version, nvcc_version, _torch_identity(), sys.version, _processor())
+    # ninja is installed beside the interpreter, which need not be on PATH.
+    env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), given.get("PATH", os.defpath)])
+    release = re.search(r"release (\d+)\.(\d+)", nvcc_version)
+    cuda_version = tuple(map(int, release.groups())) if release else ()
+    is_gcc = "Free Software Foundation" in cxx_version
+    return Toolchain(cxx, is_gcc, cuda_home, cuda_version, env | {"LC_ALL": "C"}, fingerprint)
+
+
+def _find_cxx(chosen: str | None) -> str:
+    cxx = shutil.which(chosen) if chosen else shutil.which("c++") or shutil.which("g++")
+    if cxx is None:
+        raise HarnessError(_NO_CXX.format(name=chosen or "c++"))
+    python_h = Path(sysconfig.get_path("include", scheme="posix_prefix")) / "Python.h"
+    if not python_h.exists():
+        raise HarnessError(_NO_PYTHON_HEADERS.format(path=python_h, version=sysconfig.get_python_version()))
+    return os.path.abspath(cxx)
+
+
+def _find_cuda_home(chosen: str | None) -> Path:
+    if chosen:
+        if not os.access(Path(chosen, "bin", "nvcc"), os.X_OK):
+            raise HarnessError(_NO_NVCC.format(where=f" in CUDA_HOME ({chosen})"))
+        return Path(chosen).absolute()
+    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+    if nvcc is None:
+        raise HarnessError(_NO_NVCC.format(where=""))
+    # What is on PATH may be a wrapper script, but nvcc itself knows where it lives.
+    here = re.search(
+        r"^#\$ _HERE_=(.+)$", _output(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull), re.MULTILINE
+    )
+    return Path(here[1] if here else Path(nvcc).resolve().parent).resolve().parent
+
+
+def _library_headers(cuda_home: Path) -> dict[str, str]:
+    """torch's CUDA headers include cuBLAS's. A compiler-only toolkit lacks them; torch's wheels do not."""
+    if not (cuda_home / "include" / "cublas_v2.h").exists():
+        for header in sorted(_torch_folder().parent.glob("nvidia/cu[0-9]*/include/cublas_v2.h")):
+            return {"CUDA_INC_PATH": str(header.parent)}
+    return {}
+
+
+def _torch_folder() -> Path:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise HarnessError("torch is not installed. Install it with `pip install torch`.")
+    return Path(spec.origin).parent
+
+
+def _torch_identity() -> list[str]:
+    return [str(_torch_folder()), (_torch_folder() / "version.py").read_text()]
+
+
+def _processor() -> list[str]:
+    """What `-march=native` depends on, since a cache may lie on a shared disk."""
+    features = re.search(r"^(?:flags|Features)\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return [platform.machine(), features[1] if features else ""]
+
+
+def _output(*argv: str) -> str:
+    try:
+        done = subprocess.run(argv, capture_output=True, text=True, env=os.environ | {"LC_ALL": "C"})
+    except OSError as error:
+        raise HarnessError(f"cannot run {argv[0]}: {error}") from error
+    if done.returncode:
+        raise HarnessError(f"`{' '.join(argv)}` failed: {done.stderr.strip()[-500:]}")
+    return done.stdout + done.stderr

@@ -1,0 +1,200 @@
+"""Runs a build's processes: confined, within the slots, and with the machine's faults told apart."""
+
+import contextlib
+import os
+import re
+import signal
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from kernelsweep.evaluator.build.cache import Cache
+from kernelsweep.evaluator.build.slots import Slots
+from kernelsweep.evaluator.isolation.command import start_confined
+from kernelsweep.evaluator.isolation.forkserver import Child
+from kernelsweep.evaluator.isolation.policy import Exit, Policy
+from kernelsweep.evaluator.records.base import HarnessError
+
+T = TypeVar("T")
+
+OWN_HEADERS = Path(__file__).resolve().parent / "include"
+_MAX_OUTPUT_BYTES = 256 << 20
+_COMPILER_MEMORY_BYTES = 16 << 30
+# Only at the start of a line, or after a tool's name: diagnostics also quote the submission's text.
+_KILLED = re.compile(
+    r"^(\S+ ?: (fatal )?error ?: |nvcc error +: )"
+    r"((Killed|Terminated) signal terminated program|.* terminated with signal (9|15)\b|'.*' died due to signal (9|15)\b)"
+    r"|^(Killed|Terminated)$|^FAILED: \[code=(137|143|265|271)\]|^ninja: build stopped: interrupted"
+    r"|^(virtual memory exhausted|cc1plus: out of memory)",
+    re.MULTILINE,
+)
+_DISK_FULL = re.compile(
+    r"^(?!\s|.*(#error|static.assert)).*(No space left on device|Disk quota exceeded)", re.MULTILINE
+)
+
+
+class OverLimit(Exception):
+    """A compiler hit a limit of ours. That depends on the settings and the load, so it is never cached."""
+
+    def __init__(self, ended: Exit) -> None:
+        super().__init__(f"The compiler {ended.describe()}.")
+        self.timed_out = ended.limit == "time"
+
+
+class Workshop:
+    """What all the builds of one process share."""
+
+    def __init__(self, slots: int) -> None:
+        self.cache = Cache()
+        self.slots = Slots(slots)
+        self._children: set[Child] = set()
+        self._closed = False
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def watching(self, child: Child) -> Iterator[Child]:
+        """Ends the child on the way out, or sooner if the workshop closes."""
+        with child:
+            with self._lock:
+                self._children.add(child)
+            try:
+                self.check_open()
+                yield child
+            finally:
+                with self._lock:
+                    self._children.remove(child)
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise HarnessError("the builder was closed")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for child in self._children:
+                child.kill()
+
+
+@dataclass
+class Effort:
+    """One build's use of the workshop."""
+
+    workshop: Workshop
+    timeout_s: float
+    steps: dict[str, float] = field(default_factory=dict)
+    _waiting: int = 0
+    _working: int = 0
+    _since: float = 0.0
+    queue_s: float = 0.0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def cache(self) -> Cache:
+        return self.workshop.cache
+
+    def cached(self, key: str, make: Callable[[], bytes]) -> bytes:
+        """Whoever comes second waits for the first, in this process or another."""
+        if (data := self.cache.get(key)) is None:
+            with self.cache.lock(key):
+                if (data := self.cache.get(key)) is None:
+                    data = make()
+                    self.cache.put(key, data)
+        return data
+
+    def run(
+        self,
+        step: str,
+        argv: Sequence[str],
+        folder: Path,
+        env: Mapping[str, str],
+        readable: Sequence[Path | str] = (),
+    ) -> Exit:
+        """Returns only an end that is the doing of the program's input."""
+        policy = compiler_policy(folder, env, readable)
+        with self.slot(step), self.workshop.watching(start_confined(argv, policy, self.timeout_s)) as child:
+            return self.judge(child.wait())
+
+    def judge(self, ended: Exit) -> Exit:
+        self.workshop.check_open()
+        if ended.limit:
+            raise OverLimit(ended)
+        if killed_from_outside(ended) or (not ended.ok and _KILLED.search(ended.output)):
+            raise HarnessError("a compiler was killed from outside, perhaps for want of memory")
+        if not ended.ok and _DISK_FULL.search(ended.output):
+            raise HarnessError(f"the disk that holds {self.cache.root} is full")
+        if ended.code == 127:
+            raise HarnessError(f"a build tool cannot be run: {ended.output.strip()[-500:]}")
+        return ended
+
+    @contextlib.contextmanager
+    def slot(self, step: str, wanted: int = 1) -> Iterator[int]:
+        self._count(waiting=1)
+        with self.workshop.slots.hold(wanted) as taken:
+            self._count(waiting=-1, working=1)
+            try:
+                self.workshop.check_open()
+                with self.timing(step):
+                    yield taken
+            finally:
+                self._count(working=-1)
+
+    @contextlib.contextmanager
+    def timing(self, step: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.steps[step] = self.steps.get(step, 0.0) + time.perf_counter() - start
+
+    def _count(self, waiting: int = 0, working: int = 0) -> None:
+        """A build is queued while it wants a slot and holds none."""
+        with self._lock:
+            now = time.perf_counter()
+            if self._waiting and not self._working:
+                self.queue_s += now - self._since
+            self._since = now
+            self._waiting += waiting
+            self._working += working
+
+
+def together(*tasks: Callable[[], T]) -> list[T]:
+    with ThreadPoolExecutor(len(tasks), thread_name_prefix="build") as pool:
+        return [future.result() for future in [pool.submit(task) for task in tasks]]
+
+
+def compiler_policy(folder: Path, env: Mapping[str, str], readable: Sequence[Path | str] = ()) -> Policy:
+    homes = [env[name] for name in ("CUDA_HOME", "CUDA_INC_PATH", "CUDNN_HOME") if name in env]
+    return Policy(folder, [OWN_HEADERS, *homes, *readable], env=env, memory_bytes=_COMPILER_MEMORY_BYTES)
+
+
+def killed_from_outside(ended: Exit) -> bool:
+    by_signal = ended.signal in (signal.SIGKILL, signal.SIGTERM) and not ended.stopped and not ended.limit
+    return ended.lost or by_signal
+
+
+def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def read_output(path: Path) -> bytes | None:
+    """A confined process made this, so it may be a link to something that only we can read."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        facts = os.fstat(descriptor)
+        if not stat.S_ISREG(facts.st_mode) or facts.st_size > _MAX_OUTPUT_BYTES:
+            return None
+        with open(descriptor, "rb", closefd=False) as file:
+            return file.read()
+    finally:
+        os.close(descriptor)
