@@ -15,6 +15,7 @@ from pydantic import Field, TypeAdapter
 
 from kernelsweep import __version__
 from kernelsweep.evaluator.records.base import Record
+from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.verdict import Verdict
 
@@ -138,7 +139,10 @@ class Regraded(_Event):
     """The stored submission, judged again. It replaces the verdict; the old ones stay in the journal."""
 
     type: Literal["regraded"] = "regraded"
-    evaluation: Evaluation
+    evaluation: (
+        Evaluation  # with no verdict for a `no_submission`, which moves to the new device with the rest
+    )
+    device: DeviceInfo | None = None
     settings: dict[str, Any]  # the EvalSettings that it was judged with
     version: str = __version__
 

@@ -8,7 +8,7 @@ from kernelsweep.agents import prompts, transcript
 from kernelsweep.agents.dispatch import answer_call
 from kernelsweep.agents.events import Event, Failed, Finished, Notice, StopReason
 from kernelsweep.agents.limits import allowance
-from kernelsweep.agents.outcome import Outcome, bad_problem, effort, fold
+from kernelsweep.agents.outcome import Outcome, bad_problem, effort, fold, unusable_because
 from kernelsweep.agents.progress import Progress
 from kernelsweep.agents.protocols import Evaluator, Gate, Model, ProviderError, Recorder
 from kernelsweep.agents.retry import request_reply
@@ -87,7 +87,7 @@ class _Player:
 
     def _open(self) -> Event:
         if not self.audit.usable:
-            return bad_problem(" ".join(found.evidence for found in self.audit.findings if found.fatal))
+            return bad_problem(unusable_because(self.audit))
         tools = list(self.tools.values())
         return prompts.opening(self.evaluator, self.audit, self.settings, tools, self.model.tool_calling)
 

@@ -1,7 +1,7 @@
 """What a journal adds up to."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import Field
 
@@ -16,6 +16,7 @@ from kernelsweep.agents.events import (
     ToolResult,
     Trimmed,
 )
+from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import Record
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.profile import Profile
@@ -69,7 +70,6 @@ def fold(events: Sequence[Event]) -> Outcome:
     if not events:
         return Outcome()
     fields = {**dict(effort(events)), "status": "in_progress", "started_at": events[0].at}
-    verdicts: list[Verdict] = []
     for event in events:
         if isinstance(event, Trimmed):
             fields["context_trimmed"] = True
@@ -77,23 +77,28 @@ def fold(events: Sequence[Event]) -> Outcome:
             fields.setdefault("first_correct_turn", event.turn)
         elif isinstance(event, Imported):
             fields.update(imported=True, kernel_code=event.kernel_code)
-            fields["status"] = "no_submission" if event.kernel_code is None else "pending"
-            verdicts += [event.verdict] if event.verdict else []
+            _judge(fields, Evaluation(action="submit", verdict=event.verdict))
+            if event.kernel_code is not None and event.verdict is None:
+                fields["status"] = "pending"
         elif isinstance(event, Finished):
-            fields.update(status="no_submission", kernel_code=event.kernel_code)
-            fields["stop_reason"] = event.stop_reason
-            fields["truncated"] = event.stop_reason not in ("submitted", "bad_problem")
-        if isinstance(event, Finished | Regraded) and event.evaluation and event.evaluation.verdict:
-            verdicts.append(event.evaluation.verdict)
-            fields.update(profile=event.evaluation.profile, build_path=event.evaluation.build_path)
+            truncated = event.stop_reason not in ("submitted", "bad_problem")
+            fields.update(kernel_code=event.kernel_code, stop_reason=event.stop_reason, truncated=truncated)
+            _judge(fields, event.evaluation or Evaluation(action="submit"))
+        elif isinstance(event, Regraded):
+            _judge(fields, event.evaluation)
     if not fields.get("imported"):
         fields["wall_s"] = max(event.elapsed_s for event in events)
-    if verdicts:
-        *earlier, latest = verdicts
-        fields.update(status=latest.status, error=latest.error, verdict=latest, earlier_verdicts=earlier)
-    elif isinstance(events[-1], Failed):
+    if fields["status"] == "in_progress" and isinstance(events[-1], Failed):
         fields.update(status="error", error=events[-1].error, error_cause=events[-1].cause)
     return Outcome(**fields)
+
+
+def _judge(fields: dict[str, Any], evaluation: Evaluation) -> None:
+    if replaced := fields.get("verdict"):
+        fields.setdefault("earlier_verdicts", []).append(replaced)
+    verdict = evaluation.verdict
+    fields.update(verdict=verdict, profile=evaluation.profile, build_path=evaluation.build_path)
+    fields.update(status=verdict.status if verdict else "no_submission", error=verdict and verdict.error)
 
 
 def effort(events: Sequence[Event]) -> Effort:
@@ -136,6 +141,10 @@ def bad_problem(reason: str) -> Finished:
     """The end of an episode whose reference cannot be used. It may be a journal's only event."""
     verdict = Verdict(status="bad_problem", error=reason)
     return Finished(stop_reason="bad_problem", evaluation=Evaluation(action="audit", verdict=verdict))
+
+
+def unusable_because(audit: Audit) -> str:
+    return " ".join(finding.evidence for finding in audit.findings if finding.fatal)
 
 
 def _total(values: Iterable[_Number | None]) -> _Number | None:

@@ -62,12 +62,11 @@ class Progress:
         result = self.turns[-1].results[-1] if self.turns and self.turns[-1].results else None
         if not result or not result.evaluation or not result.evaluation.verdict:
             return None
+        submitted = result.kernel_code if result.name == SUBMIT.name else None
         if result.evaluation.verdict.status == "bad_problem":
-            return Finished(stop_reason="bad_problem", evaluation=result.evaluation)
-        if result.name == SUBMIT.name:
-            return Finished(
-                stop_reason="submitted", kernel_code=result.kernel_code, evaluation=result.evaluation
-            )
+            return Finished(stop_reason="bad_problem", kernel_code=submitted, evaluation=result.evaluation)
+        if submitted:
+            return Finished(stop_reason="submitted", kernel_code=submitted, evaluation=result.evaluation)
         return None
 
     def next_call(self, tools: Collection[str], last_chance: bool) -> Call | None:

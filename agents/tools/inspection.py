@@ -1,12 +1,25 @@
 """Looking inside a kernel that builds."""
 
-from kernelsweep.agents.tools.tool import Tool, evaluates
+from dataclasses import replace
+
+from kernelsweep.agents.tools.tool import Answer, Request, Tool, evaluates
+
+
+async def _profile(request: Request) -> Answer:
+    from kernelsweep.evaluator.profiling.render import describe_change  # jinja2 is slow to import
+
+    answer = await evaluates("profile")(request)
+    earlier = [evaluation.profile for evaluation in request.earlier if evaluation.profile]
+    if not (earlier and answer.evaluation and answer.evaluation.profile):
+        return answer
+    return replace(answer, text=f"{answer.text}\n\n{describe_change(earlier[-1], answer.evaluation.profile)}")
+
 
 PROFILE = Tool(
     "profile_kernel",
     "Profile one forward call, kernel by kernel: time, what limits it, hints, and the change since your "
     "last profile.",
-    evaluates("profile"),
+    _profile,
     sets=("profiling",),
 )
 DISASSEMBLE = Tool(

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from kernelsweep.agents.code_blocks import find_module
@@ -5,8 +7,9 @@ from kernelsweep.agents.events import ToolResult
 from kernelsweep.agents.settings import AgentSettings, ModelSettings
 from kernelsweep.agents.tools import TOOLS
 from kernelsweep.agents.tools.static_check import advise
+from kernelsweep.evaluator.records.profile import KernelProfile, Profile
 from kernelsweep.evaluator.records.settings import EvalSettings
-from tests.agents.episodes import AUDIT, GOOD, GPU, PROBLEM, MarkedEvaluator, play
+from tests.agents.episodes import AUDIT, GOOD, GPU, PROBLEM, MarkedEvaluator, code, play
 from tests.agents.provider import call, playback, together
 
 SUBMIT = call("submit_kernel", kernel_code=GOOD)
@@ -78,6 +81,21 @@ def test_each_tool_reaches_the_evaluator_with_its_options():
     ]
     outputs = [result.output for result in played.of(ToolResult)]
     assert outputs[3:5] == ["report of sanitize", "tool must be one of memcheck, racecheck."]
+
+
+def test_a_profile_shows_the_change_since_the_last_one_after_a_resume_too():
+    class Profiler(MarkedEvaluator):
+        async def call(self, action, source="", options=None):
+            kernel = KernelProfile(name="double", custom=True, time_us=90 if "slow" in source else 30)
+            profile = Profile(source="torch", kernels=[kernel])
+            return (await super().call(action, source, options)).model_copy(update={"profile": profile})
+
+    replies = [call("profile_kernel", kernel_code=code("correct", pace)) for pace in ("slow", "fast")]
+    options = {"tools": ["profiling"], "evaluator": Profiler(), "max_turns": 2}
+    past = play(playback(replies), **options).events[:3]
+    first, second = play(playback(replies), past=past, **options).of(ToolResult)
+    assert "Since the last profile" not in first.output
+    assert re.search(r"Since the last profile:\n- double: .*90.*30", second.output)
 
 
 CARELESS = """\

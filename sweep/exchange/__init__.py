@@ -1,0 +1,1 @@
+"""Moving runs in and out: importing, regrading and exporting."""

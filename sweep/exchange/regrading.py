@@ -1,0 +1,149 @@
+"""Judging a run's stored submissions again, on this machine. No model is asked anything."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, astuple, dataclass, replace
+from typing import Any
+
+from kernelsweep.agents.events import Regraded
+from kernelsweep.agents.outcome import Outcome, fold, unusable_because
+from kernelsweep.evaluator.build.toolchain import require_toolchain
+from kernelsweep.evaluator.local import LocalWorkers
+from kernelsweep.evaluator.records.audit import Audit
+from kernelsweep.evaluator.records.base import BadProblem, HarnessError
+from kernelsweep.evaluator.records.job import Evaluation
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.sweep.config.typed import build
+from kernelsweep.sweep.exchange.stored import StoredEpisode, stored_episodes
+from kernelsweep.sweep.store.directory import RunDirectory
+
+_ATTEMPTS = 2
+
+
+@dataclass(frozen=True)
+class Task:
+    episode: StoredEpisode  # of its events, only the regrades
+    settings: EvalSettings
+
+    def passes(self, device: str) -> int:
+        """How many times in a row it has just been regraded in this way."""
+        alike = (
+            isinstance(event, Regraded)
+            and (event.settings, event.device and event.device.name) == (asdict(self.settings), device)
+            for event in reversed(self.episode.events)
+        )
+        return sum(itertools.takewhile(bool, alike))
+
+
+@dataclass(frozen=True)
+class Change:
+    episode: StoredEpisode  # as it was before
+    after: Outcome | None  # None after a fault of ours, which leaves the old verdict standing
+    fault: str | None = None
+
+
+Progress = Callable[[Change, int, int], None]  # with how many are done, and of how many
+
+
+def plan_regrade(run: RunDirectory, overrides: Mapping[str, Any]) -> list[Task]:
+    """Overrides apply to the settings that each variant was planned with.
+
+    Episodes that submitted nothing take part too. Left behind on the old device or precision, they would
+    drop out of the new figures' denominators.
+    """
+    settings = {
+        name: build(EvalSettings, {**asdict(variant.eval_settings()), **overrides})
+        for name, variant in run.plan.config.variants.items()
+    }
+    return [
+        Task(
+            replace(episode, events=[event for event in episode.events if isinstance(event, Regraded)]),
+            settings[episode.planned.variant],
+        )
+        for episode in stored_episodes(run)
+        if episode.outcome.kernel_code is not None
+        or (episode.outcome.finished and episode.outcome.stop_reason != "bad_problem")
+    ]
+
+
+def regrade(run: RunDirectory, tasks: Sequence[Task], progress: Progress) -> list[Change]:
+    for backend in sorted({task.settings.backend for task in tasks}):
+        require_toolchain(backend)
+    changes = []
+    try:
+        for device_type in sorted({task.settings.device_type for task in tasks}):
+            with LocalWorkers(device_type) as workers:
+                own = [task for task in tasks if task.settings.device_type == device_type]
+                changes += asyncio.run(_Pass(run, workers, own, progress).play())
+    finally:
+        run.tables().repair()
+    return changes
+
+
+class _Pass:
+    def __init__(
+        self, run: RunDirectory, workers: LocalWorkers, tasks: list[Task], progress: Progress
+    ) -> None:
+        self._run, self._workers, self._progress = run, workers, progress
+        self._device = workers.evaluator(tasks[0].episode.planned.problem, tasks[0].settings).device
+        # What an interrupted pass left undone, or else all: so one command resumes, and then repeats.
+        fewest = min(task.passes(self._device.name) for task in tasks)
+        self._tasks = [task for task in tasks if task.passes(self._device.name) == fewest]
+        self._episodes = {episode.episode_id: episode for episode in run.plan.episodes}
+        self._audits: dict[tuple[object, ...], asyncio.Future[Evaluation]] = {}
+        # Enough to keep every compiler busy, and few enough that built libraries do not pile up in memory.
+        self._in_flight = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+        self._done = itertools.count(1)
+
+    async def play(self) -> list[Change]:
+        return await asyncio.gather(*map(self._regrade, self._tasks))
+
+    async def _regrade(self, task: Task) -> Change:
+        async with self._in_flight:
+            for _ in range(_ATTEMPTS):
+                try:
+                    evaluation = await self._judge(task)
+                except HarnessError as error:
+                    change = Change(task.episode, None, str(error))
+                    continue
+                event = Regraded(evaluation=evaluation, device=self._device, settings=asdict(task.settings))
+                self._run.journals.append(task.episode.planned.episode_id, event)
+                change = Change(task.episode, fold([event]))
+                break
+        self._progress(change, next(self._done), len(self._tasks))
+        return change
+
+    async def _judge(self, task: Task) -> Evaluation:
+        code = task.episode.outcome.kernel_code
+        try:
+            if not (audit := await self._audit(task)).usable:
+                raise BadProblem(unusable_because(audit))
+            if code is None:
+                return Evaluation(action="submit")
+            return await self._workers.evaluator(task.episode.planned.problem, task.settings).call(
+                "submit", code
+            )
+        except BadProblem as error:
+            return Evaluation(action="submit", verdict=Verdict(status="bad_problem", error=str(error)))
+
+    async def _audit(self, task: Task) -> Audit:
+        """Once for each problem, as in a sweep's preflight."""
+        planned = task.episode.planned
+        key = (planned.problem, *astuple(task.settings))
+        if key not in self._audits:
+            evaluator = self._workers.evaluator(planned.problem, task.settings)
+            self._audits[key] = asyncio.ensure_future(evaluator.call("audit"))
+        try:
+            audit = (await self._audits[key]).audit
+        except HarnessError:
+            self._audits.pop(key, None)
+            raise
+        assert audit
+        if (
+            task.episode.outcome.imported
+        ):  # it had no preflight, and its rows get the problem's notes from here
+            self._run.save_audit(self._episodes[planned.episode_id], audit)
+        return audit

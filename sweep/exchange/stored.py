@@ -1,0 +1,60 @@
+"""One episode of a run directory, as regrading and exporting see it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kernelsweep.agents.events import Event
+from kernelsweep.agents.outcome import Outcome, fold
+from kernelsweep.analysis.errors import AnalysisError
+from kernelsweep.analysis.reviews import Review, read_reviews
+from kernelsweep.analysis.tables.planned import PlannedEpisode
+from kernelsweep.sweep.errors import UsageError
+from kernelsweep.sweep.store.directory import RunDirectory
+
+
+@dataclass(frozen=True)
+class StoredEpisode:
+    planned: PlannedEpisode
+    events: list[Event]
+    outcome: Outcome
+    review: Review | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        return self.outcome.verdict.flags if self.outcome.verdict else []
+
+    @property
+    def decision(self) -> str | None:
+        """A person's, if it still holds."""
+        holds = self.review and self.review.applies(self.outcome.status, self.flags)
+        return self.review.decision if self.review and holds else None
+
+    @property
+    def status(self) -> str:
+        """As the metrics count it: a person's decision comes first."""
+        return {"accept": "correct", "reject": "rejected"}.get(self.decision or "", self.outcome.status)
+
+    def identity(self) -> dict[str, object]:
+        planned = self.planned
+        return {
+            "episode_id": planned.episode_id,
+            "model": planned.model,
+            "problem": planned.problem.name,
+            "level": planned.problem.level,
+            "variant": planned.variant,
+            "sample": planned.sample,
+        }
+
+
+def stored_episodes(run: RunDirectory) -> Iterator[StoredEpisode]:
+    """In the plan's order. Reads one journal at a time."""
+    try:
+        reviews = read_reviews(run.path)
+    except AnalysisError as error:
+        raise UsageError(str(error)) from None
+    tables = run.tables()
+    for episode in run.plan.episodes:
+        events = run.journals.read(episode.episode_id)
+        yield StoredEpisode(
+            tables.planned(episode.episode_id), events, fold(events), reviews.get(episode.episode_id)
+        )
