@@ -43,7 +43,7 @@ def analyze(
 
 def read_episodes(paths: StrPath | Sequence[StrPath], *, where: Names = ()) -> pa.Table:
     """Every column of these runs' episodes, with `run`, `outcome` and `memory_ratio` added."""
-    return load_episodes(find_runs(_paths(paths)), None, _conditions(where))
+    return load_episodes(find_runs(_paths(paths)), where=_conditions(where), whole_rows=True)
 
 
 class Query:
@@ -58,14 +58,15 @@ class Query:
         metrics: Names | None = None,
         compare: str | None = None,
         pool_devices: bool = False,
+        whole_rows: bool = False,
     ) -> None:
         self.compare = compare
         self.chosen = _metrics(_names(metrics)) if metrics else None
         self._where = _conditions(where)
-        runs = find_runs(_paths(paths))
-        usual = list(DEFAULT_KEYS) if compare else default_keys(len(runs))
+        self.runs = find_runs(_paths(paths))
+        usual = list(DEFAULT_KEYS) if compare else default_keys(len(self.runs))
         keys = [*(usual if by is None else _names(by)), *([compare] if compare else [])]
-        self.groups = Groups(load_episodes(runs, keys, self._where), keys, pool_devices)
+        self.groups = Groups(load_episodes(self.runs, keys, self._where, whole_rows), keys, pool_devices)
 
     @property
     def metrics(self) -> list[Metric]:

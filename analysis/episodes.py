@@ -43,11 +43,14 @@ LIGHT_COLUMNS = (
 
 
 def load_episodes(
-    runs: Sequence[Run], columns: Collection[str] | None = (), where: Sequence[Condition] = ()
+    runs: Sequence[Run],
+    columns: Collection[str] = (),
+    where: Sequence[Condition] = (),
+    whole_rows: bool = False,
 ) -> pa.Table:
-    """`columns` are read besides the light ones; None reads all."""
-    named = [*(columns or ()), *(condition.column for condition in where)]
-    wanted = None if columns is None else {*LIGHT_COLUMNS, *named}
+    """`columns` are read besides the light ones, and must exist."""
+    named = [*columns, *(condition.column for condition in where)]
+    wanted = None if whole_rows else {*LIGHT_COLUMNS, *named}
     table = concat([_load_run(run, wanted) for run in runs])
     for name in named:
         if name not in table.column_names:

@@ -7,10 +7,10 @@ from kernelsweep.analysis.api import Query, Show
 from kernelsweep.analysis.output import formats, sheets
 from kernelsweep.analysis.output.sheets import Sheet
 from kernelsweep.analysis.output.terminal import print_notes, print_sheet
-from kernelsweep.analysis.stats.metrics import find_metric
+from kernelsweep.analysis.stats.metrics import Metric, find_metric
 from kernelsweep.analysis.views.failures import failures
 from kernelsweep.analysis.views.groups import Groups
-from kernelsweep.analysis.views.leaderboard import COUNTS
+from kernelsweep.analysis.views.leaderboard import COUNTS, leaderboard
 
 LEGEND = "Each figure has its denominator, and [a 95% bootstrap interval over problems]."
 
@@ -45,11 +45,10 @@ def as_text(query: Query, show: Show, form: str) -> str:
 
 def print_tables(query: Query, show: Show | None, console: Console) -> None:
     """With no view named: the metrics, then the start of each other view."""
-    table = query.table(show or "metrics")
     if query.compare or show in ("failures", "flagged"):
-        print_sheet(console, _sheet(query, show or "metrics", table))
-    elif len(table):
-        for sheet in _metric_sheets(query, table):
+        print_sheet(console, _sheet(query, show or "metrics", query.table(show or "metrics")))
+    elif query.groups.members:
+        for sheet in _metric_sheets(query):
             print_sheet(console, sheet)
         if show is None and not query.chosen:
             _print_previews(query, console)
@@ -64,12 +63,16 @@ def device_note(groups: Groups) -> list[str]:
 
 def sections(board: pa.Table, most_samples: int) -> dict[str, list[str]]:
     """Each section's metrics, without those that no group has a value for."""
-    found = {}
-    for title, names in SECTIONS.items():
-        chosen = [name.replace("_K", f"_{max(1, most_samples)}") for name in names]
-        if known := [name for name in chosen if board[name].null_count < len(board)]:
-            found[title] = known
-    return found
+    known = {
+        title: [name for name in names if board[name].null_count < len(board)]
+        for title, names in _named_sections(most_samples).items()
+    }
+    return {title: names for title, names in known.items() if names}
+
+
+def _named_sections(most_samples: int) -> dict[str, list[str]]:
+    k = f"_{max(1, most_samples)}"
+    return {title: [name.replace("_K", k) for name in names] for title, names in SECTIONS.items()}
 
 
 def _sheet(query: Query, show: Show, table: pa.Table) -> Sheet:
@@ -80,11 +83,19 @@ def _sheet(query: Query, show: Show, table: pa.Table) -> Sheet:
         return sheets.failures_sheet(table, keys)
     if show == "flagged":
         return sheets.flagged_sheet(table)
-    metrics = query.chosen or list(map(find_metric, _FOR_A_PAPER))
-    return sheets.metrics_sheet("Metrics", table, keys, metrics, sheets.notable_counts(table))
+    return paper_sheet(query.groups, table, query.chosen)
 
 
-def _metric_sheets(query: Query, board: pa.Table) -> list[Sheet]:
+def paper_sheet(groups: Groups, board: pa.Table, metrics: list[Metric] | None = None) -> Sheet:
+    metrics = metrics or list(map(find_metric, _FOR_A_PAPER))
+    return sheets.metrics_sheet(
+        "Metrics", board, sheets.shown_keys(groups), metrics, sheets.notable_counts(board)
+    )
+
+
+def _metric_sheets(query: Query) -> list[Sheet]:
+    usual = [name for names in _named_sections(query.groups.most_samples).values() for name in names]
+    board = leaderboard(query.groups, query.chosen or list(map(find_metric, usual)))
     keys = sheets.shown_keys(query.groups)
     if chosen := query.chosen:
         starts = range(0, len(chosen), _METRICS_IN_TABLE)

@@ -14,6 +14,8 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
+    if text.isprintable() or (text.isascii() and text.replace("\n", "").isprintable()):
+        return text
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -47,6 +49,8 @@ def bare(value: float, unit: Unit) -> str:
 def quantity(value: float | None, unit: Unit) -> str:
     if value is None:
         return MISSING
+    if unit == "usd" and value >= 1:
+        return f"${value:,.2f}"
     pattern = {"share": "{}%", "chance": "{}%", "ratio": "{}" + TIMES, "usd": "${}"}.get(unit, "{}")
     return pattern.format(bare(value, unit))
 

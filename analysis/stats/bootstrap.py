@@ -71,8 +71,11 @@ class Median:
         kept = np.flatnonzero(sums.any(axis=1))
         ends = np.cumsum(np.rint(sums[kept]).astype(np.int64), axis=1)
         size = ends[:, -1]
-        lower, upper = (self._at_rank(rank, ends, draws, kept) for rank in ((size - 1) // 2, size // 2))
-        return (lower + upper) / 2
+        medians, even = self._at_rank(size // 2, ends, draws, kept), size % 2 == 0
+        medians[even] = (
+            medians[even] + self._at_rank(size[even] // 2 - 1, ends[even], draws, kept[even])
+        ) / 2
+        return medians
 
     def _at_rank(self, rank: np.ndarray, ends: np.ndarray, draws: np.ndarray, kept: np.ndarray) -> np.ndarray:
         """Finds each resample's block from the sums, and counts one value at a time only inside it."""
@@ -81,7 +84,7 @@ class Median:
         for block in np.unique(blocks):
             rows = np.flatnonzero(blocks == block)
             inside = slice(block * self._block, (block + 1) * self._block)
-            counted = np.cumsum(draws[np.ix_(kept[rows], self._problem[inside])], axis=1, dtype=np.int32)
+            counted = np.cumsum(draws[kept[rows]].take(self._problem[inside], axis=1), axis=1, dtype=np.int32)
             left = rank[rows] - (ends[rows, block - 1] if block else 0)
             found[rows] = self._values[inside][(counted <= left[:, None]).sum(axis=1)]
         return found
@@ -111,10 +114,13 @@ def _intervals(statistics: Sequence[Statistic]) -> list[tuple[float, float]]:
         [draws[start : start + step].astype(np.float64) @ matrix for start in range(0, RESAMPLES, step)]
     )
     parts = np.split(sums, np.cumsum([each.shape[1] for each in columns])[:-1], axis=1)
-    bounds = (
-        np.quantile(each.resampled(part, draws), _TAILS) for each, part in zip(statistics, parts, strict=True)
-    )
+    bounds = (_tails(each.resampled(part, draws)) for each, part in zip(statistics, parts, strict=True))
     return [(float(low), float(high)) for low, high in bounds]
+
+
+def _tails(values: np.ndarray) -> np.ndarray:
+    """np.quantile's figures, without its overhead."""
+    return np.interp(np.multiply(_TAILS, len(values) - 1), np.arange(len(values)), np.sort(values))
 
 
 @functools.lru_cache(maxsize=2)

@@ -4,11 +4,14 @@ It lies in that part's metadata. The part is written after its turns and evaluat
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
+from kernelsweep.agents.outcome import UNFINISHED
 from kernelsweep.analysis.tables import parts
 from kernelsweep.analysis.tables.schema import EPISODES
 
@@ -50,3 +53,18 @@ def read_with_ledger(path: Path) -> tuple[pa.Table, Ledger] | None:
     if table is None or (ledger := ledger_of(table.schema)) is None:
         return None
     return (table, ledger) if len(ledger.stamps) == len(table) else None
+
+
+def unfinished_stamps(run_dir: Path) -> Iterator[tuple[str, int]]:
+    """Each episode that the table shows as unfinished, and its journal's stamp at the time. Skips damage."""
+    for path in parts.list_parts(run_dir / "episodes.parquet").values():
+        try:
+            with pq.ParquetFile(path) as file:
+                table = file.read(["episode_id", "status"], use_threads=False)
+            stamps = (ledger_of(table.schema) or Ledger()).stamps
+            rows = list(
+                zip(table["episode_id"].to_pylist(), table["status"].to_pylist(), stamps, strict=True)
+            )
+        except (OSError, KeyError, ValueError, pa.ArrowException):
+            continue
+        yield from ((each, int(stamp.split()[0])) for each, status, stamp in rows if status in UNFINISHED)

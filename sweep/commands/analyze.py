@@ -49,17 +49,11 @@ def run(args: argparse.Namespace) -> int:
 
     from kernelsweep.analysis.api import Query
     from kernelsweep.analysis.output import display, terminal
-    from kernelsweep.sweep.commands.results import current_tables
+    from kernelsweep.sweep.commands.results import usage_errors, with_current_tables
 
-    with current_tables(args.paths):
-        query = Query(
-            args.paths,
-            by=args.by,
-            where=args.where,
-            metrics=args.metrics,
-            compare=args.compare,
-            pool_devices=args.pool_devices,
-        )
+    options = {name: getattr(args, name) for name in ("by", "where", "metrics", "compare", "pool_devices")}
+    query = with_current_tables(args.paths, lambda: Query(args.paths, **options))
+    with usage_errors():
         if args.format == "table":
             display.print_tables(query, args.show, Console())
         else:

@@ -22,17 +22,18 @@ def run(args: argparse.Namespace) -> int:
     from rich.console import Console
 
     from kernelsweep.analysis import reviewing
-    from kernelsweep.sweep.commands.results import current_tables, update_tables
+    from kernelsweep.sweep.commands.results import update_tables, with_current_tables
 
+    run_dir, episode = args.run_dir, args.episode
     reason = args.reject if args.accept is None else args.accept
-    if reason is not None and args.episode is None:
+    if episode is None and reason is not None:
         raise UsageError("name the episode: kernelsweep review DIR EPISODE --accept REASON")
-    with current_tables([args.run_dir]):
-        if args.episode is None:
-            reviewing.print_flagged(args.run_dir, Console())
-        elif reason is None:
-            reviewing.print_submission(args.run_dir, args.episode, Console())
-        else:
-            print(reviewing.decide(args.run_dir, args.episode, args.accept is not None, reason))
-            update_tables(args.run_dir)
+    if episode is None:
+        with_current_tables([run_dir], lambda: reviewing.print_flagged(run_dir, Console()))
+    elif reason is None:
+        with_current_tables([run_dir], lambda: reviewing.print_submission(run_dir, episode, Console()))
+    else:
+        accept = args.accept is not None
+        print(with_current_tables([run_dir], lambda: reviewing.decide(run_dir, episode, accept, reason)))
+        update_tables(run_dir)
     return FINISHED

@@ -1,0 +1,204 @@
+"""The overview's figures. Each function gives a figure, or None when there is nothing to draw."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from kernelsweep.analysis.episodes import numbers
+from kernelsweep.analysis.report import drawing
+from kernelsweep.analysis.report.catalog import Catalog
+from kernelsweep.analysis.report.drawing import add_legend, log_axis, new_figure, share_axis, short
+from kernelsweep.analysis.stats import metrics
+from kernelsweep.analysis.stats.bootstrap import estimate
+from kernelsweep.analysis.stats.sample import Sample
+
+MAX_SERIES = 24
+MAX_BANDS = 5
+_MAX_LINKED_POINTS = 3000
+_MAX_VECTOR_POINTS = 10_000
+_MAX_TURNS = 200
+_TIME_PARTS = {
+    "llm_s": "Model",
+    "llm_wait_s": "Provider's limits",
+    "build_s": "Builds",
+    "queue_s": "Queues",
+    "gpu_s": "Device",
+}
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    colour: str
+    style: int
+    board: dict[str, Any]  # its row of the leaderboard
+    sample: Sample
+    rows: np.ndarray  # its scored episodes
+
+    @property
+    def dash(self) -> str:
+        return drawing.DASHES[self.style % len(drawing.DASHES)]
+
+    @property
+    def marker(self) -> str:
+        return drawing.MARKERS[self.style % len(drawing.MARKERS)]
+
+
+def choose_series(catalog: Catalog, board: list[dict[str, Any]], order: list[int]) -> list[Series]:
+    """A model keeps one colour, and its variants differ in their dashes and markers."""
+    groups = catalog.groups
+    drawn = [number for number in order if board[number]["scored_episodes"]][:MAX_SERIES]
+    owners = [board[number].get("model", number) for number in drawn]
+    if len(set(owners)) == 1 or max(map(owners.count, owners), default=0) > len(drawing.DASHES):
+        owners = list(drawn)
+    colours = {owner: index for index, owner in enumerate(sorted(set(owners), key=str))}
+    series = []
+    for number, owner in zip(drawn, owners, strict=True):
+        fellows = sorted(each for each, other in zip(drawn, owners, strict=True) if other == owner)
+        lap, colour = divmod(colours[owner], len(drawing.PALETTE))
+        rows = groups.members[number].rows
+        label, style = short(catalog.group_labels[number]), fellows.index(number) + lap * len(fellows)
+        scored = rows[groups.scores.scored[rows]]
+        series.append(
+            Series(label, drawing.PALETTE[colour], style, board[number], groups.samples[number], scored)
+        )
+    return series
+
+
+def fast_p(series: Sequence[Series]) -> Figure | None:
+    speedups = np.concatenate([[np.nan], *(each.sample.ratios("speedup") for each in series)])
+    if np.isnan(speedups).all():
+        return None
+    low, high = np.nanquantile(speedups, [0.01, 0.99])
+    low, high = min(low / 1.3, 0.5), max(high * 1.3, 2.5)
+    grid = np.union1d(np.geomspace(low, high, 160), [0.5, 0.8, 1, 1.5, 2])
+    figure, axes = _curves(series, grid, [metrics.fast(p) for p in grid])
+    log_axis(axes, "x", low, high)
+    axes.axvline(1, color=drawing.FAINT, linewidth=0.8)
+    axes.set(xlabel="Speedup p over PyTorch eager", ylabel="Correct and faster than p")
+    return figure
+
+
+def success_by_turn(series: Sequence[Series]) -> Figure | None:
+    firsts = np.concatenate([[np.nan], *(each.sample.of_correct("first_correct_turn") for each in series)])
+    if np.isnan(firsts).all():
+        return None
+    turns = np.arange(min(int(np.nanmax(firsts)), _MAX_TURNS) + 2)
+    figure, axes = _curves(series, turns, [metrics.correct_by_turn(turn) for turn in turns.tolist()])
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    axes.set(xlabel="Turn", ylabel="Correct by this turn", xlim=(0, turns[-1]))
+    return figure
+
+
+def _curves(series: Sequence[Series], xs: np.ndarray, points: list[metrics.Metric]) -> tuple[Figure, Axes]:
+    figure = new_figure()
+    axes = figure.subplots()
+    lines = []
+    for each in series:
+        statistics = [metric.compute(each.sample) for metric in points]
+        values = np.array([one.value() if one.n else np.nan for one in statistics])
+        lines += axes.step(xs, values, where="post", color=each.colour, linestyle=each.dash, linewidth=1.6)
+        if len(series) <= MAX_BANDS:
+            low, high = np.array([(one.low, one.high) for one in estimate(statistics)], float).T
+            axes.fill_between(xs, low, high, step="post", color=each.colour, alpha=0.1, linewidth=0)
+    share_axis(axes, "y")
+    add_legend(figure, lines, [f"{each.label} (n={len(each.rows)})" for each in series])
+    return figure, axes
+
+
+def speedup_against_fusion(series: Sequence[Series], catalog: Catalog) -> Figure | None:
+    points = [
+        np.array([each.sample.ratios("fusion_ratio"), each.sample.ratios("speedup")]) for each in series
+    ]
+    known = [~np.isnan(each).any(axis=0) for each in points]
+    if not (count := sum(int(each.sum()) for each in known)):
+        return None
+    figure = new_figure()
+    axes = figure.subplots()
+    axes.set_rasterization_zorder(1.2 if count > _MAX_VECTOR_POINTS else None)
+    size, alpha = (26, 0.85) if count < 200 else (9, 0.5)
+    handles, labels = [], []
+    for each, (x, y), shown in zip(series, points, known, strict=True):
+        for doubted in (False, True):
+            chosen = shown & (each.sample.doubted == doubted)
+            look: Any = {"s": 52, "edgecolors": drawing.INK, "zorder": 3} if doubted else {"s": size}
+            marker = "X" if doubted else each.marker
+            dots = axes.scatter(x[chosen], y[chosen], color=each.colour, marker=marker, alpha=alpha, **look)
+            dots.set_linewidth(0.7 if doubted else 0)
+            if chosen.any() and (count if not doubted else int(chosen.sum())) <= _MAX_LINKED_POINTS:
+                dots.set_urls([catalog.page(row) for row in each.rows[chosen]])
+        handles.append(Line2D([], [], color=each.colour, marker=each.marker, linestyle=""))
+        labels.append(f"{each.label} (n={int(shown.sum())})")
+    everything = np.hstack([each[:, shown] for each, shown in zip(points, known, strict=True)])
+    for which, values in zip("xy", everything, strict=True):
+        log_axis(axes, which, min(values.min(), 1) / 1.4, max(values.max(), 1.6) * 1.4)
+    axes.axhline(1, color=drawing.FAINT, linewidth=0.8)
+    axes.set(xlabel="Fusion ratio: the reference's launches over the kernel's", ylabel="Speedup")
+    cross = Line2D([], [], color=drawing.INK, marker="X", markerfacecolor="none", markersize=7, linestyle="")
+    add_legend(figure, [*handles, cross], [*labels, "flagged"])
+    return figure
+
+
+def score_against_cost(series: Sequence[Series]) -> Figure | None:
+    """Where no model has a price, tokens stand in for it."""
+    priced = any(each.board["cost_usd_mean"] for each in series)
+    cost = "cost_usd_mean" if priced else "tokens_out_mean"
+    shown = [each for each in series if each.board[cost] is not None and each.board["fast_1"] is not None]
+    if not shown:
+        return None
+    figure = new_figure()
+    axes = figure.subplots()
+    handles = [point_with_interval(axes, each, x=cost, y="fast_1") for each in shown]
+    costs = [each.board[cost] for each in shown]
+    pattern = "${}" if priced else "{}"
+    if min(costs) > 0 and max(costs) > 8 * min(costs):
+        log_axis(axes, "x", min(costs) / 2, max(costs) * 2, pattern)
+    else:
+        axes.set_xlim(0, axes.get_xlim()[1] * 1.08)
+        axes.xaxis.set_major_formatter(lambda value, _: pattern.format(f"{value:,g}"))
+    share_axis(axes, "y")
+    axes.set(xlabel="Cost of an episode" if priced else "Tokens out for an episode", ylabel="fast_1")
+    add_legend(figure, handles, [f"{each.label} (n={len(each.rows)})" for each in shown])
+    return figure
+
+
+def point_with_interval(axes: Axes, each: Series, x: str, y: str) -> Line2D:
+    board = each.board
+    whisker: Any = {"color": each.colour, "linewidth": 1, "alpha": 0.6}
+    if board[f"{x}_low"] is not None:
+        axes.plot([board[f"{x}_low"], board[f"{x}_high"]], [board[y]] * 2, **whisker)
+    if board[f"{y}_low"] is not None:
+        axes.plot([board[x]] * 2, [board[f"{y}_low"], board[f"{y}_high"]], **whisker)
+    return axes.plot(board[x], board[y], color=each.colour, marker=each.marker, linestyle="", clip_on=False)[
+        0
+    ]
+
+
+def where_the_time_went(series: Sequence[Series], catalog: Catalog) -> Figure | None:
+    wall = numbers(catalog.episodes, "wall_s")
+    timed = [(each, rows) for each in series if len(rows := each.rows[wall[each.rows] > 0])]
+    if not timed:
+        return None
+    spent = {label: np.nan_to_num(numbers(catalog.episodes, name)) for name, label in _TIME_PARTS.items()}
+    spent["Other"] = np.maximum(0, wall - sum(spent.values()))
+    figure = new_figure(height=0.9 + 0.3 * len(timed))
+    axes = figure.subplots()
+    left, handles, labels = np.zeros(len(timed)), [], []
+    colours = [drawing.PALETTE[index] for index in (0, 6, 1, 5, 2, 8)]
+    for (label, values), colour in zip(spent.items(), colours, strict=True):
+        means = np.array([values[rows].mean() for _, rows in timed])
+        if means.any():
+            handles.append(axes.barh(range(len(timed)), means, left=left, color=colour, height=0.62))
+            labels.append(label)
+        left += means
+    axes.set_yticks(range(len(timed)), [f"{short(each.label, 36)} (n={len(rows)})" for each, rows in timed])
+    axes.set(xlabel="Mean seconds for an episode", ylim=(len(timed) - 0.5, -0.5))
+    axes.grid(axis="y", visible=False)
+    add_legend(figure, handles, labels)
+    return figure

@@ -1,0 +1,72 @@
+"""A page for each episode, and the source files that its command needs."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from kernelsweep.analysis.report import pages
+from kernelsweep.analysis.report.attempts import calls_by_turn
+from kernelsweep.analysis.report.catalog import Catalog
+from kernelsweep.analysis.report.details import Details
+from kernelsweep.analysis.report.folder import Folder
+from kernelsweep.analysis.report.reproduce import command
+from kernelsweep.analysis.tables.reader import Run, rows_of
+
+_TURN_COLUMNS = (
+    *("episode_id", "turn", "prompt", "reasoning", "text", "calls", "notices", "finish_reason"),
+    *("tokens_in", "tokens_out", "cost_usd", "wall_s", "llm_s", "build_s", "queue_s", "gpu_s"),
+)
+_VERDICT_COLUMNS = (
+    *("episode_id", "action", "origin", "final", "status", "error", "speedup", "flags", "device", "settings"),
+    "profile",
+)
+
+
+def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run]) -> None:
+    details = {
+        run.name: (Details(run, "turns", _TURN_COLUMNS), Details(run, "evaluations", _VERDICT_COLUMNS))
+        for run in runs
+    }
+    for index, row in enumerate(rows_of(catalog.episodes)):
+        turns, evaluations = details[row["run"]]
+        files = _write_sources(folder, row, catalog.pages[index])
+        # Whatever adds to a transcript also changes the episode's row.
+        fingerprint = _hash(repr((pages.design(), row, catalog.problem(index), row["episode_id"] in turns)))
+        if not folder.is_current(catalog.page(index), fingerprint):
+            transcript = sorted(turns.rows(row["episode_id"]), key=lambda turn: turn["turn"] or 0)
+            page = pages.render(
+                "episode.html",
+                root="../",
+                e=row,
+                problem=catalog.problem(index),
+                siblings=catalog.listing(problem_label=catalog.problem(index)),
+                files=files,
+                command=command(row, files["problem"], files["kernel"]) if len(files) == 2 else None,
+                turns=list(zip(transcript, calls_by_turn(transcript), strict=True)),
+                **_verdicts(row, evaluations.rows(row["episode_id"])),
+            )
+            folder.write(catalog.page(index), page, fingerprint)
+
+
+def _write_sources(folder: Folder, row: dict[str, Any], page_name: str) -> dict[str, str]:
+    files = {}
+    for kind, code in (("problem", row["reference_code"]), ("kernel", row["kernel_code"])):
+        if code is not None:
+            digest = _hash(code)
+            files[kind] = name = f"code/{kind}_{digest[:12] if kind == 'problem' else page_name}.py"
+            if not folder.is_current(name, digest):
+                folder.write(name, code, digest)
+    return files
+
+
+def _verdicts(row: dict[str, Any], evaluations: list[dict[str, Any]]) -> dict[str, Any]:
+    submitted = [each for each in evaluations if each["action"] == "submit"]
+    profiled = [each["profile"] for each in evaluations if each["profile"]]
+    return {
+        "earlier": submitted[-1 - row["regrades"] : -1] if row["regrades"] else [],
+        "profile": row["profile"] or (profiled[-1] if profiled else None),
+    }
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:20]

@@ -1,0 +1,62 @@
+"""Each group's result on each problem."""
+
+import bisect
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelsweep.analysis.episodes import is_in
+from kernelsweep.analysis.output.wording import quantity
+from kernelsweep.analysis.report.catalog import Catalog
+
+# The speedups at which a square's shade changes. The middle shade means about as fast as the reference.
+STEPS = (0.25, 0.5, 0.95, 1.05, 2, 4)
+
+
+@dataclass(frozen=True)
+class Square:
+    rows: np.ndarray
+    scored: int
+    correct: int
+    speedup: float | None  # geometric mean of the correct samples
+    doubted: bool
+    bad_problem: bool
+
+    @property
+    def shade(self) -> int | None:
+        return None if self.speedup is None else bisect.bisect(STEPS, self.speedup)
+
+    @property
+    def text(self) -> str:
+        if not self.scored:
+            return "bad problem" if self.bad_problem else "not scored"
+        return quantity(self.speedup, "ratio") if self.speedup else "untimed" if self.correct else "failed"
+
+
+def heat_map(catalog: Catalog, order: list[int]) -> list[tuple[str, list[Square | None]]]:
+    """A row for each problem, and in it a square for each group in `order`; None where none was planned."""
+    scores = catalog.groups.scores
+    bad = is_in(catalog.episodes, "outcome", ["bad_problem"])
+    speedup = np.where(scores.correct & (scores.measures["speedup"] > 0), scores.measures["speedup"], np.nan)
+    grid: list[list[Square | None]] = [[None] * len(order) for _ in catalog.problems]
+    for column, number in enumerate(order):
+        rows = catalog.groups.members[number].rows
+        rows = rows[np.argsort(scores.problem[rows], kind="stable")]
+        for cell in np.split(rows, np.flatnonzero(np.diff(scores.problem[rows])) + 1):
+            timed = speedup[cell][~np.isnan(speedup[cell])]
+            grid[scores.problem[cell[0]]][column] = Square(
+                rows=cell,
+                scored=int(scores.scored[cell].sum()),
+                correct=int(scores.correct[cell].sum()),
+                speedup=math.exp(np.log(timed).mean()) if len(timed) else None,
+                doubted=bool((scores.correct[cell] & scores.doubted[cell]).any()),
+                bad_problem=bool(bad[cell].any()),
+            )
+    return sorted(zip(catalog.problems, grid, strict=True), key=lambda row: _natural(row[0]))
+
+
+def _natural(label: str) -> list[str]:
+    """Problem 2 comes before problem 10."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", label)]

@@ -1,0 +1,20 @@
+"""The command that judges an episode's kernel again, as it was judged."""
+
+import json
+import shlex
+from typing import Any
+
+from kernelsweep.evaluator.records.settings import EvalSettings
+
+
+def command(row: dict[str, Any], problem_file: str, kernel_file: str) -> str:
+    defaults = vars(EvalSettings())
+    stored = json.loads(row["settings"] or "{}")
+    changed = {name: value for name, value in stored.items() if name in defaults and value != defaults[name]}
+    first = {"backend": row["backend"], "precision": row["precision"], "seed": row["seed"]}
+    words = ["kernelsweep", "eval", problem_file, kernel_file]
+    for name, value in (
+        changed | {name: value for name, value in first.items() if value is not None}
+    ).items():
+        words += [f"--{name.replace('_', '-')}", str(value)]
+    return shlex.join(words)

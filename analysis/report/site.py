@@ -1,0 +1,96 @@
+"""Builds the whole report, once or for as long as a sweep runs."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from kernelsweep.analysis.api import Query
+from kernelsweep.analysis.episodes import UNFINISHED, is_in
+from kernelsweep.analysis.report import pages
+from kernelsweep.analysis.report.catalog import Catalog
+from kernelsweep.analysis.report.episode_pages import write_episode_pages
+from kernelsweep.analysis.report.folder import Folder
+from kernelsweep.analysis.report.listing import listing_script
+from kernelsweep.analysis.report.overview import overview
+from kernelsweep.analysis.reviews import FILE_NAME
+from kernelsweep.analysis.tables.reader import Run, StrPath, find_runs
+from kernelsweep.analysis.views.flagged import awaiting_review, flagged_rows
+
+_POLL_S = 2.0
+_MAX_FLAGGED_SHOWN = 2000
+_FLAGGED_COLUMNS = (
+    *("run", "episode_id", "model", "scripted", "variant", "sample", "outcome", "speedup"),
+    *("flags", "flag_details", "review", "review_reason"),
+)
+
+
+def write_report(
+    paths: Sequence[StrPath], out_dir: Path, live: bool = False, **selection: Any
+) -> tuple[int, int]:
+    """Returns the number of episodes, and of unfinished ones. While any are, live pages reload themselves."""
+    query = Query(paths, whole_rows=True, **selection)
+    catalog, folder = Catalog(query.groups), Folder(out_dir)
+    episodes = catalog.episodes
+    unfinished = int(is_in(episodes, "outcome", UNFINISHED).sum())
+    for name, content in pages.assets().items():
+        folder.write(name, content)
+    # The pages that are linked to come before the links.
+    write_episode_pages(folder, catalog, query.runs)
+    folder.write("assets/data.js", listing_script(catalog))
+    common = {
+        "root": "",
+        "catalog": catalog,
+        "runs": [run.name for run in query.runs],
+        "where": selection.get("where", ()),
+        "devices": sorted(filter(None, episodes["device"].unique().to_pylist())),
+        "written": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        "live": live and unfinished > 0,
+    }
+    folder.write("episodes.html", pages.render("episodes.html", **common))
+    folder.write("flagged.html", pages.render("flagged.html", **common, **_flagged(catalog)))
+    folder.write(
+        "index.html", pages.render("index.html", **common, **overview(folder, catalog), notes=query.notes())
+    )
+    folder.finish()
+    return len(episodes), unfinished
+
+
+def changes(paths: Sequence[StrPath]) -> Iterator[None]:
+    """Yields at once, and then whenever the tables or the reviews have changed."""
+    runs = find_runs(paths)
+    while True:
+        seen, started = _signature(runs), time.monotonic()
+        yield
+        # The sweep may be timing kernels on this machine, so most of the time is spent asleep.
+        time.sleep(2 * (time.monotonic() - started))
+        while _signature(runs) == seen:
+            time.sleep(_POLL_S)
+
+
+def _signature(runs: Sequence[Run]) -> list[tuple[Path, int]]:
+    stamps = []
+    for run in runs:
+        for path in [*run.files("episodes"), run.episodes.with_name(FILE_NAME)]:
+            with contextlib.suppress(FileNotFoundError):
+                stamps.append((path, path.stat().st_mtime_ns))
+    return stamps
+
+
+def _flagged(catalog: Catalog) -> dict[str, Any]:
+    rows = flagged_rows(catalog.episodes)
+    shown = rows[:_MAX_FLAGGED_SHOWN]
+    waiting = awaiting_review(catalog.episodes)
+    records = catalog.episodes.select(_FLAGGED_COLUMNS).take(shown).to_pylist()
+    items = [
+        record | {"page": catalog.page(row), "label": catalog.problem(row), "waiting": waiting[row]}
+        for row, record in zip(shown, records, strict=True)
+    ]
+    return {
+        "waiting": [item for item in items if item["waiting"]],
+        "reviewed": [item for item in items if item["review"]],
+        "rejected": [item for item in items if not item["waiting"] and not item["review"]],
+        "unlisted": len(rows) - len(shown),
+    }
