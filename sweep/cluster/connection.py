@@ -6,15 +6,15 @@ Ray reads its switches when it is imported, so nothing may import it before `con
 import logging
 import os
 import secrets
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.sweep.config.schema import ClusterSettings
 
 OBJECT_STORE_BYTES = 256 << 20  # only sources and built libraries pass through it
-MAX_TEMP_ROOT_CHARS = 24  # Ray puts sockets under it, and a socket's path has at most 107 bytes
+MAX_TEMP_CHARS = 36  # Ray puts sockets under it, and a socket's path has at most 107 bytes
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -32,15 +32,27 @@ _EMBEDDED = {
 
 
 @contextmanager
-def connected(address: str | None, gpus: int) -> Iterator[None]:
-    """Ray is usable inside. `gpus` is how many an embedded Ray may hand out."""
-    with _joined(address) if address else _embedded(gpus):
+def connected(address: str | None, with_gpus: bool = False) -> Iterator[None]:
+    """Ray is usable inside. An embedded Ray looks for GPUs only if asked to."""
+    with _joined(address) if address else _embedded(with_gpus):
         import ray
 
         try:
             yield
         finally:
             ray.shutdown()
+
+
+def device_type(cluster: ClusterSettings) -> str:
+    """Whether a sweep would find GPUs ("cuda") or not ("cpu")."""
+    if not cluster.address:
+        from kernelsweep.evaluator.station import default_device_type
+
+        return default_device_type()
+    with connected(cluster.address):
+        import ray
+
+        return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
 
 
 def keep_ray_private() -> None:
@@ -59,28 +71,45 @@ def keep_ray_private() -> None:
 
 
 @contextmanager
-def _embedded(gpus: int) -> Iterator[None]:
+def _embedded(with_gpus: bool) -> Iterator[None]:
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     keep_ray_private()
     import ray
 
-    root = tempfile.gettempdir()
-    usable = len(root) <= MAX_TEMP_ROOT_CHARS and root.isascii() and " " not in root
-    folder = tempfile.mkdtemp(prefix="ks-", dir=root if usable else "/tmp")
+    with _temporary() as scratch, _temporary(None if _fits_sockets(scratch) else "/tmp") as folder:
+        # Ray's workers inherit this, so whatever an interrupted build or runner leaves goes with the folder.
+        with _variable("TMPDIR", scratch):
+            ray.init(
+                address="local",
+                num_gpus=None if with_gpus else 0,
+                resources={"TPU": 0},  # a TPU, once found, is looked up at a metadata address
+                object_store_memory=OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                _temp_dir=folder,
+            )
+        yield
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
     try:
-        ray.init(
-            address="local",
-            num_gpus=gpus,
-            resources={"TPU": 0},  # a TPU, once found, is looked up at a metadata address
-            object_store_memory=OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            _temp_dir=folder,
-        )
         yield
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
+def _temporary(root: str | None = None) -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="ks-", dir=root, ignore_cleanup_errors=True)
+
+
+def _fits_sockets(folder: str) -> bool:
+    return len(folder) <= MAX_TEMP_CHARS and folder.isascii() and " " not in folder
 
 
 @contextmanager

@@ -1,0 +1,2 @@
+# An embedded Ray on this machine.
+address: null

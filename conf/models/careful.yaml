@@ -1,0 +1,2 @@
+careful:
+  id: scripted/careful

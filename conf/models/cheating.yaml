@@ -1,0 +1,2 @@
+cheating:
+  id: scripted/cheating

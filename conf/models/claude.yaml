@@ -1,0 +1,3 @@
+claude:
+  id: anthropic/claude-sonnet-5
+  api_key_env: ANTHROPIC_API_KEY

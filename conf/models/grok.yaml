@@ -1,0 +1,3 @@
+grok:
+  id: xai/grok-4.5
+  api_key_env: XAI_API_KEY

@@ -1,0 +1,2 @@
+repairing:
+  id: scripted/repairing

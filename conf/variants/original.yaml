@@ -1,0 +1,2 @@
+original:
+  problem_set: original

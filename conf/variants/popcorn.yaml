@@ -1,0 +1,3 @@
+# Shapes change between trials.
+popcorn:
+  problem_set: popcorn

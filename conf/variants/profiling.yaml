@@ -1,0 +1,2 @@
+profiling:
+  tools: [default, profiling]

@@ -1,0 +1,2 @@
+triton:
+  backend: triton

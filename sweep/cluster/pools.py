@@ -1,0 +1,72 @@
+"""All of a sweep's actors, kept in step with the cluster's nodes."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping, Sequence
+
+from kernelsweep.agents.settings import ModelSettings
+from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.sweep.cluster.builders import BuilderPool
+from kernelsweep.sweep.cluster.episodes import EpisodePool
+from kernelsweep.sweep.cluster.remote import Background, Notify, live_nodes, until
+from kernelsweep.sweep.cluster.stations import StationPool
+from kernelsweep.sweep.cluster.workers import ClusterWorkers
+from kernelsweep.sweep.config.schema import ClusterSettings, Variant
+
+WATCH_EVERY_S = 1.0
+CLOSE_WITHIN_S = 2.0
+
+
+class Pools:
+    def __init__(
+        self,
+        settings: ClusterSettings,
+        models: Mapping[str, ModelSettings],
+        variants: Sequence[Variant],
+        pinned_gpu: str | None,
+        notify: Notify,
+        tasks: Background,
+    ) -> None:
+        self._variants = variants
+        backends = sorted({variant.backend for variant in variants})
+        self._builders = BuilderPool(backends, settings.build_slots, notify, tasks)
+        self._stations = {
+            kind: StationPool(kind, settings, pinned_gpu if kind == "cuda" else None, notify, tasks)
+            for kind in {variant.device_type for variant in variants}
+        }
+        self.episodes = EpisodePool(models, settings.concurrency, tasks)
+        tasks.start(self._watch())
+
+    async def open(self) -> list[DeviceInfo]:
+        """Waits for a device of each kind and a builder for each backend, and starts warming up."""
+        wanted = {
+            (variant.backend, variant.device_type) for variant in self._variants if not variant.stock_build
+        }
+        for backend, kind in sorted(wanted):
+            # Headers for the CPU need not wait for a station to say which architecture it has.
+            self._builders.warm(backend, (await self.device(kind)).arch if kind == "cuda" else None)
+        await until(lambda: self._builders.ready)
+        return [await self.device(kind) for kind in self._stations]
+
+    async def device(self, kind: str) -> DeviceInfo:
+        pool = self._stations[kind]
+        await until(lambda: pool.device is not None)
+        assert pool.device
+        return pool.device
+
+    def workers(self, kind: str) -> ClusterWorkers:
+        return ClusterWorkers(self._builders, self._stations[kind])
+
+    async def close(self) -> None:
+        """Lets them tidy up. Whatever is still busy ends with Ray's job."""
+        closing = [pool.close() for pool in self._stations.values()]
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(self._builders.close(), *closing), CLOSE_WITHIN_S)
+
+    async def _watch(self) -> None:
+        while True:
+            nodes = await asyncio.to_thread(live_nodes)
+            self._builders.reconcile(nodes)
+            for pool in self._stations.values():
+                pool.reconcile(nodes)
+            await asyncio.sleep(WATCH_EVERY_S)

@@ -1,0 +1,122 @@
+"""What the pools share: the list of nodes, and calls whose failures come back in our own terms."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from kernelsweep import __version__
+from kernelsweep.evaluator.records.base import BadProblem, HarnessError
+
+GPU_TYPE_LABEL = "ray.io/accelerator-type"
+
+# How often one call is made before its episode becomes an `error`. A death says little about the call.
+MAX_FAULTS = 3
+MAX_DEATHS = 20
+
+Notify = Callable[[str], None]
+
+
+class ActorLost(HarnessError):
+    """The actor died, or its node did."""
+
+
+class Unusable(Exception):
+    """The cluster has nothing left to do this kind of work, so the sweep must stop."""
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    name: str
+    cpus: int
+    gpus: int
+    gpu_type: str | None
+
+
+def live_nodes() -> list[Node]:
+    return [
+        Node(
+            id=node["NodeID"],
+            name=node["NodeManagerHostname"],
+            cpus=int(node["Resources"].get("CPU", 0)),
+            gpus=int(node["Resources"].get("GPU", 0)),
+            gpu_type=node["Labels"].get(GPU_TYPE_LABEL),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def start_actor(kind: type, node_id: str | None = None, **options: Any) -> Any:
+    """It reserves no CPU: builders and stations ration their own. The pools restart it, not Ray."""
+    if node_id:
+        options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    return ray.remote(kind).options(num_cpus=0, **options).remote(__version__)
+
+
+def require_version(driver_version: str) -> None:
+    if driver_version != __version__:
+        raise HarnessError(f"a node has kernelsweep {__version__}, and the driver has {driver_version}")
+
+
+async def call(method: Any, *arguments: Any) -> Any:
+    try:
+        return await method.remote(*arguments)
+    except RayTaskError as error:
+        if isinstance(error.cause, HarnessError | BadProblem):
+            raise error.cause from None
+        raise HarnessError(f"{type(error.cause).__name__}: {error.cause}\n{error.traceback_str}") from None
+    except RayError as error:
+        if getattr(error, "actor_init_failed", False):
+            cause = str(error).strip().splitlines()[-1]
+            raise HarnessError(f"an actor cannot start; is kernelsweep on every node? {cause}") from None
+        raise ActorLost(f"a Ray actor was lost: {str(error).strip().splitlines()[0]}") from None
+
+
+class Attempts:
+    """Counts one call's failures, and raises the last when there have been too many."""
+
+    def __init__(self) -> None:
+        self._faults = self._deaths = 0
+
+    def failed(self, error: HarnessError) -> None:
+        self._deaths += isinstance(error, ActorLost)
+        self._faults += not isinstance(error, ActorLost)
+        if self._faults >= MAX_FAULTS or self._deaths >= MAX_DEATHS:
+            raise error
+
+
+class Background:
+    """Keeps tasks alive until they end, and hands on an exception that nobody else would see."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._on_error = on_error
+
+    def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    async def cancel(self) -> None:
+        while tasks := list(self._tasks):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_error(error)
+
+
+async def until(condition: Callable[[], bool]) -> None:
+    """For things that happen seldom, such as an actor coming up."""
+    while not condition():
+        await asyncio.sleep(0.05)

@@ -1,0 +1,209 @@
+"""Layers, from the weakest: packaged defaults or a stored run, the user's file, groups, single values.
+
+In a new sweep, models, problems and variants that a layer names replace those below. In a resumed one
+they are added, so that no row is ever dropped.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.problems.selection import ProblemSelection
+from kernelsweep.sweep.config.library import GROUPS, Library
+from kernelsweep.sweep.config.overrides import NAMED_SECTIONS, Override, Tree, parse_override
+from kernelsweep.sweep.config.schema import ClusterSettings, Config
+from kernelsweep.sweep.config.typed import as_mapping, build, nearest
+from kernelsweep.sweep.errors import UsageError
+
+# Says whether the machine or cluster has GPUs ("cuda") or not ("cpu").
+DeviceProbe = Callable[[ClusterSettings], str]
+
+_DEFAULT_BACKENDS = {"cuda": "cuda", "cpu": "cpp"}
+
+
+def config_file(path: str) -> Path:
+    """`--config` takes a file, or a folder that holds config.yaml."""
+    place = Path(path).expanduser().absolute()
+    for file in (place / "config.yaml", place / "config.yml") if place.is_dir() else (place,):
+        if file.is_file():
+            return file
+    if any((place / group).is_dir() for group in GROUPS):
+        return place / "config.yaml"  # a folder of groups alone
+    raise UsageError(f"{path} holds no config.yaml" if place.is_dir() else f"there is no config file {path}")
+
+
+def new_config(file: Path | None, words: Sequence[str], probe: DeviceProbe) -> Config:
+    overrides = [parse_override(word) for word in words]
+    library = Library(file.parent if file else None)
+    layers = _Layers(library, library.packaged_defaults(), extend=False)
+    config = layers.finish(file, overrides, probe)
+    if file is None and all(model.scripted for model in config.models.values()):
+        demo = library.packaged_defaults() | library.select("experiment", "demo")
+        return _Layers(library, demo, extend=False).finish(file, overrides, probe)
+    return config
+
+
+def resumed_config(
+    stored: Config, folder: Path | None, file: Path | None, words: Sequence[str], probe: DeviceProbe
+) -> Config:
+    library = Library(file.parent if file else folder)
+    layers = _Layers(library, _escaped(dataclasses.asdict(stored)), extend=True)
+    # A new variant that names no backend follows the run, whatever machine it is resumed on.
+    kinds = {variant.device_type for variant in stored.variants.values()}
+    overrides = [parse_override(word) for word in words]
+    return layers.finish(file, overrides, (lambda _: min(kinds)) if len(kinds) == 1 else probe)
+
+
+class _Layers:
+    def __init__(self, library: Library, base: Tree, extend: bool) -> None:
+        self.library, self.tree, self.extend = library, base, extend
+        self.replaceable = set() if extend else set(NAMED_SECTIONS)  # still the packaged defaults
+        self.folder = library.folder or Path.cwd()
+        self.origins = {"problems": self.folder, "run_dir": self.folder}  # what their paths are relative to
+
+    def finish(self, file: Path | None, overrides: list[Override], probe: DeviceProbe) -> Config:
+        if file and file.is_file():
+            self._add(self.library.read(file))
+        selections = [each for each in overrides if _selects(each)]
+        for each in sorted(selections, key=lambda each: each.path != ("experiment",)):
+            self._select(each)
+        values = [each for each in overrides if not _selects(each)]
+        self._drop_packaged_entries(values)
+        for each in sorted(values, key=lambda each: each.path[0] == "variants"):
+            self._set(each)
+        return self._typed(probe)
+
+    def _add(self, layer: Tree) -> None:
+        for key, value in layer.items():
+            if key in NAMED_SECTIONS:
+                self._set_entries(key, self._entries(key, value), add=False)
+            elif key == "problems":
+                self.tree[key] = self._problems(value)
+            elif key == "evaluator" and self.extend:
+                self._set(Override((key,), value))
+            else:
+                Override((key,), value).apply(self.tree)
+
+    def _select(self, override: Override) -> None:
+        group, value = override.path[0], override.value
+        if group in NAMED_SECTIONS:
+            self._set_entries(group, self._entries(group, value), override.adds)
+        elif group == "problems":
+            self.tree[group] = self._problems(value)
+            if not self._names_group(value):
+                self.origins[group] = Path.cwd()
+        else:
+            self._add(self.library.select(group, str(value)))
+
+    def _set_entries(self, section: str, entries: Tree, add: bool) -> None:
+        if add or self.extend:
+            Override((section,), entries).apply(self.tree)
+        else:
+            self.tree[section] = entries
+        self.replaceable.discard(section)
+
+    def _entries(self, section: str, value: Any) -> Tree:
+        """A section is written out in full, or is a list of names."""
+        if isinstance(value, dict) or value is None:
+            entries = as_mapping(value, section)
+            return {name: as_mapping(entry, f"{section}.{name}") for name, entry in entries.items()}
+        found: Tree = {}
+        for name in value if isinstance(value, list) else [value]:
+            found |= self._entries(section, name if isinstance(name, dict) else self._named(section, name))
+        return found
+
+    def _named(self, section: str, value: object) -> Any:
+        name, options = str(value).strip(), self.library.options(section)
+        if name in self.tree[section] and section not in self.replaceable:
+            return {name: self.tree[section][name]}
+        is_id = "/" in name or not nearest(name, [*options, *self.tree[section]], 0.8)
+        if section == "models" and name not in options and is_id:
+            return {name: {"id": name}}
+        if name not in options and (own := nearest(name, self.tree[section], 0.8)):
+            raise UsageError(f"{section} has no {name!r}. Did you mean {own}?")
+        entries = as_mapping(self.library.select(section, name).get(section), section)
+        # A file may leave out the level that repeats its own name.
+        return entries if all(isinstance(each, dict | None) for each in entries.values()) else {name: entries}
+
+    def _names_group(self, value: Any) -> bool:
+        names = value if isinstance(value, list) else [value]
+        return len(names) == 1 and names[0] in self.library.options("problems")
+
+    def _problems(self, value: Any) -> Any:
+        if self._names_group(value):
+            name = value[0] if isinstance(value, list) else value
+            return self.library.select("problems", name).get("problems")
+        if not value:
+            raise UsageError("problems is empty, so the grid would hold no episode")
+        return value if isinstance(value, dict) else {"paths": value}
+
+    def _drop_packaged_entries(self, overrides: list[Override]) -> None:
+        """`models.mine.id=...` replaces the packaged models, as a file that named it would."""
+        for section in self.replaceable:
+            named = [each for each in overrides if each.path[0] == section and not each.adds]
+            names = {each.path[1] for each in named if each.path[1:]}
+            if names - set(self.tree[section]):
+                self.tree[section] = {name: v for name, v in self.tree[section].items() if name in names}
+
+    def _set(self, override: Override) -> None:
+        section, *rest = override.path
+        if section in NAMED_SECTIONS and rest and not override.removes:
+            self._require_entry(section, rest[0])
+        elif section == "evaluator" and not override.removes:
+            # From the command line it wins over what a variant says for itself.
+            for variant in self.tree["variants"].values():
+                changes = {rest[0]: override.value} if rest else as_mapping(override.value, section)
+                variant.update(changes)
+        if override.path in (("run_dir",), ("problems", "paths")):
+            self.origins[section] = Path.cwd()
+        override.apply(self.tree)
+
+    def _require_entry(self, section: str, name: str) -> None:
+        """Setting a key of a preset brings the preset in."""
+        if name not in self.tree[section] and name in self.library.options(section):
+            self.tree[section] |= self._entries(section, name)
+
+    def _typed(self, probe: DeviceProbe) -> Config:
+        try:
+            tree = cast(Tree, OmegaConf.to_container(OmegaConf.create(self.tree), resolve=True))
+        except OmegaConfBaseException as error:
+            raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+        shared = tree["evaluator"] = as_mapping(tree.get("evaluator"), "evaluator")
+        build(EvalSettings, shared, "evaluator")
+        variants = as_mapping(tree.get("variants"), "variants")
+        tree["variants"] = {name: shared | as_mapping(v, f"variants.{name}") for name, v in variants.items()}
+        if unset := [variant for variant in tree["variants"].values() if variant.get("backend") is None]:
+            backend = _DEFAULT_BACKENDS[probe(build(ClusterSettings, tree.get("cluster"), "cluster"))]
+            for variant in unset:
+                variant["backend"] = backend
+        config = build(Config, tree)
+        config.problems = self._anchored(config.problems, as_mapping(tree.get("problems"), "problems"))
+        if config.run_dir:
+            config.run_dir = str(self.origins["run_dir"] / Path(config.run_dir).expanduser())
+        return config
+
+    def _anchored(self, selection: ProblemSelection, written: Tree) -> ProblemSelection:
+        if "paths" in written and not selection.paths and "suite" not in written:
+            raise UsageError("problems.paths is empty, so the grid would hold no episode")
+        return selection.relative_to(self.origins["problems"])
+
+
+def _selects(override: Override) -> bool:
+    if len(override.path) > 1 or override.path[0] not in GROUPS or override.removes:
+        return False
+    return override.path[0] in NAMED_SECTIONS or not isinstance(override.value, dict)
+
+
+def _escaped(data: Any) -> Any:
+    """A stored config is already resolved, so any `${` in it is plain text."""
+    if isinstance(data, dict):
+        return {key: _escaped(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_escaped(value) for value in data]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", data) if isinstance(data, str) else data

@@ -1,0 +1,89 @@
+"""Hydra's config groups. A file in the user's folder wins over a packaged file of the same name."""
+
+import re
+import warnings
+from importlib import resources
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from kernelsweep.problems.source import read_source
+from kernelsweep.sweep.config.overrides import Tree
+from kernelsweep.sweep.config.typed import nearest
+from kernelsweep.sweep.errors import UsageError
+
+GROUPS = ("models", "problems", "variants", "cluster", "experiment")
+_PACKAGE = "kernelsweep.conf"
+_PRIMARY = "_kernelsweep_primary"
+
+
+class Library:
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder if folder and folder.is_dir() else None
+
+    def options(self, group: str) -> list[str]:
+        files = list(resources.files(_PACKAGE).joinpath(group).iterdir())
+        files += (self.folder / group).glob("*.yaml") if self.folder else []
+        return sorted({file.name.removesuffix(".yaml") for file in files if file.name.endswith(".yaml")})
+
+    def packaged_defaults(self) -> Tree:
+        text = resources.files(_PACKAGE).joinpath("config.yaml").read_text()
+        return self._compose(_parse(text, "the packaged config"), "the packaged config")
+
+    def read(self, file: Path) -> Tree:
+        """A user's own config, with whatever its `defaults` list brings in."""
+        try:
+            return self._compose(_parse(read_source(file), str(file)), str(file))
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
+    def select(self, group: str, name: str) -> Tree:
+        options = self.options(group)
+        if name not in options:
+            raise UsageError(
+                f"{group} has no {name!r}. Did you mean {nearest(name, options)}? "
+                f"There are: {', '.join(options)}"
+            )
+        return self._compose(OmegaConf.create({"defaults": [{group: name}]}), f"{group}/{name}.yaml")
+
+    def _compose(self, primary: DictConfig, origin: str) -> Tree:
+        if "defaults" not in primary:
+            return _plain(primary)
+        ConfigStore.instance().store(_PRIMARY, primary)
+        if self.folder:
+            context: Any = initialize_config_dir(str(self.folder), version_base="1.3")
+        else:
+            context = initialize_config_module(_PACKAGE, version_base="1.3")
+        try:
+            with context, warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about a missing `_self_`, whose default order is right
+                return _plain(compose(_PRIMARY, [f"hydra.searchpath=[pkg://{_PACKAGE}]"]))
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            raise UsageError(f"{origin}: {str(error).split('Config search path')[0].strip()}") from None
+
+
+def _parse(text: str, origin: str) -> DictConfig:
+    # An editor or a web page may have put tabs or no-break spaces in the indentation.
+    text = re.sub(r"(?m)^[ \u00a0]+", lambda indent: " " * len(indent[0]), text)
+    text = re.sub(r"(?m)^\t+", lambda indent: "  " * len(indent[0]), text)
+    text = re.sub(r"(?m)[ \t\u00a0]+$", "", text)
+    try:
+        if not isinstance(yaml.safe_load(text), dict | None):
+            raise UsageError(f"{origin} must hold keys and values, such as `samples: 3`")
+        return cast(DictConfig, OmegaConf.create(text))
+    except yaml.MarkedYAMLError as error:
+        # The line itself is left out, since a key may have been pasted into it.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{origin}{line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+        raise UsageError(f"{origin} is not a valid config: {error}") from None
+
+
+def _plain(config: DictConfig) -> Tree:
+    return {str(key): value for key, value in cast(dict[Any, Any], OmegaConf.to_container(config)).items()}

@@ -1,0 +1,94 @@
+"""A sweep's caps. A round starts only if it is expected to fit, so that a capped sweep ends balanced."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kernelsweep.agents.events import Reply
+from kernelsweep.sweep.plan import Episode, Plan
+from kernelsweep.sweep.store.state import Standing
+
+# Until a model has finished an episode, its later turns are taken to cost this much more than its first.
+_GROWTH = 2.0
+
+
+@dataclass
+class _Usage:
+    count: int = 0
+    cost_usd: float = 0.0
+    tokens: int = 0
+    elapsed_s: float = 0.0
+
+    def add(self, count: int, cost_usd: float | None, tokens: int, elapsed_s: float = 0.0) -> None:
+        self.count += count
+        self.cost_usd += cost_usd or 0.0
+        self.tokens += tokens
+        self.elapsed_s += elapsed_s
+
+
+class Spending:
+    def __init__(self, plan: Plan, standings: Mapping[str, Standing], elapsed_s: Callable[[], float]) -> None:
+        self._config, self._standings, self._elapsed_s = plan.config, standings, elapsed_s
+        budget = plan.config.budget
+        caps = {"cost_usd": budget.max_cost_usd, "tokens": budget.max_tokens, "time_s": budget.max_time_s}
+        self._caps = {measure: cap for measure, cap in caps.items() if cap is not None}
+        self._total = _Usage()
+        self._replies: dict[str, _Usage] = defaultdict(_Usage)
+        self._finished: dict[str, _Usage] = defaultdict(_Usage)
+        self.refusal: str | None = None  # why the last round was not started
+        for episode in plan.episodes:
+            standing = standings[episode.episode_id]
+            for usage in (self._total, self._replies[episode.model]):
+                usage.add(standing.replies, standing.cost_usd, standing.tokens)
+            self.add_episode(episode)
+
+    @property
+    def capped(self) -> bool:
+        return bool(self._caps)
+
+    def add_reply(self, model: str, reply: Reply) -> None:
+        for usage in (self._total, self._replies[model]):
+            usage.add(1, reply.cost_usd, (reply.tokens_in or 0) + (reply.tokens_out or 0))
+
+    def add_episode(self, episode: Episode) -> None:
+        standing = self._standings[episode.episode_id]
+        if standing.finished and standing.replies:
+            self._finished[episode.model].add(1, standing.cost_usd, standing.tokens, standing.elapsed_s)
+
+    def reached(self) -> str | None:
+        """From here on no request is made."""
+        for measure, cap in self._caps.items():
+            if self._spent(measure) >= cap:
+                return f"budget.max_{measure}={cap} is reached"
+        return None
+
+    def admits(self, starting: Sequence[Episode], running: Iterable[Episode]) -> bool:
+        running = list(running)
+        known = all(self._finished[episode.model].count for episode in starting)
+        if not running and not known:
+            return True  # only playing a round can tell what one costs
+        for measure, cap in self._caps.items():
+            if self._spent(measure) + self._expected(measure, starting, running) > cap * (1 + 1e-9):
+                self.refusal = f"another round of episodes would pass budget.max_{measure}={cap}"
+                return False
+        return True
+
+    def _spent(self, measure: str) -> float:
+        return self._elapsed_s() if measure == "time_s" else getattr(self._total, measure)
+
+    def _expected(self, measure: str, starting: Sequence[Episode], running: list[Episode]) -> float:
+        if measure == "time_s":
+            usages = [self._finished[episode.model] for episode in starting]
+            return max(usage.elapsed_s / (usage.count or 1) for usage in usages)
+        return sum(self._remaining(measure, episode) for episode in (*starting, *running))
+
+    def _remaining(self, measure: str, episode: Episode) -> float:
+        finished, replies = self._finished[episode.model], self._replies[episode.model]
+        if finished.count:
+            whole = getattr(finished, measure) / finished.count
+        elif replies.count:
+            turns = self._config.variants[episode.variant].max_turns
+            whole = getattr(replies, measure) / replies.count * turns * _GROWTH
+        else:
+            return float("inf")
+        return max(whole - (getattr(self._standings[episode.episode_id], measure) or 0), 0.0)

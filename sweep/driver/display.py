@@ -1,0 +1,79 @@
+"""Progress: a live bar on a terminal, and plain lines anywhere else."""
+
+import time
+from collections import Counter
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from kernelsweep.sweep.plan import Episode
+from kernelsweep.sweep.store.state import RunState, Standing
+from kernelsweep.sweep.wording import duration, money, printable
+
+LIVE_EVERY_S = 0.5
+LINE_EVERY_S = 10.0
+MAX_LISTED_EPISODES = 100  # a sweep up to this size also gets a line for each episode
+
+
+def plain_console() -> Console:
+    """Names and errors come from users and models, so nothing in them is markup."""
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class Display:
+    def __init__(self, console: Console, state: RunState, todo: int) -> None:
+        self._console, self._state, self._todo = console, state, todo
+        self._live = (
+            Live(console=console, auto_refresh=False, transient=True) if console.is_terminal else None
+        )
+        self._ended: dict[str, str] = {}
+        self._began: float | None = None
+        self._shown_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._live:
+            self._live.stop()
+        self.notify(self._line(running=0))
+
+    def notify(self, message: str) -> None:
+        self._console.print(printable(message))
+
+    def episode_ended(self, episode: Episode, standing: Standing) -> None:
+        if standing.status in ("pending", "in_progress"):
+            return
+        self._ended[episode.episode_id] = standing.status
+        if self._todo <= MAX_LISTED_EPISODES:
+            cell = f"{episode.model}  {episode.problem.name}  {episode.variant} #{episode.sample}"
+            self.notify(f"  {standing.status:<14}{cell}")
+
+    def update(self, running: int) -> None:
+        now = time.monotonic()
+        if running and self._began is None:
+            self._began = now
+        if now - self._shown_at < (LIVE_EVERY_S if self._live else LINE_EVERY_S):
+            return
+        self._shown_at = now
+        if self._live:
+            bar = ProgressBar(total=self._todo, completed=len(self._ended))
+            self._live.update(Group(bar, Text("\n" + self._line(running))), refresh=True)
+        else:
+            self.notify(self._line(running))
+
+    def _line(self, running: int) -> str:
+        total, left = len(self._state.standings), self._todo - len(self._ended)
+        errors = Counter(self._ended.values())["error"]
+        parts = [f"{total - left - errors}/{total} done", f"{running} running", f"{left - running} queued"]
+        parts += [f"{errors} with errors"] if errors else []
+        parts.append(f"cost {money(self._state.cost_usd)}")
+        if self._ended and running and self._began:
+            parts.append(f"about {duration((time.monotonic() - self._began) / len(self._ended) * left)} left")
+        return ", ".join(parts)

@@ -1,0 +1,35 @@
+"""What can be found wrong before Ray starts and before anything is written."""
+
+from collections.abc import Sequence
+
+from kernelsweep.agents.models import is_priced, missing_key
+from kernelsweep.evaluator.build.toolchain import require_toolchain
+from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.station import default_device_type
+from kernelsweep.sweep.config.schema import Config
+from kernelsweep.sweep.errors import UsageError
+from kernelsweep.sweep.plan import Episode
+
+
+def require_runnable(config: Config, todo: Sequence[Episode]) -> None:
+    for name in dict.fromkeys(episode.model for episode in todo):
+        if missing := missing_key(config.models[name]):
+            raise UsageError(f"models.{name}: {missing}")
+        if config.budget.max_cost_usd and not is_priced(config.models[name]):
+            raise UsageError(
+                f"budget.max_cost_usd cannot hold, since the price of {config.models[name].id} is unknown; "
+                f"set models.{name}.input_price and output_price, in dollars for a million tokens"
+            )
+    if config.cluster.address:
+        return  # the compilers and the GPUs are on other nodes, whose actors check them
+    for name in dict.fromkeys(episode.variant for episode in todo):
+        variant = config.variants[name]
+        if variant.device_type == "cuda" and default_device_type() != "cuda":
+            raise UsageError(
+                f"variants.{name}.backend is {variant.backend}, and this machine has no NVIDIA GPU; "
+                "use the cpp backend, or set cluster.address"
+            )
+        try:
+            require_toolchain(variant.backend)
+        except HarnessError as error:
+            raise UsageError(str(error)) from None

@@ -1,0 +1,96 @@
+"""Everything that a running driver writes: journals at once, tables and state every few seconds."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from kernelsweep.agents.events import Event
+from kernelsweep.agents.protocols import Halted
+from kernelsweep.sweep.store.directory import RunDirectory
+from kernelsweep.sweep.store.state import RunState, dump_state, write_state
+
+PUBLISH_EVERY_S = 3.0
+# Publishing waits at least this many times as long as it last took, so that its share of the CPU is bounded.
+_PUBLISH_REST = 10
+_JOURNAL_THREADS = 8  # the filesystem commits simultaneous syncs together
+# Given back when the disk fills, so that the replies in flight can still be journaled.
+_RESERVE_FILE, _RESERVE_BYTES = ".reserve", 8 << 20
+
+
+class Recorder:
+    def __init__(self, run: RunDirectory, state: RunState, on_fault: Callable[[str], None]) -> None:
+        self._run, self._state, self._on_fault = run, state, on_fault
+        self._began = time.monotonic() - state.elapsed_s
+        self._tables = run.tables()
+        self._changed: set[str] = set()
+        self._journal_threads = ThreadPoolExecutor(_JOURNAL_THREADS)
+        self._table_thread = ThreadPoolExecutor(1)
+
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._began
+
+    def open(self) -> None:
+        self._tables.repair()
+        write_state(self._run, dump_state(self._state))
+        if shutil.disk_usage(self._run.path).free > 4 * _RESERVE_BYTES:
+            with contextlib.suppress(OSError), open(self._run.path / _RESERVE_FILE, "wb") as file:
+                os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
+
+    async def record(self, episode_id: str, event: Event) -> None:
+        """Returns once the event is on disk. Raises Halted, having stopped the sweep, if it cannot be."""
+        loop, append = asyncio.get_running_loop(), self._run.journals.append
+        for _ in range(2):
+            try:
+                size = await loop.run_in_executor(self._journal_threads, append, episode_id, event)
+            except OSError as error:
+                self.fault(error)
+                continue
+            standing = self._state.standings[episode_id]
+            standing.add(event)
+            standing.journal_bytes = size
+            self._changed.add(episode_id)
+            return
+        raise Halted
+
+    def mark_all_changed(self) -> None:
+        self._changed.update(self._state.standings)
+
+    def fault(self, error: OSError) -> None:
+        self._free_reserve()
+        self._on_fault(f"cannot write to {self._run.path}: {error.strerror or error}")
+
+    async def keep_publishing(self) -> None:
+        took_s = 0.0
+        while True:
+            await asyncio.sleep(max(PUBLISH_EVERY_S, min(took_s * _PUBLISH_REST, 60)))
+            began = time.monotonic()
+            try:
+                await asyncio.wrap_future(self._table_thread.submit(self._publish, *self._snapshot()))
+            except OSError as error:
+                self.fault(error)
+            took_s = time.monotonic() - began
+
+    def close(self) -> None:
+        """For after the event loop has ended."""
+        self._journal_threads.shutdown()
+        self._table_thread.shutdown()
+        self._free_reserve()
+        self._publish(*self._snapshot())
+        self._tables.repair()
+
+    def _snapshot(self) -> tuple[set[str], bytes]:
+        self._state.elapsed_s = self.elapsed_s()
+        changed, self._changed = self._changed, set()
+        return changed, dump_state(self._state)
+
+    def _publish(self, changed: set[str], state: bytes) -> None:
+        write_state(self._run, state)
+        self._tables.refresh(changed)
+
+    def _free_reserve(self) -> None:
+        with contextlib.suppress(OSError):
+            (self._run.path / _RESERVE_FILE).unlink()

@@ -1,0 +1,76 @@
+"""The driver's side of one running episode. It outlives the actors that play it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from kernelsweep.agents.events import Event
+from kernelsweep.agents.protocols import Halted
+from kernelsweep.evaluator.episode import EpisodeEvaluator
+from kernelsweep.evaluator.records.base import BadProblem, HarnessError
+from kernelsweep.evaluator.records.job import Action, Evaluation
+from kernelsweep.sweep.driver.gate import ModelGate
+
+
+class Session:
+    def __init__(
+        self,
+        evaluator: EpisodeEvaluator,
+        gate: ModelGate,
+        record: Callable[[Event], Awaitable[None]],
+        pause: Callable[[str], None],
+        interrupted: Callable[[], bool],
+    ) -> None:
+        self._evaluator, self._gate, self._record, self._pause = evaluator, gate, record, pause
+        self._interrupted = interrupted
+        self._inside = False
+        self._owed = False  # a request has been let through, and its outcome is not journaled yet
+        self._open: dict[asyncio.Future[Any], str] = {}
+
+    @property
+    def owed(self) -> bool:
+        return self._owed or "record" in self._open.values()
+
+    def serve(self, method: str, arguments: tuple[Any, ...]) -> asyncio.Future[Any] | None:
+        if method in ("leave", "pause"):
+            (self._leave if method == "leave" else self._pause)(*arguments)
+            return None
+        self._owed = False
+        handlers: dict[str, Any] = {"enter": self._enter, "record": self._record, "evaluate": self._evaluate}
+        task = asyncio.ensure_future(handlers[method](*arguments))
+        self._open[task] = method
+        task.add_done_callback(self._open.pop)
+        return task
+
+    async def settle(self, abandon: bool = False) -> None:
+        """After its actor is gone. An evaluation goes on, so that the next actor gets its answer for free."""
+        for task, method in self._open.items():
+            if method == "enter" or (abandon and method == "evaluate"):
+                task.cancel()
+        if self._open:
+            await asyncio.wait(list(self._open))
+        self._leave()
+        self._owed = False
+
+    async def _enter(self) -> None:
+        await self._gate.enter()
+        self._inside = self._owed = True
+
+    def _leave(self, cooldown_s: float = 0.0) -> None:
+        if self._inside:
+            self._inside = False
+            self._gate.leave(cooldown_s)
+
+    async def _evaluate(self, action: Action, source: str, options: Mapping[str, str]) -> Evaluation:
+        if self._interrupted():
+            raise Halted
+        try:
+            return await self._evaluator.call(action, source, options)
+        except (HarnessError, BadProblem):
+            raise
+        except Exception as error:
+            raise HarnessError(f"{type(error).__name__}: {error}") from error
+        finally:
+            # The signal may have reached the runner or the compiler too, and that is no fault of the model's.
+            if self._interrupted():
+                raise Halted

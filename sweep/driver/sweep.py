@@ -1,0 +1,184 @@
+"""Plays a run's unfinished episodes. A fresh run is a resume of empty journals."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import signal
+from collections.abc import Sequence
+
+from kernelsweep.agents.events import Event, Failed, Reply
+from kernelsweep.agents.protocols import Halted
+from kernelsweep.evaluator.episode import EpisodeEvaluator
+from kernelsweep.evaluator.records.audit import Audit
+from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.sweep.cluster.episode_actor import Assignment
+from kernelsweep.sweep.cluster.pools import Pools
+from kernelsweep.sweep.cluster.remote import ActorLost, Attempts, Background, Unusable, until
+from kernelsweep.sweep.driver.audits import Audits
+from kernelsweep.sweep.driver.budget import Spending
+from kernelsweep.sweep.driver.display import Display
+from kernelsweep.sweep.driver.gate import ModelGate
+from kernelsweep.sweep.driver.providers import Providers
+from kernelsweep.sweep.driver.recorder import Recorder
+from kernelsweep.sweep.driver.schedule import Schedule
+from kernelsweep.sweep.driver.session import Session
+from kernelsweep.sweep.plan import Episode
+from kernelsweep.sweep.store.directory import RunDirectory
+from kernelsweep.sweep.store.state import RunState
+
+GRACE_S = 4.0  # after a signal, for replies that are on their way
+_TICK_S = 0.2
+
+
+class Sweep:
+    def __init__(self, run: RunDirectory, state: RunState, todo: Sequence[Episode], display: Display) -> None:
+        self._run, self._config, self._state = run, run.plan.config, state
+        self._todo, self._display = todo, display
+        self.recorder = Recorder(run, state, self.stop)
+        self._spending = Spending(run.plan, state.standings, self.recorder.elapsed_s)
+        self._schedule = Schedule(todo, self._config.cluster.concurrency, self._spending)
+        self._sessions: dict[str, Session] = {}
+        self._tasks = Background(self._broke)
+        self._wake = asyncio.Event()
+        self._interruptions = 0
+        self._bug: BaseException | None = None
+
+    async def play(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            reason = f"stopped by {number.name}"
+            asyncio.get_running_loop().add_signal_handler(number, self._interrupt, reason)
+        self._start_actors()
+        self._tasks.start(self.recorder.keep_publishing())
+        preflight = self._tasks.start(self._open_devices())
+        try:
+            while not self._interruptions and self._step(preflight.done()):
+                self._display.update(running=len(self._sessions))
+                self._wake.clear()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), _TICK_S)
+            await self._await_paid_replies()
+        finally:
+            await self._tasks.cancel()
+            await self._pools.close()
+        if self._bug:
+            raise self._bug
+        if not self._state.finished:
+            self.stop(self._spending.reached() or self._spending.refusal or "some episodes could not finish")
+
+    def stop(self, reason: str) -> None:
+        """No more requests are made. Episodes go on with the replies that they already have."""
+        self._state.stop_reason = self._state.stop_reason or reason
+        self._wake.set()
+
+    def _interrupt(self, reason: str) -> None:
+        self._interruptions += 1
+        self.stop(reason)
+
+    def _broke(self, error: BaseException) -> None:
+        if isinstance(error, OSError):
+            self.recorder.fault(error)
+        elif not isinstance(error, Unusable | HarnessError):
+            self._bug = self._bug or error
+        self._interruptions = self._interruptions or 1
+        self.stop(str(error))
+
+    def _start_actors(self) -> None:
+        config, notify, tasks = self._config, self._display.notify, self._tasks
+        models = {name: config.models[name] for name in dict.fromkeys(each.model for each in self._todo)}
+        variants = [config.variants[name] for name in dict.fromkeys(each.variant for each in self._todo)]
+        at_once = min(config.cluster.concurrency, len(self._todo))
+        cluster = dataclasses.replace(config.cluster, concurrency=at_once)
+        gpu = self._run.device("cuda") if any(s.replies for s in self._state.standings.values()) else None
+        self._pools = Pools(cluster, models, variants, gpu.name if gpu else None, notify, tasks)
+        self._audits = Audits(self._run, self._pools, notify, tasks)
+        self._providers = Providers(models, self._state.paused, self._pools.episodes.probe, notify, tasks)
+        self._gates = {
+            name: ModelGate(models[name], functools.partial(self._closed, name)) for name in models
+        }
+
+    async def _open_devices(self) -> None:
+        for device in await self._pools.open():
+            if self._run.device(device.type) is None:
+                self.recorder.mark_all_changed()
+            self._run.save_device(device)
+            self._display.notify(f"Measuring on {device.name}.")
+
+    def _closed(self, model: str) -> bool:
+        return bool(self._state.stop_reason or self._spending.reached() or model not in self._providers.ready)
+
+    def _step(self, devices_ready: bool) -> bool:
+        """Starts what may start, and says whether there is anything to wait for."""
+        providers = self._providers
+        if self._state.stop_reason or self._spending.reached():
+            return bool(self._schedule.running)
+        if not devices_ready:
+            return bool(providers.ready or providers.probing)
+        for episode in self._schedule.take(providers.ready, providers.probing):
+            self._tasks.start(self._episode(episode))
+        return bool(self._schedule.running or providers.probing)
+
+    async def _await_paid_replies(self) -> None:
+        def settled() -> bool:
+            return self._interruptions > 1 or not any(session.owed for session in self._sessions.values())
+
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(until(settled), GRACE_S)
+
+    async def _episode(self, episode: Episode) -> None:
+        standing = self._state.standings[episode.episode_id]
+        try:
+            await self._play(episode, await self._audits.of(episode))
+        except HarnessError as error:
+            if not self._interruptions and not standing.finished:
+                with contextlib.suppress(Halted):
+                    await self._record(episode, Failed(cause="harness", error=str(error)))
+        self._spending.add_episode(episode)
+        # One that was halted waits for its model to come back.
+        halted = not standing.finished and episode.model not in self._providers.ready
+        self._schedule.ended(episode, again=halted)
+        self._display.episode_ended(episode, standing)
+        self._wake.set()
+
+    async def _play(self, episode: Episode, audit: Audit) -> None:
+        settings = self._config.variants[episode.variant].eval_settings()
+        device = await self._pools.device(settings.device_type)
+        with contextlib.closing(self._pools.workers(settings.device_type)) as workers:
+            if self._config.cluster.gpu_mode == "pinned" and audit.usable:
+                await workers.pin(episode.problem)
+            self._sessions[episode.episode_id] = session = Session(
+                EpisodeEvaluator(workers, episode.problem, settings, device),
+                self._gates[episode.model],
+                record=functools.partial(self._record, episode),
+                pause=functools.partial(self._providers.pause, episode.model),
+                interrupted=lambda: self._interruptions > 0,
+            )
+            try:
+                await self._assign(episode, device, audit, session)
+            finally:
+                await session.settle(abandon=True)
+                del self._sessions[episode.episode_id]
+
+    async def _assign(self, episode: Episode, device: DeviceInfo, audit: Audit, session: Session) -> None:
+        """Hands the episode to an actor, and to another from where its journal ends if that one dies."""
+        key, variant = episode.episode_id, self._config.variants[episode.variant]
+        standing, attempts = self._state.standings[key], Attempts()
+        while not self._interruptions:
+            before = standing.journal_bytes
+            past = await asyncio.to_thread(self._run.journals.read, key) if before else []
+            assignment = Assignment(key, episode.model, episode.problem, variant, device, audit, past)
+            try:
+                return await self._pools.episodes.play(assignment, session)
+            except ActorLost as error:
+                await session.settle()
+                attempts = attempts if standing.journal_bytes == before else Attempts()
+                attempts.failed(error)
+
+    async def _record(self, episode: Episode, event: Event) -> None:
+        await self.recorder.record(episode.episode_id, event)
+        if isinstance(event, Reply):
+            self._spending.add_reply(episode.model, event)
+            self._providers.answered(episode.model)
+        elif isinstance(event, Failed):
+            self._providers.failed(episode.model, event.cause, event.error)

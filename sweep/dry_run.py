@@ -1,0 +1,61 @@
+"""The plan in words, with a bound on its cost. Nothing is started, written or asked of a model."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from kernelsweep.agents.models import episode_cost_bound
+from kernelsweep.sweep.plan import Episode, Plan
+from kernelsweep.sweep.wording import money, printable
+
+_LISTED_PROBLEMS = 20
+
+
+def print_plan(plan: Plan, todo: Sequence[Episode]) -> None:
+    print(printable("\n".join(_lines(plan, todo))))
+
+
+def _lines(plan: Plan, todo: Sequence[Episode]) -> Iterator[str]:
+    config, problems = plan.config, plan.problems_by_variant()
+    labels = list(dict.fromkeys((p.level, p.name) for each in problems.values() for p in each))
+    grid = f"{len(config.models)} models x {len(labels)} problems x {len(config.variants)} variants"
+    yield f"{len(plan.episodes)} episodes: {grid} x {config.samples} samples"
+    if len(todo) != len(plan.episodes):
+        yield f"{len(todo)} of them are still to play"
+    yield "\nModels:"
+    bounds = {name: _cost_bound(plan, [e for e in todo if e.model == name]) for name in config.models}
+    for name, model in config.models.items():
+        bound = bounds[name]
+        cost = f"at most {money(bound)}" if bound is not None else "cost unknown"
+        yield f"  {name}: {model.id}{f' at {model.api_base}' if model.api_base else ''}, {cost}"
+    yield "\nVariants:"
+    for name, variant in config.variants.items():
+        yield (
+            f"  {name}: {variant.backend}, {variant.precision}, {len(problems[name])} problems of the set "
+            f"{variant.problem_set}, {variant.max_turns} turns, {variant.max_tool_calls} tool calls, "
+            f"tools {'+'.join(variant.tools) or 'none'}"
+        )
+    yield "\nProblems:"
+    yield from (f"  {f'level {level}: ' if level else ''}{name}" for level, name in labels[:_LISTED_PROBLEMS])
+    if len(labels) > _LISTED_PROBLEMS:
+        yield f"  and {len(labels) - _LISTED_PROBLEMS} more"
+    cluster = config.cluster
+    yield f"\nRay: {cluster.address or 'embedded'}, {cluster.gpu_mode} mode, {cluster.concurrency} at once"
+    yield from (f"Cap: budget.{name}={cap}" for name, cap in vars(config.budget).items() if cap is not None)
+    if unknown := [name for name, bound in bounds.items() if bound is None]:
+        names = ", ".join(unknown)
+        yield f"Cost: unknown. For a bound, set input_price, output_price and max_tokens of {names}."
+    else:
+        total = sum(bound or 0.0 for bound in bounds.values())
+        yield f"Cost: at most {money(total)}, with every turn used and every reply at its longest."
+
+
+def _cost_bound(plan: Plan, episodes: Sequence[Episode]) -> float | None:
+    total = 0.0
+    for (model, variant, problem), count in Counter(
+        (e.model, e.variant, e.problem) for e in episodes
+    ).items():
+        bound = episode_cost_bound(plan.config.models[model], plan.config.variants[variant], problem.source)
+        if bound is None:
+            return None
+        total += bound * count
+    return total

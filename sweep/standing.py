@@ -1,0 +1,50 @@
+"""Where a run stands, in words."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from kernelsweep.sweep.plan import Plan
+from kernelsweep.sweep.store.state import RunState
+
+_LISTED_PROBLEMS = 10
+
+
+def counts_by_model(plan: Plan, state: RunState) -> dict[str, Counter[str]]:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for episode in plan.episodes:
+        counts[episode.model][state.standings[episode.episode_id].status] += 1
+    return counts
+
+
+def errors_by_cause(plan: Plan, state: RunState) -> list[dict[str, object]]:
+    """For each cause and model: how many, and the most common message."""
+    groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for episode in plan.episodes:
+        standing = state.standings[episode.episode_id]
+        if standing.status == "error":
+            groups[standing.cause or "unknown", episode.model][standing.error or ""] += 1
+    return [
+        {"cause": cause, "model": model, "count": messages.total(), "example": messages.most_common(1)[0][0]}
+        for (cause, model), messages in sorted(groups.items())
+    ]
+
+
+def bad_problems(plan: Plan, state: RunState) -> dict[str, str]:
+    standings = ((episode, state.standings[episode.episode_id]) for episode in plan.episodes)
+    return {e.problem.name: s.error or "" for e, s in standings if s.status == "bad_problem"}
+
+
+def trouble_lines(plan: Plan, state: RunState) -> Iterator[str]:
+    if errors := errors_by_cause(plan, state):
+        yield "\nErrors by cause (ours or the provider's; `resume` retries them):"
+        for group in errors:
+            yield f"  {group['cause']}: {group['count']} of {group['model']}: {_one_line(group['example'])}"
+    if bad := bad_problems(plan, state):
+        yield f"\nBad problems ({len(bad)}), left out of every figure:"
+        yield from (f"  {name}: {_one_line(why)}" for name, why in list(bad.items())[:_LISTED_PROBLEMS])
+    if state.paused:
+        yield f"\nPaused models: {', '.join(state.paused)}"
+
+
+def _one_line(text: object) -> str:
+    return " ".join(str(text).split())
