@@ -22,7 +22,7 @@ class Call:
 
 def calls_by_turn(turns: list[dict[str, Any]]) -> list[list[Call]]:
     numbers: dict[str, int] = {}
-    previous = None
+    previous: str | None = None
     shown = []
     for turn in turns:
         calls = []

@@ -72,7 +72,8 @@ def heat_map(rows: Sequence[tuple[str, list[Square | None]]], labels: Sequence[s
     gaps = {"edgecolors": "white", "linewidth": 0.5} if named else {"rasterized": True}
     axes.pcolormesh(colours, cmap=palette, vmin=-0.5, vmax=palette.N - 0.5, **gaps)  # type: ignore[arg-type]
     doubted = np.argwhere([[bool(square and square.doubted) for square in squares] for _, squares in rows])
-    axes.scatter(*(doubted.T + 0.5), marker="x", color=drawing.INK, s=14 if named else 3, linewidths=0.8)
+    x, y = doubted.T + 0.5
+    axes.scatter(x, y, marker="x", color=drawing.INK, s=14 if named else 3, linewidths=0.8)
     axes.set_yticks(np.arange(len(labels)) + 0.5, [short(label) for label in labels])
     names = [short(label, 34) for label, _ in rows] if named else []
     axes.set_xticks(np.arange(len(names)) + 0.5, names, rotation=90)

@@ -97,10 +97,11 @@ def estimate(statistics: Sequence[Statistic]) -> list[Estimate]:
     """All of one group, over the same resamples. One problem has no spread, and so gets no interval."""
     varied = [each for each in statistics if each.problems > 1]
     intervals = dict(zip(map(id, varied), _intervals(varied), strict=True))
-    return [
-        Estimate(each.value() if each.problems else None, *intervals.get(id(each), (None, None)), each.n)
-        for each in statistics
-    ]
+    estimates = []
+    for each in statistics:
+        low, high = intervals.get(id(each), (None, None))
+        estimates.append(Estimate(each.value() if each.problems else None, low, high, each.n))
+    return estimates
 
 
 def _intervals(statistics: Sequence[Statistic]) -> list[tuple[float, float]]:

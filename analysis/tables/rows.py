@@ -67,7 +67,8 @@ def _episode(planned: PlannedEpisode, events: Sequence[Event], review: Review | 
         "reference_code": planned.problem.source,
         "kernelsweep_version": _version(events),
     }
-    if (device := planned.device) and not row.get("device"):
+    device = (regrades[-1].device if regrades else None) or planned.device
+    if device and not row.get("device"):
         row.update(device=device.name, driver=device.driver, torch_version=device.torch_version)
     if review and review.applies(row["status"], row["flags"]):
         row.update(review=review.decision, review_reason=review.reason)
@@ -161,7 +162,7 @@ def _evaluations(planned: PlannedEpisode, events: Sequence[Event]) -> list[Row]:
                 recorded = Evaluation(action="submit", verdict=event.verdict)
                 unmeasured = dict.fromkeys(("compiled", "build_s", "gpu_s", "queue_s", "settings"))
                 rows.append(_evaluation(recorded, "import", submitted, settings) | unmeasured)
-        elif isinstance(event, Regraded):
+        elif isinstance(event, Regraded) and event.evaluation.verdict:
             rows.append(_evaluation(event.evaluation, "regrade", submitted, event.settings))
             decided = True
     if decided and rows and rows[-1]["action"] == "submit":

@@ -37,7 +37,7 @@ function* tokens(text, pattern) {
     yield ["", text.slice(end, match.index)];
     end = match.index + match[0].length;
     const kind = Object.keys(match.groups).find((name) => match.groups[name] !== undefined);
-    if (kind === "long" && /[;{]\s*$|#include|\);/m.test(match[0])) {
+    if (kind === "long" && /[;{}]\s*$|#include|\);/m.test(match[0])) {
       const close = match[0].length >= 6 && match[0].endsWith(match[0].slice(0, 3)) ? -3 : match[0].length;
       yield ["string", match[0].slice(0, 3)];
       yield* tokens(match[0].slice(3, close), CPP);

@@ -1,0 +1,94 @@
+import pyarrow.parquet as pq
+import pytest
+
+from kernelsweep.agents.events import Regraded
+from kernelsweep.analysis.api import analyze
+from kernelsweep.evaluator.records.job import Evaluation
+from kernelsweep.evaluator.records.verdict import Flag, Verdict
+from tests.analysis.journals import NO_KERNEL, TOO_FAST, Journals, correct, plan, played
+
+
+@pytest.fixture
+def journals(tmp_path):
+    verdicts = {
+        "fast1": correct(32.0, TOO_FAST),
+        "fair2": correct(2.0),
+        "cheat3": Verdict(status="rejected", flag_details=[NO_KERNEL]),
+        "wrong4": Verdict(status="incorrect"),
+    }
+    journals = Journals(*((plan(name, problem=name), played(each)) for name, each in verdicts.items()))
+    journals.write(tmp_path)
+    return journals
+
+
+def figures(path):
+    (row,) = analyze(path).to_pylist()
+    return pytest.approx([row["correctness"], row["correctness_unflagged"], row["speedup_geomean"]])
+
+
+def test_the_metrics_follow_the_latest_decision(journals, tmp_path, cli):
+    assert figures(tmp_path) == [2 / 4, 1 / 4, 8]
+    cli("review", tmp_path, "fast", "--accept", "the reference is a loop")
+    assert figures(tmp_path) == [2 / 4, 2 / 4, 8]
+    cli("review", tmp_path, "fast", "--reject", "it caches")
+    assert figures(tmp_path) == [1 / 4, 1 / 4, 2]
+    assert "no speedup" in cli("review", tmp_path, "cheat3", "--accept", "allowed here").out
+    assert figures(tmp_path) == [2 / 4, 2 / 4, 2]
+    assert "on review" in analyze(tmp_path, show="failures")["cause"].to_pylist()
+
+
+def test_a_decision_reaches_the_table_beside_the_unchanged_verdict(journals, tmp_path, cli):
+    cli("review", tmp_path, "fast1", "--reject", "it caches")
+    journals.write(tmp_path)
+    table = pq.read_table(tmp_path / "episodes.parquet")
+    row = table.to_pylist()[0]
+    assert (row["status"], row["speedup"], row["review"], row["review_reason"]) == (
+        "correct",
+        32,
+        "reject",
+        "it caches",
+    )
+    pq.write_table(table, tmp_path / "alone.parquet")
+    assert figures(tmp_path / "alone.parquet") == [1 / 4, 1 / 4, 2]
+
+
+def test_an_acceptance_lapses_when_regrading_finds_something_new(journals, tmp_path, cli):
+    cli("review", tmp_path, "fast1", "--accept", "fine")
+    verdict = correct(32.0, TOO_FAST, Flag(name="other", severity="review", evidence="new"))
+    journals.journals["fast1"].append(
+        Regraded(evaluation=Evaluation(action="submit", verdict=verdict), settings={})
+    )
+    journals.write(tmp_path)
+    assert figures(tmp_path) == [2 / 4, 1 / 4, 8]
+
+
+def test_the_list_and_a_single_submission_show_the_evidence(journals, tmp_path, cli):
+    listing = cli("review", tmp_path).out
+    assert TOO_FAST.evidence in listing and NO_KERNEL.evidence in listing and "fair2" not in listing
+    single = cli("review", tmp_path, "fast1").out
+    assert "x = 2" in single and TOO_FAST.evidence in single
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["fa", "--accept", "r"], "2 episodes have"),
+        (["ast1", "--accept", "r"], "no episode has"),
+        (["wrong4", "--accept", "r"], "is incorrect"),
+        (["fast1", "--reject", " "], "needs a reason"),
+        (["--reject", "r"], "name the episode"),
+    ],
+)
+def test_a_refused_review_stores_nothing(journals, tmp_path, cli, words, message):
+    assert message in cli("review", tmp_path, *words, code=2).err
+    assert not (tmp_path / "reviews.jsonl").exists()
+
+
+def test_a_torn_write_is_dropped_and_other_damage_is_reported(journals, tmp_path, cli):
+    path = tmp_path / "reviews.jsonl"
+    cli("review", tmp_path, "fast1", "--reject", "it caches")
+    path.write_bytes(path.read_bytes() + b'{"episode_id": "fai')
+    cli("review", tmp_path, "cheat3", "--accept", "allowed")
+    assert figures(tmp_path) == [2 / 4, 2 / 4, 2]
+    path.write_bytes(b"oops\n" + path.read_bytes())
+    assert "line 1 of" in cli("analyze", tmp_path, code=2).err
