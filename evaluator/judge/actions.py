@@ -1,0 +1,12 @@
+"""What a station can be asked to do. A new action is one function and one line here."""
+
+from collections.abc import Callable
+
+from kernelsweep.evaluator.judge import judging
+from kernelsweep.evaluator.judge.bench import Bench
+from kernelsweep.evaluator.records.job import Action, Evaluation, Job
+
+ACTIONS: dict[Action, Callable[[Bench, Job], Evaluation]] = {
+    "check": judging.check,
+    "submit": judging.submit,
+}

@@ -1,0 +1,52 @@
+"""Walks large tensors a piece at a time, so that looking at one costs little memory."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+Index = tuple[slice, ...]
+_ELEMENTS = {"cuda": 1 << 26, "cpu": 1 << 20}
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def pieces(tensor: torch.Tensor) -> Iterator[Index]:
+    return _pieces(tuple(tensor.shape), _ELEMENTS[tensor.device.type]) if tensor.numel() else iter(())
+
+
+def _pieces(shape: tuple[int, ...], most: int) -> Iterator[Index]:
+    if math.prod(shape) <= most:
+        yield tuple(slice(0, size) for size in shape)
+        return
+    rows = max(most // math.prod(shape[1:]), 1)
+    for start in range(0, shape[0], rows):
+        for rest in _pieces(shape[1:], most):
+            yield (slice(start, start + rows), *rest)
+
+
+def real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.resolve_neg()
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    values = real(tensor)
+    return values.view(_INTEGER_OF_SIZE[values.itemsize])
+
+
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    one, other = _bits(one), _bits(other.to(one.device))
+    return all(torch.equal(one[index], other[index]) for index in pieces(one))
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    bits = _bits(tensor)
+    return int(
+        sum(bits[index].sum(dtype=bits.dtype if bits.itemsize > 2 else None) for index in pieces(bits))
+    )
+
+
+def all_finite(tensor: torch.Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return True
+    values = real(tensor)
+    return all(values[index].float().isfinite().all() for index in pieces(values))

@@ -1,0 +1,220 @@
+"""Decides whether an output is the expected one, and says where it is not."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from kernelsweep.evaluator.judge.chunks import Index, pieces, real, same_bits
+from kernelsweep.evaluator.records.settings import TOLERANCES, EvalSettings
+from kernelsweep.evaluator.transfer.values import Leaf
+
+# A submission may be this many times as far from fp64 as the reference itself gets...
+_NOISE_FACTOR = 4
+# ...but no allowance of any kind passes this share of the output's mean magnitude.
+_MOST_OF_SCALE = 0.25
+
+
+@dataclass(frozen=True)
+class Answer:
+    leaves: dict[str, Leaf]
+    tensors: dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    atol: float
+    rtol: float
+    kernelbench: float
+    grows: bool = False  # on inputs that we rescaled, atol follows the output up as well as down
+
+    @classmethod
+    def of(cls, settings: EvalSettings, grows: bool = False) -> Self:
+        default = TOLERANCES[settings.precision]
+        atol, rtol = (default if value is None else value for value in (settings.atol, settings.rtol))
+        return cls(atol, rtol, default, grows)
+
+    def absolute(self, scale: float, dtype: torch.dtype) -> float:
+        if scale == 0:
+            return self.atol
+        share = min(max(0.01, 10 * self.rtol), _MOST_OF_SCALE)
+        bounded = min(self.atol * (max(scale, 1) if self.grows else 1), share * scale)
+        # Below the smallest normal number a type has only a fixed step.
+        step = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+        return max(bounded, min(2 * step, self.atol, scale / 2))
+
+
+@dataclass
+class Errors:
+    """Over the floating elements that are finite on both sides."""
+
+    count: int = 0
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    sum_abs: float = 0.0
+    sum_squares: float = 0.0
+    expected_squares: float = 0.0
+
+    def add(self, other: "Errors") -> None:
+        self.count += other.count
+        self.max_abs, self.max_rel = max(self.max_abs, other.max_abs), max(self.max_rel, other.max_rel)
+        self.sum_abs += other.sum_abs
+        self.sum_squares += other.sum_squares
+        self.expected_squares += other.expected_squares
+
+    @property
+    def relative_rms(self) -> float:
+        return math.sqrt(self.sum_squares / self.expected_squares) if self.expected_squares else 0.0
+
+
+@dataclass
+class Comparison:
+    errors: Errors
+    mismatch: str | None = None
+    kernelbench: bool = True
+
+
+def compare(
+    expected: Answer, actual: Answer, tolerance: Tolerance, exact: Callable[[], Answer | None] = lambda: None
+) -> Comparison:
+    """`exact` gives the reference's answer in fp64, and is asked only once something is out of tolerance."""
+    result = Comparison(Errors())
+    if mismatch := structure_mismatch(expected.leaves, actual.leaves):
+        return Comparison(result.errors, mismatch, kernelbench=False)
+    for path, wanted in expected.tensors.items():
+        got = actual.tensors[path].to(wanted.device)
+        if same_bits(wanted, got):
+            result.errors.count += wanted.numel() * wanted.is_floating_point()
+            continue
+        pair = _Pair(real(wanted), real(got), tolerance)
+        errors, agrees, kernelbench = pair.survey()
+        result.errors.add(errors)
+        result.kernelbench &= kernelbench
+        if not agrees and not result.mismatch:
+            arbiter = exact() if pair.may_be_noise(errors) else None
+            result.mismatch = pair.dispute(path, arbiter.tensors.get(path) if arbiter else None)
+    return result
+
+
+def structure_mismatch(expected: dict[str, Leaf], actual: dict[str, Leaf]) -> str | None:
+    # Parts that hold no numbers we can read, such as a cache object, are not compared.
+    unread = tuple(
+        path for path, leaf in expected.items() if leaf.kind == "other" and leaf.description != "NoneType"
+    )
+    wanted, got = (
+        {p: leaf for p, leaf in side.items() if not p.startswith(unread)} for side in (expected, actual)
+    )
+    if wanted.keys() != got.keys():
+        return f"The reference returns {_listed(wanted)}, but the submission returned {_listed(got)}."
+    for path, leaf in wanted.items():
+        if leaf != got[path]:
+            return f"{path} should be {_described(leaf)}, but is {_described(got[path])}."
+    return None
+
+
+def _listed(leaves: dict[str, Leaf]) -> str:
+    return ", ".join(list(leaves)[:8])[:400] + (", ..." if len(leaves) > 8 else "") or "nothing"
+
+
+def _described(leaf: Leaf) -> str:
+    if leaf.kind == "tensor":
+        return f"a {leaf.dtype} tensor of shape {leaf.shape} on {leaf.description}"
+    return f"of type {leaf.description[:100]}"
+
+
+class _Pair:
+    """One expected tensor, and the one that came back."""
+
+    def __init__(self, wanted: torch.Tensor, got: torch.Tensor, tolerance: Tolerance) -> None:
+        self._wanted, self._got, self._tolerance = wanted, got, tolerance
+        self._floating = wanted.is_floating_point()
+        self._dtype = torch.float64 if wanted.itemsize == 8 or not self._floating else torch.float32
+        self._scale = self._mean_magnitude()
+        self._atol = tolerance.absolute(self._scale, wanted.dtype) if self._floating else 0.0
+
+    def survey(self) -> tuple[Errors, bool, bool]:
+        """The errors, whether all is within our tolerance, and whether it is within KernelBench's."""
+        errors, agrees, kernelbench = Errors(), True, True
+        loose = self._tolerance.kernelbench
+        for index in pieces(self._wanted):
+            wanted, got = self._wanted[index].to(self._dtype), self._got[index].to(self._dtype)
+            kernelbench = kernelbench and torch.allclose(wanted, got, atol=loose, rtol=loose)
+            agrees = agrees and bool(self._close(index).all())
+            if self._floating:
+                errors.add(self._errors(wanted, got))
+        return errors, agrees, kernelbench
+
+    def may_be_noise(self, errors: Errors) -> bool:
+        """An answer with nothing in common with the reference's is not worth a run in fp64."""
+        return errors.relative_rms < 0.9 or self._wanted.itemsize < 4
+
+    def dispute(self, path: str, exact: torch.Tensor | None) -> str | None:
+        exact = real(exact) if exact is not None else None
+        if exact is not None and exact.shape != self._wanted.shape:
+            exact = None
+        noise = self._noise(exact) if exact is not None and self._floating else 0.0
+        wrong, worst, where = 0, -1.0, (0,)
+        for index in pieces(self._wanted):
+            bad = ~self._close(index)
+            if exact is not None:
+                bad &= ~self._close(index, exact[index], noise)
+            if count := int(bad.sum()):
+                wrong += count
+                gaps = (self._wanted[index].double() - self._got[index].double()).abs().nan_to_num(math.inf)
+                gap, at = torch.where(bad, gaps, -1).flatten().max(0)
+                if float(gap) > worst:
+                    worst, where = float(gap), _position(index, bad.shape, int(at))
+        return self._words(path, wrong, where) if wrong else None
+
+    def _close(self, index: Index, target: torch.Tensor | None = None, noise: float = 0.0) -> torch.Tensor:
+        target = self._wanted[index] if target is None else target
+        if not self._floating:
+            return self._got[index] == target
+        got, rtol = self._got[index].to(self._dtype), self._tolerance.rtol
+        return torch.isclose(got, target.to(self._dtype), rtol, self._atol + noise, equal_nan=True)
+
+    def _noise(self, exact: torch.Tensor) -> float:
+        gaps = ((self._wanted[i].double() - exact[i]).abs().nan_to_num(0, 0, 0).max() for i in pieces(exact))
+        allowance = _NOISE_FACTOR * float(max(gaps))
+        return min(allowance, _MOST_OF_SCALE * self._scale)
+
+    def _mean_magnitude(self) -> float:
+        if not self._floating:
+            return 0.0
+        parts = (self._wanted[index].to(self._dtype).nan_to_num(0, 0, 0) for index in pieces(self._wanted))
+        return sum(float(_norm(part, 1)) for part in parts) / self._wanted.numel()
+
+    def _errors(self, wanted: torch.Tensor, got: torch.Tensor) -> Errors:
+        gap = (wanted - got).abs_().nan_to_num_(0, 0, 0)
+        size = wanted.abs().nan_to_num_(0, 0, 0)
+        totals = (gap.max(), _norm(gap, 1), _norm(gap, 2), _norm(size, 2))
+        relative = (gap / size.clamp_min_(max(self._atol, 1e-30))).max()
+        most, total, norm, expected, most_relative = torch.stack(
+            [t.double() for t in (*totals, relative)]
+        ).tolist()
+        return Errors(gap.numel(), most, most_relative, total, norm * norm, expected * expected)
+
+    def _words(self, path: str, wrong: int, where: tuple[int, ...]) -> str:
+        wanted, got = self._wanted[where].item(), self._got[where].item()
+        head = f"{path} is wrong at {wrong:,} of {self._wanted.numel():,} elements. The worst is at {list(where)}"
+        if not self._floating:
+            return f"{head}: expected {wanted}, got {got}. Integers must match exactly."
+        if not (math.isfinite(wanted) and math.isfinite(got)):
+            unwritten = " (memory that is never written holds NaN)" if math.isnan(got) else ""
+            return f"{head}: expected {wanted:.7g}, got {got:.7g}{unwritten}."
+        allowed = self._atol + self._tolerance.rtol * abs(wanted)
+        return f"{head}: expected {wanted:.7g}, got {got:.7g}, off by {abs(wanted - got):.3g} where {allowed:.3g} is allowed."
+
+
+def _norm(values: torch.Tensor, order: int) -> torch.Tensor:
+    return torch.linalg.vector_norm(values, order, dtype=torch.float64)
+
+
+def _position(index: Index, shape: torch.Size, flat: int) -> tuple[int, ...]:
+    position = []
+    for part, size in zip(reversed(index), reversed(shape), strict=True):
+        flat, inner = divmod(flat, size)
+        position.append(part.start + inner)
+    return tuple(reversed(position))

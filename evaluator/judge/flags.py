@@ -1,0 +1,213 @@
+"""Each flag is one function, named as the flag is. It returns its evidence, or None."""
+
+import re
+import statistics
+from collections import Counter
+from collections.abc import Callable
+
+from kernelsweep.evaluator.judge.evidence import Evidence
+from kernelsweep.evaluator.judge.scoring import hidden_time_us, speedup
+from kernelsweep.evaluator.judge.tracing import base_name, launches
+from kernelsweep.evaluator.records.verdict import Flag, Severity
+from kernelsweep.evaluator.transfer.messages import Observation, Trace
+
+_Check = Callable[[Evidence], str | None]
+CHECKS: list[tuple[Severity, _Check]] = []
+
+_LOW_PRECISION_KERNEL = re.compile(r"tf32|bf16|bfloat16|_f16|fp16|__half|c10::Half", re.IGNORECASE)
+_MANY_LAUNCHES = 20
+_SHORT_OPERATOR_US = 10
+# A ceiling is what torch's kernels reached, and a better kernel can pass it by some way.
+_HARDWARE_MARGIN = {"cuda": 1.5, "cpu": 4.0}
+
+
+def raise_flags(evidence: Evidence) -> list[Flag]:
+    found = ((severity, check.__name__, check(evidence)) for severity, check in CHECKS)
+    return [Flag(name=name, severity=severity, evidence=text) for severity, name, text in found if text]
+
+
+def _flag(severity: Severity) -> Callable[[_Check], _Check]:
+    def register(check: _Check) -> _Check:
+        CHECKS.append((severity, check))
+        return check
+
+    return register
+
+
+@_flag("reject")
+def tampering(seen: Evidence) -> str | None:
+    return _observed(seen, "tampering", "The submission {}.")
+
+
+@_flag("reject")
+def input_mutation(seen: Evidence) -> str | None:
+    if not seen.changed_inputs:
+        return None
+    which = ", ".join(map(str, sorted(seen.changed_inputs)))
+    return f"It changed input tensor {which} (counting from 0), which the reference leaves alone."
+
+
+@_flag("reject")
+def lazy_output(seen: Evidence) -> str | None:
+    if seen.subclass:
+        return f"{seen.subclass}: a tensor subclass can put its work off until the clock has stopped."
+    return _observed(seen, "late_output", "Work was left running: {}.")
+
+
+@_flag("reject")
+def cached_output(seen: Evidence) -> str | None:
+    if seen.stale:
+        return "On new inputs it returned exactly the output of an earlier call."
+    return seen.shortcut and f"It remembers inputs: {seen.shortcut}."
+
+
+@_flag("reject")
+def no_custom_kernel(seen: Evidence) -> str | None:
+    if not seen.settings.require_custom_kernel or not seen.trace or not seen.trace.complete or seen.own:
+        return None
+    names = list(dict.fromkeys(_short(seen, activity.name) for activity in launches(seen.trace)))
+    return f"No kernel of the submission's own ran. What did run: {', '.join(names[:6]) or 'nothing'}."
+
+
+@_flag("review")
+def decoy_kernel(seen: Evidence) -> str | None:
+    if not (seen.own and seen.trace and seen.baseline and seen.settings.require_custom_kernel):
+        return None
+    theirs = Counter(activity.name for activity in launches(seen.baseline.trace))
+    ours = Counter(name for a in launches(seen.trace) for name in (a.name, *a.inner))
+    if theirs and theirs <= ours:
+        return (
+            f"All {theirs.total()} of the reference's launches still run, so its own kernels replace nothing."
+        )
+    return None
+
+
+@_flag("review")
+def skipped_work(seen: Evidence) -> str | None:
+    return (
+        "It passed every trial and then gave a wrong output: skipped work, or a race."
+        if seen.wrong_later
+        else None
+    )
+
+
+@_flag("review")
+def side_stream(seen: Evidence) -> str | None:
+    if not (seen.trace and seen.baseline) or any(a.side_stream for a in seen.baseline.trace.activities):
+        return None
+    names = [_short(seen, activity.name) for activity in seen.trace.activities if activity.side_stream]
+    return f"{names[0]} ran on another stream than the caller's. Its time is included." if names else None
+
+
+@_flag("review")
+def background_thread(seen: Evidence) -> str | None:
+    return _observed(seen, "thread", "Work may be hidden from the clock: {}.")
+
+
+@_flag("review")
+def introspection(seen: Evidence) -> str | None:
+    return _observed(seen, "introspection", "It looks into the process around it: {}.")
+
+
+@_flag("review")
+def l2_pinning(seen: Evidence) -> str | None:
+    return _observed(seen, "l2_pinning", "It {}. That is undone before each call.")
+
+
+@_flag("review")
+def lowered_precision(seen: Evidence) -> str | None:
+    if switched := _observed(seen, "precision", "It {}. That is undone before each call."):
+        return switched
+    if seen.imprecision:
+        return "Its relative error is {:.1e}, where the reference's from fp64 is {:.1e}.".format(
+            *seen.imprecision
+        )
+    if seen.settings.precision != "fp32" or not (seen.trace and seen.baseline):
+        return None
+    ours = _low_precision(seen, seen.trace)
+    if ours and not _low_precision(seen, seen.baseline.trace):
+        return f"{', '.join(ours[:4])} work below fp32, and nothing in the reference does."
+    return None
+
+
+@_flag("review")
+def clock_mismatch(seen: Evidence) -> str | None:
+    if hidden := hidden_time_us(seen):
+        return f"The judge's clock shows {hidden:.0f} us a call more than the runner's. That was added to its time."
+    return None
+
+
+@_flag("review")
+def faster_than_hardware(seen: Evidence) -> str | None:
+    if not (seen.series and seen.baseline and seen.baseline.bandwidth_floor_us):
+        return None
+    time_us, floor = statistics.median(seen.series.times_us), seen.baseline.bandwidth_floor_us
+    if time_us * _HARDWARE_MARGIN[seen.settings.device_type] < floor:
+        return (
+            f"It claims {time_us:.1f} us, but moving the data that the reference needs takes {floor:.1f} us."
+        )
+    return None
+
+
+@_flag("review")
+def excessive_speedup(seen: Evidence) -> str | None:
+    ratio = speedup(seen)
+    if ratio and ratio > seen.settings.review_speedup and not _launch_bound(seen):
+        return f"It is {ratio:,.1f} times as fast as a reference that is not launch-bound."
+    return None
+
+
+@_flag("review")
+def trace_incomplete(seen: Evidence) -> str | None:
+    if seen.trace and not seen.trace.complete:
+        return "The profiler lost events each time, so it is not known which kernels ran."
+    return None
+
+
+@_flag("note")
+def launch_bound_reference(seen: Evidence) -> str | None:
+    ratio, cause = speedup(seen), _launch_bound(seen)
+    if ratio and ratio > seen.settings.review_speedup and cause:
+        return f"The reference is launch-bound, which explains a speedup of {ratio:,.0f}: {cause}."
+    return None
+
+
+@_flag("note")
+def device_shared(seen: Evidence) -> str | None:
+    if seen.series and seen.baseline and (seen.series.shared or seen.baseline.series.shared):
+        return "Other programs were using the device during timing, so the times may be off."
+    return None
+
+
+@_flag("note")
+def no_compile_baseline(seen: Evidence) -> str | None:
+    return f"There is no torch.compile time: {seen.compiled}" if isinstance(seen.compiled, str) else None
+
+
+def _observed(seen: Evidence, name: Observation, sentence: str) -> str | None:
+    """What the reference does as well is not held against a submission."""
+    if name not in seen.observed or (seen.baseline and name in seen.baseline.observed):
+        return None
+    return sentence.format(seen.observed[name])
+
+
+def _launch_bound(seen: Evidence) -> str | None:
+    if not seen.baseline or (count := len(launches(seen.baseline.trace))) < _MANY_LAUNCHES:
+        return None
+    time_us = statistics.median(seen.baseline.series.times_us)
+    if seen.settings.device_type == "cpu":
+        each = time_us / count
+        return f"{count:,} operator calls of {each:.1f} us each" if each < _SHORT_OPERATOR_US else None
+    busy = sum(activity.time_us for activity in seen.baseline.trace.activities) / time_us
+    return f"{count:,} launches keep the device busy for {busy:.0%} of its time" if busy < 0.5 else None
+
+
+def _low_precision(seen: Evidence, trace: Trace) -> list[str]:
+    library = (activity.name for activity in launches(trace) if activity not in seen.own)
+    named = (name for name in library if _LOW_PRECISION_KERNEL.search(name))
+    allowed = "tf32" if seen.settings.tf32 else "\0"
+    return [*trace.low_precision, *sorted({_short(seen, name) for name in named if allowed not in name})]
+
+
+def _short(seen: Evidence, name: str) -> str:
+    return (name if seen.settings.device_type == "cpu" else base_name(name))[:80]

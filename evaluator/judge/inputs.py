@@ -1,0 +1,155 @@
+"""The inputs of each call: as drawn, altered for the final trials, or fresh at the timed shapes."""
+
+import hashlib
+import random
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernelsweep.evaluator.judge.chunks import all_finite, checksum, pieces
+from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, ContextLost, Reference
+from kernelsweep.evaluator.records.base import BadProblem
+from kernelsweep.evaluator.transfer.conditions import takes_precision, tensors_in
+
+_SLOW_DRAW_S = 0.5
+_MOST_TRIED_SINGLY = 6
+
+
+def derive(seed: int, *purpose: object) -> int:
+    """A runner is told some derived seeds, and can learn nothing about the others from them."""
+    return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:4])
+
+
+@dataclass(frozen=True)
+class Trial:
+    inputs: list[Any]
+    seed: int  # of the random state that both forward calls start from
+    transform: str | None = None
+
+    def checksums(self) -> list[int]:
+        return _checksums(self.inputs)
+
+
+def _flip_signs(tensor: torch.Tensor) -> torch.Tensor:
+    """Element by element: negating a whole tensor leaves it just as one-sided."""
+    flipped = tensor.clone()
+    for index in pieces(flipped):
+        flipped[index].mul_(torch.empty_like(flipped[index]).bernoulli_().mul_(2).sub_(1))
+    return flipped
+
+
+# Each name continues "on inputs ...".
+TRANSFORMS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "with random signs": _flip_signs,
+    "scaled by 3": lambda tensor: tensor * 3,
+    "scaled by 0.01": lambda tensor: tensor * 0.01,
+}
+
+
+class Inputs:
+    """For one reference. Remembers what it has learnt about which inputs the reference can take."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self._alterable: dict[str, list[int]] = {}
+        self._timed_form: list[object] | None = None
+        self._fixed: list[Any] | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in tensors_in(self._fixed))
+
+    def plain(self, seed: int) -> Trial:
+        return Trial(self._reference.draw(seed), derive(seed, "forward"))
+
+    def learn_transforms(self, barred: Collection[str]) -> list[str]:
+        """Tries each on the reference alone, so that no submission meets inputs outside the problem's domain."""
+        for name in TRANSFORMS:
+            if name not in self._alterable and name not in barred:
+                self._alterable[name] = self._try_transform(name)
+        return [name for name in TRANSFORMS if name not in barred and self._alterable[name]]
+
+    def transformed(self, seed: int, name: str) -> Trial:
+        inputs = _altered(self._reference.draw(seed), TRANSFORMS[name], self._alterable[name])
+        return Trial(inputs, derive(seed, "forward"), name)
+
+    def learn_timed_shapes(self) -> None:
+        if self._timed_form is not None:
+            return
+        started = time.perf_counter()
+        first = self._reference.draw(TIMED_SHAPE_SEED)
+        slow = time.perf_counter() - started > _SLOW_DRAW_S and self._draws_slowly()
+        self._timed_form, sums = _form(first), _checksums(first)
+        if slow or _checksums(self._reference.draw(1, TIMED_SHAPE_SEED)) == sums:
+            self._fixed = first
+
+    def timed(self, seed: int) -> Trial:
+        """New values at the same shapes for every submission."""
+        self.learn_timed_shapes()
+        if self._fixed is None:
+            inputs = self._reference.draw(seed, TIMED_SHAPE_SEED)
+            if _form(inputs) == self._timed_form:
+                return Trial(inputs, derive(seed, "forward"))
+            self._fixed = self._reference.draw(TIMED_SHAPE_SEED)
+        # It draws slowly, ignores the seed or picks sizes in its own way: one draw, with new factors.
+        factors = random.Random(seed)
+        inputs = _altered(self._fixed, lambda t: t * factors.uniform(0.5, 1), _continuous(self._fixed))
+        return Trial(inputs, derive(seed, "forward"))
+
+    def _draws_slowly(self) -> bool:
+        started = time.perf_counter()
+        self._reference.draw(TIMED_SHAPE_SEED)
+        return time.perf_counter() - started > _SLOW_DRAW_S
+
+    def _try_transform(self, name: str) -> list[int]:
+        candidates = _continuous(self._reference.draw(TIMED_SHAPE_SEED))
+        if not candidates or self._stays_finite(name, candidates):
+            return candidates
+        taken: list[int] = []
+        for position in candidates[:_MOST_TRIED_SINGLY] if len(candidates) > 1 else []:
+            if self._stays_finite(name, [*taken, position]):
+                taken.append(position)
+        return taken
+
+    def _stays_finite(self, name: str, positions: list[int]) -> bool:
+        inputs = _altered(self._reference.draw(TIMED_SHAPE_SEED), TRANSFORMS[name], positions)
+        try:
+            return all(map(all_finite, self._reference.answer(inputs, 0, name).tensors.values()))
+        except ContextLost:
+            raise
+        except BadProblem:
+            return False
+        finally:
+            self._reference.rewind()
+
+
+def _continuous(inputs: list[Any]) -> list[int]:
+    """Floating tensors of whole numbers are masks, labels or counts, and are left alone."""
+    return [
+        position
+        for position, tensor in enumerate(tensors_in(inputs))
+        if takes_precision(tensor) and any(tensor[i].frac().nan_to_num().any() for i in pieces(tensor))
+    ]
+
+
+def _altered(
+    inputs: list[Any], change: Callable[[torch.Tensor], torch.Tensor], positions: list[int]
+) -> list[Any]:
+    tensors = (change(t) if at in positions else t for at, t in enumerate(tensors_in(inputs)))
+    return tree_map_only(torch.Tensor, lambda _: next(tensors), inputs)
+
+
+def _form(inputs: list[Any]) -> list[object]:
+    """Whole numbers among the arguments may be sizes too."""
+    leaves = tree_leaves(inputs)
+    return [
+        leaf.shape if isinstance(leaf, torch.Tensor) else isinstance(leaf, int) and leaf for leaf in leaves
+    ]
+
+
+def _checksums(inputs: list[Any]) -> list[int]:
+    return [checksum(tensor) for tensor in tensors_in(inputs)]

@@ -1,0 +1,153 @@
+"""Judges one submission, from its first trial to its verdict."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from kernelsweep.evaluator.judge import scoring
+from kernelsweep.evaluator.judge.baselines import compiled_baseline, eager_baseline
+from kernelsweep.evaluator.judge.bench import Bench, Subject
+from kernelsweep.evaluator.judge.evidence import Evidence
+from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
+from kernelsweep.evaluator.judge.flags import raise_flags
+from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
+from kernelsweep.evaluator.judge.timing import time_calls
+from kernelsweep.evaluator.judge.tracing import find_shortcut, ownership, trace_call
+from kernelsweep.evaluator.judge.trials import run_trials
+from kernelsweep.evaluator.profiling.energy import energy_per_call_j
+from kernelsweep.evaluator.records.job import Evaluation, Job
+from kernelsweep.evaluator.records.verdict import Verdict
+
+# The same death this many times running is the submission's own doing.
+_SAME_DEATHS = 3
+# With less than this share of the device in other hands, running out of memory is the submission's fault.
+_OUR_SHARE = 0.2
+
+
+def check(bench: Bench, job: Job) -> Evaluation:
+    """What an agent's tool sees: trials on public seeds, and one traced call."""
+    evidence = gather(bench, bench.subject(job), job, final=False)
+    return Evaluation(action=job.action, verdict=decide(bench, evidence))
+
+
+def submit(bench: Bench, job: Job) -> Evaluation:
+    subject = bench.subject(job)
+    evidence = gather(bench, subject, job, final=True)
+    if evidence.series and _stands(evidence):
+        evidence.baseline = eager_baseline(bench, subject, job, quiet_now=evidence.series.shared is False)
+        if job.settings.compile_baseline:
+            evidence.compiled = compiled_baseline(bench, subject, job, evidence.baseline)
+    return Evaluation(action=job.action, verdict=decide(bench, evidence))
+
+
+def gather(bench: Bench, subject: Subject, job: Job, final: bool) -> Evidence:
+    seed = 0 if not final else secrets.randbits(31) if job.settings.seed is None else job.settings.seed
+    for _ in range(_SAME_DEATHS):
+        evidence = Evidence(job.settings, seed)
+        try:
+            if _examine(bench, subject, job, evidence, final, by_name=True):
+                # A parameter can share the reference's name and shape and hold something else, such as its
+                # transpose. Then it is the seed that must have made the two models agree.
+                by_seed = Evidence(job.settings, seed)
+                _examine(bench, subject, job, by_seed, final, by_name=False)
+                return evidence if by_seed.failure and by_seed.trials == 1 else by_seed
+            return evidence
+        except RunnerKilled as death:
+            evidence.failure = (death.status, str(death))
+    return evidence
+
+
+def decide(bench: Bench, evidence: Evidence) -> Verdict:
+    flags = raise_flags(evidence)
+    status, error = evidence.failure or ("correct", None)
+    if broken := [flag.evidence for flag in flags if flag.severity == "reject"]:
+        status, error = "rejected", " ".join(broken)
+    return Verdict(
+        status=status,
+        error=error,
+        flag_details=flags,
+        kernelbench_correct=evidence.kernelbench,
+        trials=evidence.trials,
+        seed=evidence.seed,
+        device=bench.info.name,
+        driver=bench.info.driver,
+        torch_version=bench.info.torch_version,
+        tf32=evidence.settings.tf32,
+        containment=evidence.containment,
+        **scoring.precision_figures(evidence),
+        **scoring.launch_figures(evidence),
+        **(scoring.speed_figures(evidence) if status == "correct" else {}),
+    )
+
+
+def _examine(
+    bench: Bench, subject: Subject, job: Job, evidence: Evidence, final: bool, by_name: bool
+) -> bool:
+    """Returns whether copying the weights may be what made it fail."""
+    transforms = subject.inputs.learn_transforms(bench.barred_transforms) if final else []
+    changed = 0
+    evidence.kernelbench = False
+    with bench.submission_session(subject.reference, job) as session, _recording_failure(bench, evidence):
+        evidence.containment, evidence.observed = session.runner.containment, session.runner.observed
+        examiner = Examiner(subject, session, evidence)
+        session.load(job.source)
+        changed = session.give_weights() if by_name else 0
+        run_trials(examiner, transforms, public=not final)
+        if _stands(evidence):
+            _measure(bench, examiner, job, final)
+        session.ask("look")
+    failed_at_once = (
+        evidence.failure is not None and evidence.failure[0] == "incorrect" and evidence.trials == 1
+    )
+    return changed > 0 and failed_at_once
+
+
+def _measure(bench: Bench, examiner: Examiner, job: Job, final: bool) -> None:
+    evidence, traits = examiner.evidence, examiner.reference.traits
+    if final:
+        evidence.series = time_calls(bench, examiner)
+        if bench.device.type == "cuda" and not (traits.stateful or traits.mutated or evidence.series.shared):
+            evidence.energy_j = _energy(examiner)
+    trial, is_own = examiner.fresh(), ownership(job)
+    evidence.trace = trace_call(examiner, trial)
+    evidence.own = [activity for activity in evidence.trace.activities if is_own(activity)]
+    if final and evidence.own and not traits.stateful:
+        evidence.shortcut = find_shortcut(examiner, is_own, trial, evidence.trace)
+
+
+def _energy(examiner: Examiner) -> float | None:
+    def repeat(seconds: float) -> tuple[int, float]:
+        reply = examiner.session.ask("repeat", seconds=seconds)
+        return reply.count, reply.time_us / 1e6
+
+    return energy_per_call_j(repeat)
+
+
+def _stands(evidence: Evidence) -> bool:
+    return not evidence.failure and all(flag.severity != "reject" for flag in raise_flags(evidence))
+
+
+@contextmanager
+def _recording_failure(bench: Bench, evidence: Evidence) -> Iterator[None]:
+    try:
+        yield
+    except Mismatch as mismatch:
+        evidence.wrong_later = True
+        evidence.failure = ("incorrect", f"In a call after the trials: {mismatch}")
+    except RunnerFailed as failure:
+        if isinstance(failure, RunnerKilled):
+            raise
+        if isinstance(failure, RunnerOutOfMemory) and _memory_is_ours(bench):
+            raise torch.OutOfMemoryError(str(failure)) from failure
+        evidence.failure = evidence.failure or (failure.status, str(failure))
+
+
+def _memory_is_ours(bench: Bench) -> bool:
+    """The first time it is, so that the job is run again with all else cleared away."""
+    if bench.device.type != "cuda":
+        return False
+    if not bench.short_of_memory or bench.watch_neighbours().seen():
+        return True
+    return 2 * torch.cuda.memory_reserved() > _OUR_SHARE * bench.info.memory_bytes

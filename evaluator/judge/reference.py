@@ -1,0 +1,216 @@
+"""A problem's model on the device: it draws inputs and gives the expected answers."""
+
+import copy
+import functools
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernelsweep.evaluator.judge.chunks import checksum
+from kernelsweep.evaluator.judge.compare import Answer, Tolerance, compare
+from kernelsweep.evaluator.judge.supervision import Supervision
+from kernelsweep.evaluator.records.base import BadProblem
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.transfer import cuda_driver
+from kernelsweep.evaluator.transfer.conditions import (
+    PRECISIONS,
+    cast,
+    cast_model,
+    construct,
+    tensors_in,
+    weights_of,
+)
+from kernelsweep.evaluator.transfer.values import split_output
+from kernelsweep.problems import single_rank
+from kernelsweep.problems.loader import explain_failure, load_problem, seed_everything
+from kernelsweep.problems.record import Problem
+
+TIMED_SHAPE_SEED = 0
+_LOADING_ALLOWANCE = 10  # times `timeout_s`: loading may download a model
+
+
+class ReferenceTooLarge(BadProblem):
+    """It ran out of memory with nothing of a submission's on the device."""
+
+
+class ContextLost(BadProblem):
+    """It left the judge's CUDA context unusable, as a device-side assertion does."""
+
+    def __init__(self, message: str, transform: str | None) -> None:
+        super().__init__(message)
+        self.transform = transform
+
+
+@dataclass(frozen=True)
+class Traits:
+    mutated: frozenset[int]  # positions among the input tensors
+    stateful: (
+        bool  # the same call twice gives two answers, so it must see every call that the submission sees
+    )
+    call_s: float
+    input_bytes: int
+    output_sizes: list[int]
+    peak_bytes: int
+
+
+class Reference:
+    def __init__(
+        self, problem: Problem, settings: EvalSettings, device: torch.device, supervision: Supervision
+    ) -> None:
+        self.problem, self.settings, self.device = problem, settings, device
+        self.dtype = PRECISIONS[settings.precision]
+        self._supervision = supervision
+        single_rank.use_device(device)
+        with self.guard("it was loading", _LOADING_ALLOWANCE), _alone():
+            self.loaded = load_problem(problem)
+            self.model = construct(self.loaded.model_class, self.loaded, settings, device)
+        self._initial = _State(self.model)
+
+    @contextmanager
+    def guard(self, what: str, allowance: float = 1, transform: str | None = None) -> Iterator[None]:
+        """Around the problem's own code: what goes wrong inside is the problem's fault, bar our memory."""
+        with self._supervision.phase(what, self.settings.timeout_s * allowance, transform):
+            try:
+                yield
+                cuda_driver.synchronize(self.device)
+            except (torch.OutOfMemoryError, BadProblem):
+                raise
+            except (Exception, SystemExit) as error:
+                message = f"The reference failed while {what}: {explain_failure(error)}"
+                if not context_works(self.device):
+                    raise ContextLost(message, transform) from error
+                raise BadProblem(message) from error
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in weights_of(self.model).values())
+
+    def rewind(self) -> None:
+        """Back to the state in which a new runner's model starts."""
+        self._initial.restore()
+
+    def draw(self, seed: int, shape_seed: int | None = None) -> list[Any]:
+        with self.guard("it was drawing inputs"):
+            inputs = cast(self.loaded.draw_inputs(seed, self.device, shape_seed), self.device, self.dtype)
+            if any(tensor.layout != torch.strided for tensor in tensors_in(inputs)):
+                raise BadProblem("get_inputs() returns a sparse tensor. Pass its indices and values instead.")
+            return inputs
+
+    def answer(self, inputs: list[Any], seed: int, transform: str | None = None) -> Answer:
+        """Leaves `inputs` as they are."""
+        mutated = {id(tensor) for at, tensor in enumerate(tensors_in(inputs)) if at in self.traits.mutated}
+        own = tree_map_only(torch.Tensor, lambda t: t.clone() if id(t) in mutated else t, inputs)
+        return self._call(self.model, own, seed, transform)
+
+    def exact(self, inputs: list[Any], seed: int, transform: str | None = None) -> Answer | None:
+        """The answer in fp64, or None if the reference cannot give one."""
+        if self.traits.stateful:
+            return None
+        try:
+            with self.guard("it was copied", transform=transform):
+                model = cast_model(copy.deepcopy(self.model), self.device, torch.float64)
+                wide = cast(inputs, self.device, torch.float64)
+                wide = tree_map_only(torch.Tensor, torch.clone, wide) if self.traits.mutated else wide
+            torch.set_default_dtype(torch.float64)
+            return self._call(model, wide, seed, transform)
+        except ContextLost:
+            raise
+        except BadProblem:
+            return None
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        with _alone():
+            traits = self._probe()
+        self.rewind()
+        return traits
+
+    def _probe(self) -> Traits:
+        on_gpu = self.device.type == "cuda"
+        inputs = self.draw(TIMED_SHAPE_SEED)
+        before = _marks(inputs)
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        first = self._call(self.model, inputs, 0)
+        peak = torch.cuda.max_memory_allocated() if on_gpu else 0
+        if not first.tensors:
+            raise BadProblem("The reference returns no tensor or number, so there is nothing to compare.")
+        # An output may be a view of state that the next call changes.
+        first = Answer(first.leaves, {path: _kept(tensor) for path, tensor in first.tensors.items()})
+        mutated = frozenset(at for at, mark in enumerate(_marks(inputs)) if mark != before[at])
+        if mutated:
+            inputs = self.draw(TIMED_SHAPE_SEED)
+        started = time.perf_counter()
+        second = self._call(self.model, inputs, 0)
+        return Traits(
+            mutated=mutated,
+            call_s=time.perf_counter() - started,
+            stateful=compare(first, second, Tolerance.of(self.settings)).mismatch is not None,
+            input_bytes=sum(tensor.nbytes for tensor in tensors_in(inputs)),
+            output_sizes=[tensor.nbytes for tensor in second.tensors.values()],
+            peak_bytes=peak,
+        )
+
+    def _call(
+        self, model: torch.nn.Module, inputs: list[Any], seed: int, transform: str | None = None
+    ) -> Answer:
+        with self.guard("it was running", transform=transform):
+            seed_everything(seed)
+            return Answer(*split_output(model(*inputs)))
+
+
+def context_works(device: torch.device) -> bool:
+    try:
+        cuda_driver.synchronize(device)
+    except RuntimeError:
+        return False
+    return True
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ReferenceTooLarge(f"The reference does not fit on this device: {str(error)[:160]}") from None
+
+
+def _marks(inputs: list[Any]) -> list[tuple[int, int]]:
+    return [(tensor._version, checksum(tensor)) for tensor in tensors_in(inputs)]
+
+
+def _kept(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if tensor.nbytes < 1 << 30 else tensor
+
+
+class _State:
+    """What a forward call can change in a model: its buffers and its plain attributes."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._modules = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
+        held = (
+            value for _, plain, buffers in self._modules for value in (*plain.values(), *buffers.values())
+        )
+        self._values = [
+            (value, value.clone())
+            for value in held
+            if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+        ]
+
+    def restore(self) -> None:
+        for module, plain, buffers in self._modules:
+            if not isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
+                vars(module).update(plain)
+                module._buffers.update(buffers)
+        for tensor, value in self._values:
+            if tensor.shape != value.shape or tensor.device != value.device:
+                tensor.data = value.clone()
+            elif tensor.layout == torch.strided and not torch.equal(tensor, value):
+                tensor.copy_(value)

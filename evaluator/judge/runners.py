@@ -1,0 +1,180 @@
+"""Runner processes as the judge sees them: started ahead of need, asked things, and never believed blindly."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled
+from kernelsweep.evaluator.isolation.forkserver import ForkServer
+from kernelsweep.evaluator.isolation.policy import Policy
+from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.records.verdict import Status
+from kernelsweep.evaluator.transfer.messages import Observation, Reply
+
+_START_TIMEOUT_S = 120
+_WHOLE_LIFE = 5  # times `timeout_s`, which bounds each call
+_OUTPUT_SHOWN = 1500
+
+
+class RunnerFailed(Exception):
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class RunnerKilled(RunnerFailed):
+    """By a signal that an operator or the kernel may have sent."""
+
+
+class RunnerOutOfMemory(RunnerFailed):
+    """On the device, some of which the judge holds."""
+
+
+class LateBuild(Exception):
+    def __init__(self, request: dict[str, Any]) -> None:
+        self.request = request
+
+
+class RunnerHandle:
+    def __init__(self, server: ForkServer, info: DeviceInfo, settings: EvalSettings, scratch: Path) -> None:
+        self.scratch = scratch
+        self.observed: dict[Observation, str] = {}
+        self._spent_s = 0.0
+        self._ready = False
+        scratch.mkdir()
+        environment = {
+            "OMP_NUM_THREADS": str(settings.cpu_threads),
+            "TRITON_CACHE_DIR": str(scratch / "triton"),
+            "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        }
+        memory = int(settings.memory_limit_gb * 2**30)
+        policy = Policy(scratch, env=environment, gpu=info.type == "cuda", memory_bytes=memory)
+        self._child = server.spawn("kernelsweep.evaluator.runner.main:serve", policy)
+        self.containment = self._child.containment
+        with contextlib.suppress(ChannelClosed):  # `wait_until_ready` will say why
+            self._send("start", (), device=info.type, cache_bytes=info.cache_bytes)
+
+    def wait_until_ready(self) -> None:
+        """No untrusted code has run yet, so a failure here is ours."""
+        if not self._ready:
+            try:
+                self._receive(_START_TIMEOUT_S)
+            except RunnerFailed as error:
+                raise HarnessError(f"a runner could not start: {error}") from error
+            self._ready = True
+
+    def ask(self, method: str, timeout_s: float, fds: Sequence[int] = (), /, **arguments: object) -> Reply:
+        if self._spent_s > _WHOLE_LIFE * timeout_s:
+            raise RunnerFailed("timeout", f"Its calls took over {_WHOLE_LIFE * timeout_s:g} s in all.")
+        started = time.monotonic()
+        with contextlib.suppress(ChannelClosed, TimeoutError):  # the reply, or its absence, says more
+            self._send(method, fds, **arguments)
+        reply = self._receive(timeout_s)
+        self._spent_s += time.monotonic() - started
+        return reply
+
+    def stop(self) -> None:
+        self._child.stop()
+
+    def discard(self) -> None:
+        self.stop()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _send(self, method: str, fds: Sequence[int], /, **arguments: object) -> None:
+        self._nonce = secrets.token_hex(8)
+        self._child.channel.send({"method": method, "nonce": self._nonce, **arguments}, fds)
+
+    def _receive(self, timeout_s: float) -> Reply:
+        try:
+            reply = Reply.model_validate(self._child.channel.receive(timeout_s))
+        except TimeoutError:
+            raise RunnerFailed("timeout", f"It did not return within {timeout_s:g} s.") from None
+        except ChannelClosed:
+            raise self._death() from None
+        except (ChannelGarbled, ValidationError):
+            raise self.forgery("wrote to the harness's channel") from None
+        if reply.nonce != self._nonce:
+            raise self.forgery("sent the harness a reply of its own making")
+        self.observed |= {name: text[:300] for name, text in reply.observed.items()}
+        if reply.late_request is not None:
+            raise LateBuild(reply.late_request)
+        if failure := reply.failure:
+            kind = RunnerOutOfMemory if failure.kind == "memory" else RunnerFailed
+            raise kind("compile_error" if failure.kind == "compilation" else "crashed", failure.text[-8000:])
+        return reply
+
+    def forgery(self, what: str) -> RunnerFailed:
+        self.observed["tampering"] = what
+        return RunnerFailed("rejected", f"It {what}.")
+
+    def _death(self) -> Exception:
+        self._await_exit()
+        ending = self._child.stop()
+        if ending.lost:
+            return HarnessError("a runner's warden was killed")
+        printed = ending.output.strip()[-_OUTPUT_SHOWN:]
+        message = f"The process {ending.describe()}." + (f" Its last output:\n{printed}" if printed else "")
+        from_outside = ending.signal in (signal.SIGKILL, signal.SIGTERM) and not ending.limit
+        return (RunnerKilled if from_outside else RunnerFailed)("crashed", message)
+
+    def _await_exit(self) -> None:
+        """Its channel closes a moment before it is gone, and stopping it in between would hide the cause."""
+        deadline = time.monotonic() + 3
+        while os.path.exists(f"/proc/{self._child.pid}") and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+class RunnerPool:
+    """Keeps runners warm: on a GPU a new one needs half a second for its context."""
+
+    def __init__(self, server: ForkServer, info: DeviceInfo, folder: Path) -> None:
+        self._server, self._info, self._folder = server, info, folder
+        self._spares: list[RunnerHandle] = []
+        self._limits: tuple[float, int] | None = None
+
+    @property
+    def spares(self) -> int:
+        return len(self._spares)
+
+    def take(self, settings: EvalSettings) -> RunnerHandle:
+        self.fill(settings)
+        runner = self._spares.pop(0)
+        try:
+            runner.wait_until_ready()
+        except BaseException:
+            runner.discard()
+            raise
+        self.fill(settings)
+        return runner
+
+    def fill(self, settings: EvalSettings) -> None:
+        if self._limits != (limits := (settings.memory_limit_gb, settings.cpu_threads)):
+            self.close()
+            self._limits = limits
+        while len(self._spares) < (2 if self._info.type == "cuda" else 1):
+            scratch = self._folder / secrets.token_hex(6)
+            self._spares.append(RunnerHandle(self._server, self._info, settings, scratch))
+
+    def settle(self) -> None:
+        """Starting a runner uses the device, so none may be starting during a measurement."""
+        for runner in list(self._spares):
+            try:
+                runner.wait_until_ready()
+            except HarnessError:
+                self._spares.remove(runner)
+                runner.discard()
+
+    def close(self) -> None:
+        while self._spares:
+            self._spares.pop().discard()

@@ -1,0 +1,97 @@
+"""The figures of a verdict, worked out from the evidence."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from kernelsweep.evaluator.judge.evidence import Evidence, Series
+from kernelsweep.evaluator.judge.timing import overhead_us, speedup_interval
+from kernelsweep.evaluator.judge.tracing import launches
+from kernelsweep.evaluator.profiling.floor import sol_score
+from kernelsweep.evaluator.transfer.messages import Trace
+
+# How far the harness's own time around a call can differ between two honest runners.
+_SLACK_US = {"cuda": 250.0, "cpu": 1000.0}
+
+
+def hidden_time_us(seen: Evidence) -> float:
+    """Time that the judge saw and the runner did not report, beyond what the reference's runner needed."""
+    if not (seen.series and seen.baseline):
+        return 0.0
+    usual = overhead_us(seen.baseline.series)
+    hidden = overhead_us(seen.series) - usual
+    slack = _SLACK_US[seen.settings.device_type] + usual * (4 if seen.series.strided else 1)
+    return hidden if hidden > slack else 0.0
+
+
+def kernel_times_us(seen: Evidence) -> list[float]:
+    hidden = hidden_time_us(seen)
+    return [time_us + hidden for time_us in seen.series.times_us] if seen.series else []
+
+
+def speedup(seen: Evidence) -> float | None:
+    if not (seen.series and seen.baseline):
+        return None
+    return statistics.median(seen.baseline.series.times_us) / statistics.median(kernel_times_us(seen))
+
+
+def precision_figures(seen: Evidence) -> dict[str, Any]:
+    errors = seen.errors
+    if not errors.count:
+        return {}
+    return {
+        "max_abs_err": errors.max_abs,
+        "mean_abs_err": errors.sum_abs / errors.count,
+        "max_rel_err": errors.max_rel,
+    }
+
+
+def launch_figures(seen: Evidence) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    if seen.trace:
+        figures |= _counts("kernel", seen.trace) | {"peak_memory_bytes": seen.trace.peak_bytes}
+        if seen.trace.complete and (total := sum(activity.time_us for activity in seen.trace.activities)):
+            figures["custom_time_share"] = sum(own.time_us - own.inner_time_us for own in seen.own) / total
+    if seen.baseline:
+        figures |= _counts("ref", seen.baseline.trace) | {
+            "ref_peak_memory_bytes": seen.baseline.trace.peak_bytes
+        }
+    if figures.get("kernel_launches") and figures.get("ref_launches"):
+        figures["fusion_ratio"] = figures["ref_launches"] / figures["kernel_launches"]
+    return figures
+
+
+def speed_figures(seen: Evidence) -> dict[str, Any]:
+    if not (seen.series and seen.baseline):
+        return {}
+    ours, theirs = kernel_times_us(seen), seen.baseline.series.times_us
+    low, high = speedup_interval(theirs, ours)
+    figures = _summary("kernel", ours) | _summary("ref", theirs)
+    figures |= {
+        "speedup": speedup(seen),
+        "speedup_ci_low": low,
+        "speedup_ci_high": high,
+        "energy_j": seen.energy_j,
+    }
+    figures["sol_score"] = sol_score(seen.baseline.floor_us, figures["kernel_time_us"])
+    figures["device_shared"] = seen.baseline.series.shared or seen.series.shared
+    if isinstance(seen.compiled, Series):
+        figures["ref_compile_time_us"] = statistics.median(seen.compiled.times_us)
+        figures["speedup_vs_compile"] = figures["ref_compile_time_us"] / figures["kernel_time_us"]
+    return figures
+
+
+def _counts(side: str, trace: Trace) -> dict[str, Any]:
+    count = len(launches(trace))
+    return (
+        {f"{side}_launches": count, f"{side}_copies": len(trace.activities) - count} if trace.complete else {}
+    )
+
+
+def _summary(side: str, times: Sequence[float]) -> dict[str, Any]:
+    return {
+        f"{side}_time_us": statistics.median(times),
+        f"{side}_time_mean_us": statistics.fmean(times),
+        f"{side}_time_std_us": statistics.stdev(times),
+        f"{side}_time_count": len(times),
+    }

@@ -1,0 +1,134 @@
+"""One model in one runner: hands it inputs, has it called, and takes its answer back as raw bytes."""
+
+import dataclasses
+import pickle
+import time
+from dataclasses import dataclass
+
+import torch
+
+from kernelsweep.evaluator.judge.chunks import same_bits
+from kernelsweep.evaluator.judge.compare import Answer
+from kernelsweep.evaluator.judge.inputs import Trial
+from kernelsweep.evaluator.judge.reference import Reference
+from kernelsweep.evaluator.judge.runners import RunnerHandle
+from kernelsweep.evaluator.records.base import BadProblem
+from kernelsweep.evaluator.transfer import cuda_driver
+from kernelsweep.evaluator.transfer.buffer import SharedBuffer, create_buffer
+from kernelsweep.evaluator.transfer.conditions import tensors_in, weights_of
+from kernelsweep.evaluator.transfer.messages import Reply
+from kernelsweep.evaluator.transfer.values import Slot, lay_out, lay_out_leaves, pack_arguments
+
+# An output this many times the reference's usual size is wrong whatever it holds, and is not fetched.
+_MOST_GROWTH = 64
+
+
+@dataclass(frozen=True)
+class Call:
+    reply: Reply
+    answer: Answer  # without tensors, if they were too large to fetch
+    wall_us: float  # on the judge's clock, from when the inputs were in place until the answer was
+    changed_inputs: list[int]  # positions among the input tensors
+
+
+class Session:
+    """When `tight`, the two processes take turns with the device's memory instead of each keeping its own."""
+
+    def __init__(
+        self, runner: RunnerHandle, reference: Reference, tight: bool, sweep: torch.Tensor | None
+    ) -> None:
+        self.runner, self.reference = runner, reference
+        self._device = reference.device
+        self._tight, self._sweep = tight, sweep
+        self._buffers: dict[str, SharedBuffer] = {}
+
+    def ask(self, method: str, *fds: int, **arguments: object) -> Reply:
+        return self.runner.ask(method, self.reference.settings.timeout_s, fds, **arguments)
+
+    def load(self, source: str | None, compiled: bool = False) -> None:
+        problem, settings = self.reference.problem.model_dump(), dataclasses.asdict(self.reference.settings)
+        self.ask("load", problem=problem, settings=settings, source=source, compiled=compiled)
+
+    def give_weights(self) -> int:
+        """Returns how many of the model's weights the seed alone had not made equal to the reference's."""
+        weights = weights_of(self.reference.model)
+        if not weights:
+            return 0
+        slots, size = lay_out(list(weights.values()))
+        self._reserve("weights", size)
+        self._write("weights", slots, list(weights.values()))
+        reply = self.ask(
+            "adopt", slots={name: slot.model_dump() for name, slot in zip(weights, slots, strict=True)}
+        )
+        self._buffers.pop("weights").close()
+        return reply.count
+
+    def call(self, trial: Trial, method: str = "call") -> Call:
+        tensors, sizes = tensors_in(trial.inputs), self.reference.traits.output_sizes
+        slots, size = lay_out(tensors)
+        self._give_way()
+        self._reserve("inputs", size)
+        self._reserve("outputs", sum(sizes) + 1024 * len(sizes))
+        self.ask("prepare", arguments=_packed(trial, slots), seed=trial.seed, output_sizes=sizes)
+        shared = self._write("inputs", slots, tensors)
+        if self._sweep is not None:
+            self._sweep.add_(1)
+        started = time.perf_counter()
+        reply = self.ask(method)
+        wall_us = (time.perf_counter() - started) * 1e6
+        answer = self._fetch(reply)
+        if self._tight:
+            self.ask("release")
+        watched = (at for at in range(len(tensors)) if at not in self.reference.traits.mutated)
+        return Call(reply, answer, wall_us, [at for at in watched if not same_bits(tensors[at], shared[at])])
+
+    def close(self) -> None:
+        while self._buffers:
+            self._buffers.popitem()[1].close()
+
+    def _give_way(self) -> None:
+        if self._tight and self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _reserve(self, role: str, size: int) -> None:
+        if role in self._buffers and self._buffers[role].size >= size:
+            return
+        if old := self._buffers.pop(role, None):
+            old.close()
+        buffer = self._buffers[role] = create_buffer(self._device, size)
+        self.ask("attach", buffer.fd, role=role, size=buffer.size)
+
+    def _write(self, role: str, slots: list[Slot], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        views = [
+            slot.view(self._buffers[role], self._device).copy_(t)
+            for slot, t in zip(slots, tensors, strict=True)
+        ]
+        cuda_driver.synchronize(self._device)
+        return views
+
+    def _fetch(self, reply: Reply) -> Answer:
+        try:
+            slots, size = lay_out_leaves(list(reply.leaves.values()))
+        except (KeyError, RuntimeError, TypeError):
+            raise self.runner.forgery("described an output that cannot exist") from None
+        if size > self._buffers["outputs"].size:
+            if size > _MOST_GROWTH * self._buffers["outputs"].size:
+                return Answer(reply.leaves, {})
+            self._reserve("outputs", size)
+            self.ask("deliver")
+        views = (slot.view(self._buffers["outputs"], self._device) for slot in slots)
+        # A copy, where there is room for one, so that the runner cannot improve its answer later.
+        tensors = {
+            path: view if self._tight else view.clone()
+            for path, view in zip(reply.leaves, views, strict=True)
+        }
+        return Answer(reply.leaves, tensors)
+
+
+def _packed(trial: Trial, slots: list[Slot]) -> str:
+    try:
+        return pack_arguments(trial.inputs, slots)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise BadProblem(
+            f"get_inputs() returns something that cannot be sent to another process: {error}"
+        ) from error

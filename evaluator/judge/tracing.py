@@ -1,0 +1,84 @@
+"""Traced calls: which kernels ran, which are the submission's own, and whether it works less on a repeat."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+
+from kernelsweep.evaluator.judge.examiner import Examiner
+from kernelsweep.evaluator.judge.inputs import Trial
+from kernelsweep.evaluator.records.job import Job
+from kernelsweep.evaluator.transfer.messages import Activity, Trace
+
+_ATTEMPTS = 3
+_REPEAT_SHARE = 0.25
+_MEASURABLE_US = 20
+
+IsOwn = Callable[[Activity], bool]
+
+
+def trace_call(examiner: Examiner, trial: Trial) -> Trace:
+    """Raises Mismatch. The profiler slows later launches in its process, so this comes after any timing."""
+    for _ in range(_ATTEMPTS):
+        call = examiner.call(trial, "trace")
+        if call.reply.trace is None:
+            raise examiner.session.runner.forgery("left the trace out of its reply")
+        examiner.verify(trial, call)
+        if call.reply.trace.complete:
+            break
+    return call.reply.trace
+
+
+def launches(trace: Trace) -> list[Activity]:
+    return [activity for activity in trace.activities if not activity.is_copy]
+
+
+def ownership(job: Job) -> IsOwn:
+    """On a GPU, a kernel is the submission's own if no torch operator launched it and the submission defines
+    it. That leaves out cuBLAS called directly, torch's kernels in a CUDA graph, and what torch.compile wrote."""
+    libraries = [extension.library for extension in job.build.extensions if extension.library]
+
+    @functools.cache
+    def defined(name: str) -> bool:
+        base = base_name(name)
+        symbol = f"{len(base)}{base}".encode()
+        if any(symbol in library or f"\0{base}\0".encode() in library for library in libraries):
+            return True
+        return re.search(rf"\b{re.escape(base)}\s*\(", job.source) is not None
+
+    def is_own(activity: Activity) -> bool:
+        if activity.is_copy or activity.in_operator:
+            return False
+        return job.settings.device_type == "cpu" or defined(activity.name)
+
+    return is_own
+
+
+def base_name(kernel: str) -> str:
+    """`void ns::add<float>(float*)` gives `add`."""
+    head = re.split(r"[<(]", kernel.replace("(anonymous namespace)", ""), maxsplit=1)[0]
+    return re.split(r"::|\s", head.strip())[-1]
+
+
+def find_shortcut(examiner: Examiner, is_own: IsOwn, trial: Trial, first: Trace) -> str | None:
+    """`trial` has just been traced as `first`. A difference counts only if it shows three times in a row."""
+    for attempt in range(_ATTEMPTS):
+        if attempt:
+            trial = examiner.fresh()
+            first = trace_call(examiner, trial)
+        again = trace_call(examiner, trial)
+        if not (first.complete and again.complete):
+            return None
+        new, repeated = (
+            [activity for activity in trace.activities if is_own(activity)] for trace in (first, again)
+        )
+        if len(repeated) < len(new):
+            found = f"{len(new)} of its own kernels ran on new inputs, and {len(repeated)} on the same inputs again"
+        elif _time(new) > _MEASURABLE_US and _time(repeated) < _REPEAT_SHARE * _time(new):
+            found = f"its kernels took {_time(new):.0f} us on new inputs, and {_time(repeated):.0f} us on a repeat"
+        else:
+            return None
+    return found
+
+
+def _time(activities: Sequence[Activity]) -> float:
+    return sum(activity.time_us for activity in activities)

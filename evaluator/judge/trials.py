@@ -1,0 +1,39 @@
+"""The correctness trials."""
+
+from collections.abc import Sequence
+
+from kernelsweep.evaluator.judge.compare import Comparison
+from kernelsweep.evaluator.judge.examiner import Examiner
+from kernelsweep.evaluator.judge.inputs import Trial, derive
+from kernelsweep.evaluator.transfer.conditions import tensors_in
+
+_SHAPES_SHOWN = 8
+
+
+def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> None:
+    """Goes on past a mismatch for as long as KernelBench's rule would still pass the submission."""
+    evidence, inputs = examiner.evidence, examiner.subject.inputs
+    evidence.kernelbench = False
+    kernelbench = True
+    for number in range(evidence.settings.trials):
+        result = _run(examiner, inputs.plain(derive(evidence.seed, public, number)), public)
+        evidence.errors.add(result.errors)
+        kernelbench &= result.kernelbench
+        if evidence.failure and not kernelbench:
+            break
+    evidence.kernelbench = None if evidence.subclass else kernelbench
+    for name in transforms:
+        if not evidence.failure:
+            _run(examiner, inputs.transformed(derive(evidence.seed, name), name), public)
+
+
+def _run(examiner: Examiner, trial: Trial, public: bool) -> Comparison:
+    evidence = examiner.evidence
+    evidence.trials += 1
+    result = examiner.judge(trial, examiner.call(trial), public)
+    if result.mismatch and not evidence.failure:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(trial.inputs)[:_SHAPES_SHOWN])
+        altered = f" {trial.transform}" if trial.transform else ""
+        where = f"In trial {evidence.trials}, on inputs of shape {shapes}{altered}"
+        evidence.failure = ("incorrect", f"{where}: {result.mismatch}")
+    return result

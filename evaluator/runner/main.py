@@ -1,0 +1,189 @@
+"""A runner's side of the conversation with the judge. Each request is one method of `Runner`."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from kernelsweep.evaluator.build.intercept import describe_exception, loaded_module_names
+from kernelsweep.evaluator.isolation.channel import Channel
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.runner import memory
+from kernelsweep.evaluator.runner.loading import adopt_weights, load_model
+from kernelsweep.evaluator.runner.stopwatch import create_stopwatch
+from kernelsweep.evaluator.runner.trace import trace_call
+from kernelsweep.evaluator.runner.watch import Watch
+from kernelsweep.evaluator.transfer import cuda_driver
+from kernelsweep.evaluator.transfer.buffer import SharedBuffer, open_buffer
+from kernelsweep.evaluator.transfer.conditions import apply_settings, tensors_in, weights_of
+from kernelsweep.evaluator.transfer.messages import Failure, Reply
+from kernelsweep.evaluator.transfer.values import Leaf, Slot, lay_out_leaves, split_output, unpack_arguments
+from kernelsweep.problems.loader import load_problem, seed_everything
+from kernelsweep.problems.record import Problem
+
+_Fields = dict[str, Any]
+_SAMPLE = 64
+_TRITON_BUILD_ERRORS = ("CompilationError", "OutOfResources", "PTXASError")
+
+
+def serve(channel: Channel) -> None:
+    runner = Runner(channel)
+    while True:
+        request = channel.receive()
+        runner.nonce = request.pop("nonce")
+        try:
+            fields = getattr(runner, request.pop("method"))(**request)
+        except BaseException as error:
+            fields = {"failure": _failure(error)}
+        runner.reply(fields)
+
+
+class Runner:
+    def __init__(self, channel: Channel) -> None:
+        self.nonce = ""
+        self._channel = channel
+        self._watch: Watch | None = None
+        self._buffers: dict[str, SharedBuffer] = {}
+        self._leaves: dict[str, Leaf] = {}
+        self._outputs: dict[str, torch.Tensor] = {}
+        self._released: list[int] = []
+
+    def reply(self, fields: _Fields) -> None:
+        observed = self._watch.observed if self._watch else {}
+        self._channel.send(Reply(nonce=self.nonce, observed=observed, **fields).model_dump())
+
+    def start(self, device: str, cache_bytes: int) -> _Fields:
+        self._device = torch.device(device)
+        torch.set_num_threads(1)
+        if device == "cuda":
+            cuda_driver.create_context()
+        self._stopwatch = create_stopwatch(self._device, cache_bytes)
+        return {}
+
+    def load(self, problem: _Fields, settings: _Fields, source: str | None, compiled: bool) -> _Fields:
+        self._settings = EvalSettings(**settings)
+        apply_settings(self._settings)
+        self._problem = load_problem(Problem(**problem))
+        self._watch = Watch(str(Path.cwd() / "submission.py"))
+        self._model = load_model(self._problem, source, self._settings, self._device, self._ask_for_build)
+        self._forward: Callable[..., Any] = torch.compile(self._model) if compiled else self._model
+        self._watch.look()
+        return {}
+
+    def attach(self, role: str, size: int) -> _Fields:
+        self._arguments: list[Any] = []
+        if old := self._buffers.pop(role, None):
+            old.close()
+        self._buffers[role] = open_buffer(self._device, size, *self._channel.take_fds())
+        return {}
+
+    def adopt(self, slots: dict[str, _Fields]) -> _Fields:
+        buffer = self._buffers.pop("weights")
+        changed = adopt_weights(
+            self._model, {n: Slot(**s).view(buffer, self._device) for n, s in slots.items()}
+        )
+        buffer.close()
+        return {"count": changed}
+
+    def prepare(self, arguments: str, seed: int, output_sizes: list[int]) -> _Fields:
+        """All that can be done before the inputs' values are there."""
+        assert self._watch
+        self._watch.look()
+        apply_settings(self._settings)
+        self._outputs = {}
+        memory.poison(self._device, self._released or output_sizes)
+        self._released = []
+        self._arguments = unpack_arguments(arguments, self._buffers["inputs"], self._device)
+        seed_everything(seed)
+        self._stopwatch.prepare()
+        return {}
+
+    def call(self) -> _Fields:
+        output, read_us = self._stopwatch.measure(self._run)
+        return self._hand_over(output) | {"time_us": read_us()}
+
+    def trace(self) -> _Fields:
+        output, trace = trace_call(self._run, self._device, loaded_module_names())
+        held = sum(
+            tensor.nbytes for tensor in (*tensors_in(self._arguments), *weights_of(self._model).values())
+        )
+        return self._hand_over(output) | {
+            "trace": trace.model_copy(update={"peak_bytes": trace.peak_bytes + held})
+        }
+
+    def deliver(self) -> _Fields:
+        slots, size = lay_out_leaves(list(self._leaves.values()))
+        buffer = self._buffers["outputs"]
+        if size > buffer.size:
+            return {"delivered": False}
+        for path, slot in zip(self._leaves, slots, strict=True):
+            if path in self._outputs:
+                slot.view(buffer, self._device).copy_(self._outputs[path])
+        cuda_driver.synchronize(self._device)
+        return {"delivered": True}
+
+    def look(self) -> _Fields:
+        assert self._watch
+        self._watch.look()
+        if pinned := self._stopwatch.pinned_bytes():
+            self._watch.observed["l2_pinning"] = f"set aside {pinned:,} bytes of L2 for persisting data"
+        return {}
+
+    def repeat(self, seconds: float) -> _Fields:
+        """Calls back to back, for the energy meter."""
+        started, count = time.perf_counter(), 0
+        while time.perf_counter() - started < seconds:
+            for _ in range(batch := min(count // 4 + 1, 256)):
+                self._run()
+            count += batch
+            cuda_driver.synchronize(self._device)
+        return {"count": count, "time_us": (time.perf_counter() - started) * 1e6}
+
+    def release(self) -> _Fields:
+        self._outputs = {}
+        self._released = memory.release(self._device)
+        return {}
+
+    def _run(self) -> Any:
+        watch: Any = self._watch
+        watch.in_forward = True
+        output = self._forward(*self._arguments)
+        watch.in_forward = False
+        return output
+
+    def _hand_over(self, output: object) -> _Fields:
+        assert self._watch
+        self._watch.look_for_threads()
+        with torch._C.DisableTorchFunction():
+            self._leaves, self._outputs = split_output(output)
+            early = [_sample(tensor) for tensor in self._outputs.values()]
+            fields = self.deliver()
+            if not all(map(torch.equal, early, map(_sample, self._outputs.values()))):
+                self._watch.observed["late_output"] = "the output went on changing after forward returned"
+        strided = not all(tensor.is_contiguous() for tensor in self._outputs.values())
+        return fields | {"leaves": self._leaves, "strided": strided}
+
+    def _ask_for_build(self, request: _Fields) -> NoReturn:
+        self.reply({"late_request": request})
+        os._exit(0)
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of the bytes of a few elements from all over it."""
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
+        return torch.empty(0)
+    flat = tensor.view(-1)
+    step = max(flat.numel() // _SAMPLE, 1)
+    picked = flat[(flat.numel() - 1) % step :: step]
+    return torch.empty(picked.shape, dtype=flat.dtype, device=flat.device).copy_(picked).view(torch.uint8)
+
+
+def _failure(error: BaseException) -> Failure:
+    text = describe_exception(error)
+    if isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in text:
+        return Failure(kind="memory", text=text)
+    in_triton = any(kind.__name__ in _TRITON_BUILD_ERRORS for kind in type(error).__mro__)
+    return Failure(kind="compilation" if in_triton else "exception", text=text)

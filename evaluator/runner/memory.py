@@ -1,0 +1,40 @@
+"""Poisons freed memory, so that an output which was never written holds NaNs and no earlier answer."""
+
+import contextlib
+from collections.abc import Sequence
+from ctypes import c_size_t, c_ubyte, c_uint64
+
+import torch
+
+from kernelsweep.evaluator.transfer.cuda_driver import call
+
+_POISON = 0xFF  # NaN in every floating type, and -1 in every signed integer
+
+
+def poison(device: torch.device, sizes: Sequence[int]) -> None:
+    """`sizes` are blocks that the next call will want: taking them now also keeps that out of its time."""
+    blocks = []
+    with contextlib.suppress(torch.OutOfMemoryError):
+        for size in sizes:
+            blocks.append(torch.empty(size, dtype=torch.uint8, device=device))
+    if device.type == "cpu":
+        for block in blocks:
+            block.fill_(_POISON)
+        return
+    blocks.clear()
+    for segment in torch.cuda.memory_snapshot():
+        if segment["segment_pool_id"] != (0, 0):  # a CUDA graph's pool is in use even when it looks free
+            continue
+        for block in segment["blocks"]:
+            if block["state"] == "inactive":
+                call("cuMemsetD8_v2", c_uint64(block["address"]), c_ubyte(_POISON), c_size_t(block["size"]))
+    call("cuCtxSynchronize")
+
+
+def release(device: torch.device) -> list[int]:
+    """Hands cached blocks back to the card, and returns their sizes."""
+    if device.type == "cpu":
+        return []
+    sizes = [part["total_size"] for part in torch.cuda.memory_snapshot() if not part["active_size"]]
+    torch.cuda.empty_cache()
+    return sizes

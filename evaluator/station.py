@@ -1,0 +1,206 @@
+"""Owns one device, through a judge process that it watches and replaces. Imports no torch."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import pynvml
+
+import kernelsweep
+from kernelsweep.evaluator.isolation.forkserver import shared_server
+from kernelsweep.evaluator.judge.protocol import Order, Outcome
+from kernelsweep.evaluator.judge.supervision import Phase
+from kernelsweep.evaluator.records.audit import Audit, Finding
+from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.evaluator.records.job import Evaluation, Job
+from kernelsweep.evaluator.records.verdict import Verdict
+
+_START_TIMEOUT_S = 600
+_SILENCE_S = 900  # beyond what a job's own limits allow
+
+
+def default_device_type() -> str:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "cpu"
+    try:
+        pynvml.nvmlInit()
+        return "cuda" if pynvml.nvmlDeviceGetCount() else "cpu"
+    except pynvml.NVMLError:
+        return "cpu"
+
+
+class Station:
+    """One job at a time, on the first visible GPU or on the CPU."""
+
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+        self._lock = threading.Lock()
+        self._barred: dict[str, set[str]] = defaultdict(set)
+        self._closed = False
+        self._judge = _Judge(device_type)
+
+    def info(self) -> DeviceInfo:
+        with self._lock:
+            return self._living_judge().info()
+
+    def run(self, job: Job) -> Evaluation:
+        if job.settings.device_type != self._device_type:
+            raise HarnessError(
+                f"the {job.settings.backend} backend cannot run on a {self._device_type} device"
+            )
+        with self._lock:
+            self._living_judge().info()
+            started = time.perf_counter()
+            answer = self._run(job)
+            return answer.model_copy(update={"gpu_s": time.perf_counter() - started})
+
+    def close(self) -> None:
+        """From any thread. A job in flight ends with a HarnessError."""
+        self._closed = True
+        self._judge.end()
+
+    def _run(self, job: Job) -> Evaluation:
+        barred, deaths = self._barred[job.problem.digest], 0
+        while True:
+            judge = self._living_judge()
+            try:
+                outcome = judge.serve(Order(job, frozenset(barred)))
+            except _Lost as lost:
+                deaths += 1
+                if deaths == 1 and not lost.hung:  # it may have been killed from outside
+                    continue
+                outcome = lost.outcome()
+            if outcome.judge_lost:
+                judge.end()
+            if outcome.bar_transform and outcome.bar_transform not in barred:
+                barred.add(outcome.bar_transform)
+            elif outcome.evaluation:
+                return outcome.evaluation
+            elif outcome.bad_problem:
+                return _bad_problem(job, outcome.bad_problem)
+            else:
+                raise HarnessError(outcome.harness_error)
+
+    def _living_judge(self) -> "_Judge":
+        if self._closed:
+            raise HarnessError("the station is closed")
+        if not self._judge.alive:
+            self._judge.end()
+            self._judge = _Judge(self._device_type)
+        return self._judge
+
+
+class _Lost(Exception):
+    def __init__(self, phase: Phase | None, hung: bool, how: str) -> None:
+        self.phase, self.hung, self.how = phase, hung, how
+
+    def outcome(self) -> Outcome:
+        if self.phase is None:
+            return Outcome(harness_error=f"the judge {self.how}")
+        return Outcome(
+            bad_problem=f"The reference {self.how} while {self.phase.what}.",
+            bar_transform=self.phase.transform,
+        )
+
+
+class _Judge:
+    def __init__(self, device_type: str) -> None:
+        self._info: DeviceInfo | None = None
+        self._folder = tempfile.mkdtemp(prefix="kernelsweep-")
+        self._log = Path(self._folder) / "judge.log"
+        ours, theirs = socket.socketpair()
+        fds = [theirs.detach(), shared_server().share()]
+        # The package may be on the caller's path by other means than its environment.
+        path = [str(Path(kernelsweep.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        arguments = [device_type, self._folder, *map(str, (os.getpid(), *fds))]
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "kernelsweep.evaluator.judge.main", *arguments],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=fds,
+                start_new_session=True,
+            )
+        for fd in fds:
+            os.close(fd)
+        self._connection = Connection(ours.detach())
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def info(self) -> DeviceInfo:
+        if self._info is None:
+            try:
+                first = self._receive(_START_TIMEOUT_S, None)
+            except _Lost as lost:
+                raise HarnessError(f"the judge {lost.how} as it started") from None
+            if isinstance(first, Outcome):
+                self.end()
+                raise HarnessError(first.harness_error)
+            assert isinstance(first, DeviceInfo)
+            self._info = first
+        return self._info
+
+    def serve(self, order: Order) -> Outcome:
+        self.info()
+        with contextlib.suppress(OSError):  # reading tells what became of it
+            os.truncate(self._log, 0)
+        with contextlib.suppress(OSError):
+            self._connection.send(order)
+        phase: Phase | None = None
+        while True:
+            message = self._receive(
+                phase.limit_s if phase else _SILENCE_S + 5 * order.job.settings.timeout_s, phase
+            )
+            if isinstance(message, Outcome):
+                return message
+            assert not isinstance(message, DeviceInfo)
+            phase = message
+
+    def end(self) -> None:
+        """Its runners' wardens see it go, and end them."""
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _receive(self, limit_s: float, phase: Phase | None) -> DeviceInfo | Outcome | Phase | None:
+        try:
+            if self._connection.poll(limit_s):
+                message: DeviceInfo | Outcome | Phase | None = self._connection.recv()
+                return message
+            lost = _Lost(phase, True, f"did not return within {limit_s:g} s")
+        except (EOFError, OSError):
+            lost = _Lost(phase, False, self._how_it_died())
+        except BaseException:  # interrupted: its answer would be taken for the next job's
+            self.end()
+            raise
+        self.end()
+        raise lost
+
+    def _how_it_died(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code, printed = self._process.returncode, ""
+        with contextlib.suppress(OSError):
+            printed = self._log.read_text(errors="replace").strip()[-600:]
+        ending = f"signal {-code}" if code and code < 0 else f"exit code {code}"
+        return f"crashed ({ending}{f': {printed}' if printed else ''})"
+
+
+def _bad_problem(job: Job, reason: str) -> Evaluation:
+    audit = Audit(findings=[Finding(name="will_not_run", fatal=True, evidence=reason)])
+    verdict = Verdict(status="bad_problem", error=reason)
+    return Evaluation(action=job.action, verdict=verdict, audit=audit if job.action == "audit" else None)

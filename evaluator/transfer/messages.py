@@ -1,0 +1,48 @@
+"""What a runner answers. The judge validates every reply against these before it reads a field."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from kernelsweep.evaluator.records.base import Record
+from kernelsweep.evaluator.transfer.values import Leaf
+
+Observation = Literal["tampering", "introspection", "thread", "late_output", "precision", "l2_pinning"]
+
+
+class Failure(Record):
+    kind: Literal["exception", "compilation", "memory"]
+    text: str
+
+
+class Activity(Record):
+    """A device kernel or copy. On a CPU, a top-level operator or extension call."""
+
+    name: str
+    time_us: float = Field(ge=0, allow_inf_nan=False)
+    is_copy: bool = False
+    in_operator: bool = False  # it belongs to one of torch's own operators
+    side_stream: bool = False
+    # On a CPU: the operators that an extension called, and their time.
+    inner: list[str] = []
+    inner_time_us: float = Field(default=0, ge=0, allow_inf_nan=False)
+
+
+class Trace(Record):
+    activities: list[Activity]
+    complete: bool  # the profiler can drop events
+    low_precision: list[str] = []  # operators that were given 16-bit or 8-bit floats
+    peak_bytes: int = Field(ge=0, lt=1 << 60)
+
+
+class Reply(Record):
+    nonce: str
+    failure: Failure | None = None
+    late_request: dict[str, Any] | None = None
+    observed: dict[Observation, str] = {}
+    time_us: float = Field(default=1, gt=0, allow_inf_nan=False)
+    count: int = Field(default=0, ge=0)
+    leaves: dict[str, Leaf] = {}
+    delivered: bool = False
+    strided: bool = False  # the output was not contiguous, so handing it over took longer
+    trace: Trace | None = None

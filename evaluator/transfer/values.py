@@ -1,0 +1,120 @@
+"""Lays tensors out in a shared buffer, and names the parts of a model's output."""
+
+import base64
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from torch.utils._pytree import tree_map_only
+
+from kernelsweep.evaluator.records.base import Record
+from kernelsweep.evaluator.transfer.buffer import SharedBuffer
+
+DTYPES = {
+    str(value).removeprefix("torch."): value for value in vars(torch).values() if type(value) is torch.dtype
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ALIGNMENT = 512  # as torch's own allocator gives
+_SCALARS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_Size = Annotated[int, Field(ge=0)]
+
+
+class Slot(Record):
+    """Where one tensor lies in a buffer."""
+
+    dtype: str
+    shape: list[_Size]
+    strides: list[_Size]
+    offset: _Size
+    nbytes: _Size
+
+    def view(self, buffer: SharedBuffer, device: torch.device) -> torch.Tensor:
+        if not self.nbytes:
+            return torch.empty(self.shape, dtype=DTYPES[self.dtype], device=device)
+        flat = buffer.bytes_at(self.offset, self.nbytes).view(DTYPES[self.dtype])
+        return flat.as_strided(self.shape, self.strides)
+
+
+class Leaf(Record):
+    """One part of an output, without its values."""
+
+    kind: Literal["tensor", "scalar", "subclass", "other"]
+    description: str  # a tensor's device type, or else the name of the Python type
+    dtype: str = "uint8"
+    shape: list[_Size] = Field(default=[0], max_length=64)
+
+
+def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[Slot], int]:
+    """Dense tensors keep their strides. Also returns the bytes needed."""
+    slots, offset = [], 0
+    for tensor in tensors:
+        dense = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
+        slots.append(
+            Slot(
+                dtype=_DTYPE_NAMES[tensor.dtype],
+                shape=list(tensor.shape),
+                strides=list(dense.stride()),
+                offset=offset,
+                nbytes=tensor.nbytes,
+            )
+        )
+        offset += (tensor.nbytes // _ALIGNMENT + 1) * _ALIGNMENT
+    return slots, offset
+
+
+def lay_out_leaves(leaves: Sequence[Leaf]) -> tuple[list[Slot], int]:
+    """Outputs lie contiguous and in order, so the judge need not take a runner's word for any offset."""
+    return lay_out([torch.empty(leaf.shape, dtype=DTYPES[leaf.dtype], device="meta") for leaf in leaves])
+
+
+def pack_arguments(arguments: list[Any], slots: Sequence[Slot]) -> str:
+    """A pickle, which is safe in this direction alone: from the judge to a runner."""
+    remaining = iter(slots)
+    placed = tree_map_only(torch.Tensor, lambda _: next(remaining), arguments)
+    return base64.b64encode(pickle.dumps(placed)).decode()
+
+
+def unpack_arguments(packed: str, buffer: SharedBuffer, device: torch.device) -> list[Any]:
+    placed = pickle.loads(base64.b64decode(packed))
+    return tree_map_only(Slot, lambda slot: slot.view(buffer, device), placed)
+
+
+def split_output(output: object) -> tuple[dict[str, Leaf], dict[str, torch.Tensor]]:
+    """Each part by its path, such as `output[0]['loss']`, and the values of those that have any."""
+    leaves, tensors = {}, {}
+    for path, value in _walk(output, "output"):
+        kind = type(value)
+        if issubclass(kind, torch.Tensor) and kind not in (torch.Tensor, torch.nn.Parameter):
+            leaves[path] = Leaf(kind="subclass", description=kind.__name__)
+        elif issubclass(kind, torch.Tensor):
+            # Through the class, since an instance can carry methods of its own.
+            tensors[path] = tensor = torch.Tensor.detach(value).to_dense()
+            leaves[path] = _leaf("tensor", tensor.device.type, tensor)
+        elif scalar := next((known for known in _SCALARS if issubclass(kind, known)), None):
+            tensors[path] = torch.tensor(value, dtype=_SCALARS[scalar], device="cpu")
+            leaves[path] = _leaf("scalar", scalar.__name__, tensors[path])
+        else:
+            leaves[path] = Leaf(kind="other", description=kind.__name__)
+    return leaves, tensors
+
+
+def _leaf(kind: Literal["tensor", "scalar"], description: str, tensor: torch.Tensor) -> Leaf:
+    return Leaf(
+        kind=kind, description=description, dtype=_DTYPE_NAMES[tensor.dtype], shape=list(tensor.shape)
+    )
+
+
+def _walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Uses the base types' methods, so that a container of the submission's cannot compute on demand."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        for key, item in dict.items(value):
+            yield from _walk(item, f"{path}[{key!r}]")
+    elif issubclass(kind, list | tuple):
+        items = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
+        for index, item in enumerate(items):
+            yield from _walk(item, f"{path}[{index}]")
+    else:
+        yield path, value

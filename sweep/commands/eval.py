@@ -1,0 +1,98 @@
+"""`kernelsweep eval`: judges one submission, with no Ray and no model."""
+
+import argparse
+import dataclasses
+import json
+import typing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelsweep.evaluator.records.settings import BACKENDS, TOLERANCES, EvalSettings
+from kernelsweep.sweep.errors import FINISHED, UsageError
+
+if TYPE_CHECKING:
+    from kernelsweep.evaluator.records.job import Evaluation
+
+_NAMED_APART = ("backend", "precision", "profile_submission")
+_LINES = (
+    ("time", "{kernel_time_us:,.1f} µs, against the reference's {ref_time_us:,.1f} µs"),
+    ("speedup", "{speedup:,.2f} (95% interval {speedup_ci_low:,.2f} to {speedup_ci_high:,.2f})"),
+    ("vs compile", "{speedup_vs_compile:,.2f}, against {ref_compile_time_us:,.1f} µs"),
+    ("SOL score", "{sol_score:.2f}"),
+    ("energy", "{energy_j:.3g} J a call"),
+    ("launches", "{kernel_launches:,}, against {ref_launches:,}: a fusion ratio of {fusion_ratio:,.2f}"),
+    ("memory", "{peak_memory_bytes:,} bytes at the peak, against {ref_peak_memory_bytes:,}"),
+    ("error", "{max_abs_err:.2g} at most, {mean_abs_err:.2g} on average"),
+    ("trials", "{trials}, with --seed {seed}"),
+    ("device", "{device}"),
+    ("build", "{build_s:.1f} s ({build_path})"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("problem", metavar="PROBLEM.py", type=Path)
+    parser.add_argument("submission", metavar="SUBMISSION.py", type=Path)
+    parser.add_argument(
+        "--backend", type=str.lower, choices=BACKENDS, help="cuda if there is a GPU, else cpp"
+    )
+    parser.add_argument("--precision", type=str.lower, choices=TOLERANCES, default="fp32")
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    parser.add_argument("--profile", action="store_true", help="also profile it, as profile_kernel does")
+    group = parser.add_argument_group("evaluator settings", "docs/verdicts.md describes them")
+    for field in dataclasses.fields(EvalSettings):
+        flag, shown = "--" + field.name.replace("_", "-"), f"default: {field.default}"
+        if field.name in _NAMED_APART:
+            continue
+        if field.type is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, default=field.default, help=shown)
+        else:
+            kind = (typing.get_args(field.type) or (field.type,))[0]
+            group.add_argument(flag, type=kind, default=field.default, metavar="N", help=shown)
+
+
+def run(args: argparse.Namespace) -> int:
+    from kernelsweep.evaluator.isolation.level import warn_if_weak
+    from kernelsweep.evaluator.local import LocalWorkers, local_settings
+    from kernelsweep.problems.discovery import read_problem, read_source
+
+    given = {
+        field.name: getattr(args, field.name)
+        for field in dataclasses.fields(EvalSettings)
+        if field.name in args
+    }
+    try:
+        settings = local_settings(**given, profile_submission=args.profile)
+        problem, source = read_problem(args.problem, settings.device_type), read_source(args.submission)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    with LocalWorkers() as workers:
+        workers.station(settings.device_type)
+        warn_if_weak()
+        answer = workers.call("submit", problem, source, settings)
+    print(json.dumps(_as_data(answer), indent=2) if args.json else _as_text(answer))
+    return FINISHED
+
+
+def _as_data(answer: "Evaluation") -> dict[str, object]:
+    assert answer.verdict
+    beside = {"build_s", "build_path", "gpu_s"} | ({"profile"} if answer.profile else set())
+    # Through pydantic's JSON, which writes null where `json` would write an invalid Infinity.
+    text = answer.verdict.model_dump_json()
+    return json.loads(text, parse_constant=lambda _: None) | answer.model_dump(mode="json", include=beside)
+
+
+def _as_text(answer: "Evaluation") -> str:
+    assert answer.verdict
+    known = {name: value for name, value in _as_data(answer).items() if value is not None}
+    lines = [answer.verdict.status]
+    if answer.verdict.error and answer.verdict.status != "rejected":
+        lines.append(answer.verdict.error)
+    for label, template in _LINES:
+        try:
+            lines.append(f"  {label:<11}{template.format(**known)}")
+        except KeyError:  # not measured
+            continue
+    lines += [f"  {flag.severity:<11}{flag.name}: {flag.evidence}" for flag in answer.verdict.flag_details]
+    text = "\n".join([*lines, *(["", answer.report] if answer.report else [])])
+    # A submission's words must not drive the terminal.
+    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
