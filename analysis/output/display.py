@@ -7,7 +7,7 @@ from kernelsweep.analysis.api import Query, Show
 from kernelsweep.analysis.output import formats, sheets
 from kernelsweep.analysis.output.sheets import Sheet
 from kernelsweep.analysis.output.terminal import print_notes, print_sheet
-from kernelsweep.analysis.stats.metrics import Metric, find_metric
+from kernelsweep.analysis.stats.metrics import HEADLINE, UNFLAGGED, Metric, find_metric
 from kernelsweep.analysis.views.failures import failures
 from kernelsweep.analysis.views.groups import Groups
 from kernelsweep.analysis.views.leaderboard import COUNTS, leaderboard
@@ -78,7 +78,7 @@ def _named_sections(most_samples: int) -> dict[str, list[str]]:
 def _sheet(query: Query, show: Show, table: pa.Table) -> Sheet:
     keys = sheets.shown_keys(query.groups)
     if query.compare:
-        return sheets.comparison_sheet(table, keys, query.compare)
+        return sheets.comparison_sheet(table, query.groups, query.compare)
     if show == "failures":
         return sheets.failures_sheet(table, keys)
     if show == "flagged":
@@ -87,7 +87,12 @@ def _sheet(query: Query, show: Show, table: pa.Table) -> Sheet:
 
 
 def paper_sheet(groups: Groups, board: pa.Table, metrics: list[Metric] | None = None) -> Sheet:
-    metrics = metrics or list(map(find_metric, _FOR_A_PAPER))
+    """A page is narrow, so by default a column that says nothing new is left out."""
+    if not metrics:
+        doubted = (groups.scores.correct & groups.scores.doubted).any()
+        names = [name for name in _FOR_A_PAPER if doubted or not name.endswith(UNFLAGGED)]
+        known = [name for name in names if name in HEADLINE or board[name].null_count < len(board)]
+        metrics = list(map(find_metric, known))
     return sheets.metrics_sheet(
         "Metrics", board, sheets.shown_keys(groups), metrics, sheets.notable_counts(board)
     )
@@ -103,7 +108,9 @@ def _metric_sheets(query: Query) -> list[Sheet]:
     else:
         named = sections(board, query.groups.most_samples)
         parts = [(title, list(map(find_metric, names))) for title, names in named.items()]
-    counts = sheets.metrics_sheet("Episodes", board, keys, [], list(COUNTS))
+    counts = sheets.metrics_sheet(
+        "Episodes", board, keys, [], [name for name in COUNTS if name != "correct_episodes"]
+    )
     return [counts, *(sheets.metrics_sheet(title, board, keys, metrics) for title, metrics in parts)]
 
 

@@ -73,14 +73,14 @@ def _detail(cell: Cell) -> str:
 
 def to_latex(sheet: Sheet) -> str:
     columns = "".join("r" if index in sheet.numeric else "l" for index in range(len(sheet.headings)))
-    headings = [_stack([_latex(line) for line in heading.split(", ")]) for heading in sheet.headings]
+    headings = [_stack([_latex(word) for word in heading.split()], "b") for heading in sheet.headings]
     lines = [
         r"% Needs \usepackage{booktabs}.",
         rf"\begin{{tabular}}{{{columns}}}",
         r"\toprule",
         " & ".join(headings) + r" \\",
         r"\midrule",
-        *(" & ".join(map(_latex_cell, row)) + r" \\" for row in sheet.rows),
+        "\\addlinespace\n".join(" & ".join(map(_latex_cell, row)) + r" \\ " for row in sheet.rows).rstrip(),
         r"\bottomrule",
         r"\end{tabular}",
     ]
@@ -93,8 +93,9 @@ def _latex(text: str) -> str:
 
 def _latex_cell(cell: Cell) -> str:
     small = [rf"{{\scriptsize {_latex(line)}}}" for line in (cell.interval, cell.denominator) if line]
-    return _stack([_latex(cell.text), *small])
+    return _stack([_latex(cell.text), *small], "t")
 
 
-def _stack(lines: list[str]) -> str:
-    return lines[0] if len(lines) == 1 else r"\shortstack[r]{" + r"\\".join(lines) + "}"
+def _stack(lines: list[str], anchor: str) -> str:
+    inside = r"\\[-2pt]".join(lines)
+    return rf"\begin{{tabular}}[{anchor}]{{@{{}}r@{{}}}}{inside}\end{{tabular}}" if len(lines) > 1 else inside

@@ -74,10 +74,9 @@ def notable_counts(board: pa.Table) -> list[str]:
     return ["flagged_episodes", *(name for name in left_out if any(board[name].to_pylist()))]
 
 
-def comparison_sheet(table: pa.Table, keys: Sequence[str], column: str) -> Sheet:
-    keys = [key for key in keys if key != column and key in table.column_names]
-    if "scripted" not in keys and "model" not in keys and any(table["scripted"].to_pylist()):
-        keys.append("scripted")
+def comparison_sheet(table: pa.Table, groups: Groups, column: str) -> Sheet:
+    keys = [key for key in shown_keys(groups) if key != column and key in table.column_names]
+    labels = {group.keys[column]: key_cells(group.keys, [column])[0] for group in groups.members}
     headings = [
         *keys,
         f"{column} A",
@@ -92,7 +91,7 @@ def comparison_sheet(table: pa.Table, keys: Sequence[str], column: str) -> Sheet
     rows = []
     for row in table.to_pylist():
         metric = find_metric(row["metric"])
-        names = [Cell(wording.plain(row[side])) for side in ("a", "b")]
+        names = [labels.get(row[side], Cell(wording.plain(row[side]))) for side in ("a", "b")]
         values = [Cell(wording.quantity(row[side], metric.unit)) for side in ("value_a", "value_b")]
         wins = [Cell(str(row[side])) for side in ("a_higher", "b_higher")]
         rows.append([*key_cells(row, keys), *names, Cell(metric.label), *values, _gap(row, metric), *wins])
@@ -129,7 +128,7 @@ def failures_sheet(table: pa.Table, keys: Sequence[str]) -> Sheet:
 
 
 def flagged_sheet(table: pa.Table) -> Sheet:
-    keys = [*(["run"] if len(table["run"].unique()) > 1 else []), "episode_id", "model", "variant"]
+    keys = ["episode_id", "model", *(key for key in ("run", "variant") if len(table[key].unique()) > 1)]
     rows = []
     for row in table.to_pylist():
         texts = (
@@ -137,7 +136,7 @@ def flagged_sheet(table: pa.Table) -> Sheet:
             row["outcome"],
             wording.quantity(row["speedup"] if row["outcome"] == "correct" else None, "ratio"),
             row["evidence"] or wording.plain(row["flags"]),
-            f"{row['review']}: {row['review_reason']}" if row["review"] else wording.MISSING,
+            f"{row['review']}ed on review: {row['review_reason']}" if row["review"] else wording.MISSING,
         )
         rows.append([*key_cells(row, keys), *map(Cell, texts)])
     headings = [*keys, "problem", "outcome", "speedup", "evidence", "review"]

@@ -97,8 +97,10 @@ function sorted(rows) {
 
 function rowElement(row) {
   const element = make("tr");
+  const lead = numbers.has(order().name) ? order().name : "speedup"; // the one number that a narrow window shows
   for (const { name, fill, format } of COLUMNS) {
     const cell = element.appendChild(make("td", { className: format ? "n" : "" }));
+    cell.classList.toggle("lead", name === lead);
     if (fill) fill(cell, row);
     else if (!format) cell.textContent = text(name, row);
     else cell.textContent = numbers.get(name)[row] === null ? MISSING : format(numbers.get(name)[row]);
