@@ -1,0 +1,98 @@
+"""The judge's `audit` action."""
+
+import gc
+
+import torch
+
+from kernelsweep.evaluator.audit import cache
+from kernelsweep.evaluator.audit.checks import CHECKS
+from kernelsweep.evaluator.audit.specimen import Specimen
+from kernelsweep.evaluator.audit.values import describe_inputs, describe_outputs
+from kernelsweep.evaluator.judge.bench import Bench
+from kernelsweep.evaluator.judge.reference import ContextLost, Reference, ReferenceTooLarge
+from kernelsweep.evaluator.records.audit import Audit, Finding
+from kernelsweep.evaluator.records.base import BadProblem
+from kernelsweep.evaluator.records.job import Evaluation, Job
+from kernelsweep.evaluator.transfer.conditions import apply_settings, tensors_in
+
+_SHAPE_DRAWS = 6
+_LARGE_INPUT_BYTES = 1 << 28
+_SLOW_CALL_S = 0.5
+
+
+def audit(bench: Bench, job: Job) -> Evaluation:
+    entry = cache.entry_for(job.problem, job.settings, bench.info)
+    result = cache.recall(entry)
+    if result is None:
+        result = _measure(bench, job)
+        cache.remember(entry, result)
+        bench.tidy()
+    return Evaluation(action="audit", audit=result)
+
+
+def _measure(bench: Bench, job: Job) -> Audit:
+    apply_settings(job.settings)
+    try:
+        # Not the bench's own reference: the experiments change its weights, and need no runner.
+        reference = Reference(job.problem, job.settings, bench.device, bench.supervision)
+        return _examine(Specimen(reference, bench.barred_transforms))
+    except ContextLost:
+        raise
+    except ReferenceTooLarge as error:
+        failure = Audit.failure("out_of_memory", str(error))
+    except torch.OutOfMemoryError as error:
+        failure = Audit.failure("out_of_memory", f"The reference leaves no room to check it: {error!s:.160}")
+    except BadProblem as error:
+        failure = Audit.failure("will_not_run", str(error))
+    gc.collect()  # a traceback's frames hold tensors in a cycle
+    return failure
+
+
+def _examine(specimen: Specimen) -> Audit:
+    inputs = describe_inputs(specimen.reference.model, specimen.inputs)
+    shapes = _shapes(specimen.inputs)
+    findings = _findings(specimen)
+    return Audit(
+        findings=findings,
+        inputs=inputs,
+        outputs=describe_outputs(specimen.answer.leaves),
+        shapes_vary=_try_other_shapes(specimen, shapes),
+    )
+
+
+def _findings(specimen: Specimen) -> list[Finding]:
+    """A fatal finding stands alone, since lesser ones follow from it."""
+    found: dict[str, Finding] = {}
+    for check in CHECKS:
+        if finding := check(specimen):
+            if finding.fatal:
+                return [finding]
+            found.setdefault(finding.name, finding)
+    return list(found.values())
+
+
+def _try_other_shapes(specimen: Specimen, first: list[torch.Size]) -> bool:
+    """Whether shapes vary. Raises BadProblem if the reference fails on some that it draws."""
+    specimen.drop_inputs()
+    reference, seen = specimen.reference, [first]
+    for seed in range(1, 3 if specimen.traits.input_bytes > _LARGE_INPUT_BYTES else _SHAPE_DRAWS + 1):
+        inputs = reference.draw(seed)
+        if _shapes(inputs) not in seen:
+            seen.append(_shapes(inputs))
+            try:
+                specimen.call(inputs)
+            except ContextLost:
+                raise
+            except BadProblem as error:
+                drawn = "; ".join(describe_inputs(reference.model, inputs))
+                raise BadProblem(
+                    f"It runs on only some of its own shapes, and not on {drawn}. {error}"
+                ) from None
+            if specimen.traits.call_s > _SLOW_CALL_S and len(seen) > 2:
+                break
+        del inputs
+    return len(seen) > 1
+
+
+def _shapes(inputs: object) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors_in(inputs)]

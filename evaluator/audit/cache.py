@@ -1,0 +1,45 @@
+"""Finished audits on disk, so that a sweep's preflight costs nothing the second time."""
+
+import contextlib
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from kernelsweep import __version__
+from kernelsweep.evaluator.build.cache import cache_root
+from kernelsweep.evaluator.records.audit import Audit
+from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.problems.record import Problem
+
+# A missing package, model or gigabyte can be put right without touching the problem.
+CIRCUMSTANTIAL = frozenset({"will_not_run", "out_of_memory"})
+
+
+def entry_for(problem: Problem, settings: EvalSettings, device: DeviceInfo) -> Path:
+    key = [
+        __version__,
+        problem.digest,
+        [settings.precision, settings.atol, settings.rtol, settings.tf32],
+        [device.type, device.name, device.memory_bytes, device.torch_version],
+    ]
+    return cache_root() / "audits" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
+
+
+def recall(entry: Path) -> Audit | None:
+    try:
+        return Audit.model_validate_json(entry.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def remember(entry: Path, audit: Audit) -> None:
+    """A cache that cannot be written only costs time."""
+    if any(finding.name in CIRCUMSTANTIAL for finding in audit.findings):
+        return
+    draft = entry.with_suffix(f".{os.getpid()}.tmp")
+    with contextlib.suppress(OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(audit.model_dump_json(), encoding="utf-8")
+        draft.replace(entry)

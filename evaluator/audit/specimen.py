@@ -1,0 +1,71 @@
+"""A reference under audit: one draw of inputs and its answer, which every experiment is compared with."""
+
+import functools
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from kernelsweep.evaluator.audit.values import Output, agree, numbers
+from kernelsweep.evaluator.judge.compare import Answer, Tolerance
+from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, ContextLost, Reference
+from kernelsweep.evaluator.records.base import BadProblem
+
+_MOST_COPIED_BYTES = 1 << 28
+
+
+class Specimen:
+    def __init__(self, reference: Reference, barred: frozenset[str]) -> None:
+        self.reference = reference
+        self.traits = reference.traits
+        self.tolerance = Tolerance.of(reference.settings)
+        self._barred = barred
+        answer = self.call(self.inputs)
+        # An output may be a view of the model's state, or of an input that an experiment changes.
+        kept = {path: t.clone() if t.nbytes < _MOST_COPIED_BYTES else t for path, t in answer.tensors.items()}
+        self.answer = Answer(answer.leaves, kept)
+        self.outputs = [Output.of(tensor) for tensor in numbers(kept)]
+        self.size = sum(output.tensor.numel() for output in self.outputs)
+        if not self.size:
+            raise BadProblem("The reference returns only empty tensors, so there is nothing to compare.")
+
+    @functools.cached_property
+    def inputs(self) -> list[Any]:
+        return self.reference.draw(0, TIMED_SHAPE_SEED)
+
+    def drop_inputs(self) -> None:
+        """Frees their memory, and forgets any change to them. They are drawn again when next needed."""
+        vars(self).pop("inputs", None)
+
+    def call(self, inputs: list[Any]) -> Answer:
+        """From the same state and seed each time, so that only what an experiment changes differs."""
+        self.reference.rewind()
+        return self.reference.answer(inputs, 0)
+
+    def attempt(self, experiment: str, within: AbstractContextManager[None] | None = None) -> Answer | None:
+        """A call under conditions of our making, where a failure is no fault of the problem."""
+        if experiment in self._barred:
+            return None
+        inputs = self.inputs
+        self.reference.rewind()
+        try:
+            with within or nullcontext():
+                return self.reference.answer(inputs, 0, experiment)
+        except ContextLost:
+            raise
+        except BadProblem:
+            pass
+        return None
+
+    def exact(self) -> Answer | None:
+        if "float64" in self._barred:
+            return None
+        try:
+            return self.reference.exact(self.inputs, 0, "float64")
+        except torch.OutOfMemoryError:
+            return None
+
+    def agrees_with(self, answer: Answer | None) -> bool:
+        if answer is None:
+            return False
+        return agree(self.outputs, numbers(answer.tensors), self.tolerance.atol, self.tolerance.rtol)

@@ -1,0 +1,130 @@
+"""`kernelsweep check`: audits problems as a sweep's preflight would."""
+
+import argparse
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+from kernelsweep.evaluator.records.audit import Audit
+from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.settings import BACKENDS, TOLERANCES, EvalSettings
+from kernelsweep.problems.record import Problem
+from kernelsweep.problems.selection import PROBLEM_SETS, ProblemSelection
+from kernelsweep.sweep.errors import FINISHED, UNFINISHED, UsageError
+
+Row = dict[str, Any]
+
+_COLOURS = {"ok": "green", "weak": "yellow", "bad_problem": "red", "error": "magenta"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", metavar="PATH", nargs="*", help="files, folders or checkouts (default: the built-in suite)")
+    add("--json", action="store_true", help="print a JSON array, one problem a line, as results come")
+    add("--backend", type=str.lower, choices=BACKENDS, help="default: cuda with a GPU, else cpp")
+    add("--precision", type=str.lower, choices=TOLERANCES, default=EvalSettings.precision)
+    add("--set", dest="problem_set", type=str.lower, choices=PROBLEM_SETS, default="original")
+    add("--levels", type=_levels, default=[], help="such as 1,2")
+    add("--ids", action="append", default=[], help="such as 3,10-20")
+    add("--names", action="append", default=[], metavar="GLOB", help="such as '*norm*'; may be repeated")
+    add("--jobs", type=int, default=1, metavar="N", help="problems on the device at once")
+    add(
+        "--timeout",
+        type=float,
+        default=EvalSettings.timeout_s,
+        metavar="SECONDS",
+        help="before a reference counts as hung (default: %(default)g)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from kernelsweep.evaluator.audit.pool import audit_all
+    from kernelsweep.evaluator.station import default_device_type
+    from kernelsweep.problems.discovery import find_problems
+
+    if args.jobs < 1:
+        raise UsageError(f"--jobs must be 1 or more, not {args.jobs}")
+    backend = args.backend or ("cuda" if default_device_type() == "cuda" else "cpp")
+    try:
+        settings = EvalSettings(backend=backend, precision=args.precision, timeout_s=args.timeout)
+        selection = ProblemSelection(paths=args.paths, levels=args.levels, ids=args.ids, names=args.names)
+        problems = find_problems(selection, args.problem_set, settings.device_type)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    with closing(audit_all(problems, settings, args.jobs)) as results:
+        arriving = _with_progress((_row(*result) for result in results), len(problems))
+        rows = _print_json(arriving) if args.json else list(arriving)
+    counts = Counter(row["status"] for row in rows)
+    if not args.json:
+        places = {(problem.level, problem.name): place for place, problem in enumerate(problems)}
+        _print_table(sorted(rows, key=lambda row: places[row["level"], row["problem"]]))
+    tally = ", ".join(f"{counts[status]} {status}" for status in _COLOURS if counts[status])
+    print(
+        f"On {settings.device_type}, in {settings.precision}: {tally}.",
+        file=sys.stderr if args.json else None,
+    )
+    return UNFINISHED if counts["error"] else FINISHED
+
+
+def _levels(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"takes numbers such as 1,2, not {text!r}") from None
+
+
+def _row(problem: Problem, result: Audit | HarnessError) -> Row:
+    label = {"problem": problem.name, "level": problem.level, "problem_set": problem.problem_set}
+    if isinstance(result, Audit):
+        return {**label, "status": result.status, "error": None, **result.model_dump()}
+    return {**label, "status": "error", "error": str(result), **Audit().model_dump()}
+
+
+def _with_progress(rows: Iterable[Row], total: int) -> Iterator[Row]:
+    for count, row in enumerate(rows, 1):
+        level = "" if row["level"] is None else f"level {row['level']}, "
+        print(f"[{count}/{total}] {level}{_plain(row['problem'])}: {row['status']}", file=sys.stderr)
+        yield row
+
+
+def _print_json(arriving: Iterable[Row]) -> list[Row]:
+    """An interrupted audit still leaves a whole array."""
+    rows: list[Row] = []
+    print("[", end="")
+    try:
+        for row in arriving:
+            print(",\n" if rows else "\n", json.dumps(row), sep="", end="", flush=True)
+            rows.append(row)
+    finally:
+        print("\n]")
+    return rows
+
+
+def _print_table(rows: list[Row]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for title in ("Level", "Problem", "Status", "Findings"):
+        table.add_column(title, overflow="fold", no_wrap=title in ("Level", "Status"))
+    for row in rows:
+        findings = (
+            [row["error"]] if row["error"] else [f"{f['name']}: {f['evidence']}" for f in row["findings"]]
+        )
+        table.add_row(
+            "" if row["level"] is None else str(row["level"]),
+            Text(_plain(row["problem"])),
+            Text(row["status"], _COLOURS[row["status"]]),
+            Text("\n".join(map(_plain, findings))),
+        )
+    Console(width=None if sys.stdout.isatty() else 160).print(table)
+
+
+def _plain(text: str) -> str:
+    """Names and messages come from problem files, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
