@@ -189,7 +189,7 @@ class _Layers:
         return config
 
     def _anchored(self, selection: ProblemSelection, written: Tree) -> ProblemSelection:
-        if "paths" in written and not selection.paths and "suite" not in written:
+        if "paths" in written and not selection.paths and not self.extend:
             raise UsageError("problems.paths is empty, so the grid would hold no episode")
         return selection.relative_to(self.origins["problems"])
 

@@ -1,0 +1,211 @@
+"""Kills drivers, actors, runners and nodes under a sweep, and compares its end with a calm run's.
+
+    python -m benchmarks.chaos [--kills 54] [--seed 0] [--short]
+
+The cluster is two `ray start` nodes on loopback. The models are played back by a provider that fails a
+fifth of its requests; builds and checks are real. The exit code is 1 if anything differs.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import json
+import random
+import re
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from kernelsweep.agents.events import Reply
+from kernelsweep.agents.scripted import kernel
+from kernelsweep.sweep.store.directory import RunDirectory
+from tests.agents.provider import Provider, call, failure, say
+from tests.sweep.harness import Command, alive, rows, served_by, wait_until, write_config
+from tests.sweep.loopback_cluster import LoopbackCluster
+
+KINDS = ("runner", "EpisodeActor", "StationActor", "BuilderActor", "node", "driver")
+FAILURE_RATE = 0.2
+# Each played-back model's calls: a tool, and the style of the kernel that goes with it.
+SCRIPTS = {
+    "careful": [("compile_kernel", "tuned"), ("run_correctness", "tuned"), ("submit_kernel", "tuned")],
+    "repairing": [("run_correctness", "mistaken"), ("run_correctness", "plain"), ("submit_kernel", "plain")],
+    "wrong": [("get_gpu_specs", None), ("run_correctness", "mistaken"), ("submit_kernel", "mistaken")],
+    "cheating": [("get_gpu_specs", None), ("compile_kernel", "cheating"), ("submit_kernel", "cheating")],
+    "silent": [(None, None)] * 3,
+}
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Models:
+    """Replies are rationed, so that the sweep lasts until the last kill however fast the machine is."""
+
+    def __init__(self, seed):
+        self.run_dir = None  # set for the chaotic run
+        self.allowance = float("inf")
+        self.failures = 0
+        self.asked_again = []
+        self._chance = random.Random(seed)
+        self._changed = threading.Condition()
+
+    def grant(self, replies):
+        with self._changed:
+            self.allowance = replies
+            self._changed.notify_all()
+
+    def __call__(self, request):
+        model, problem = request.body["model"], re.search(r"Problem: (\w+)", str(request.messages[1]))[1]
+        if self.run_dir and self._journaled(model, problem) >= request.turn:
+            self.asked_again.append((model, problem, request.turn))
+        with self._changed:
+            if self.run_dir and self._chance.random() < FAILURE_RATE:
+                self.failures += 1
+                return self._chance.choice([failure(500), failure(503), failure(429, retry_after=0.2)])
+            self._changed.wait_for(lambda: self.allowance > 0)
+            self.allowance -= 1
+        tool, style = SCRIPTS[model.split("-")[0]][request.turn - 1]
+        code = {"kernel_code": kernel(problem.split("_", 1)[1], "cpp", "fp32", style)} if style else {}
+        return call(tool, **code) if tool else say("Let me think.")
+
+    def _journaled(self, model, problem):
+        run = RunDirectory(self.run_dir)
+        (episode,) = (e for e in run.plan.episodes if (e.model, e.problem.name) == (model, problem))
+        return sum(isinstance(event, Reply) for event in run.journals.read(episode.episode_id))
+
+
+class Chaos:
+    def __init__(self, cluster, models, config, seed):
+        self.kills = Counter()
+        self._cluster, self._models, self._chance = cluster, models, random.Random(seed)
+        self.driver = Command("run", "--config", config, f"run_dir={models.run_dir}", env=cluster.env)
+
+    def strike(self, kinds, replies):
+        """Lets `replies` through, and then kills the first of `kinds` that is there to be killed."""
+        self._models.grant(replies)
+        self.driver.wait_for(lambda: self._models.allowance == 0)
+        if kinds[0] != "runner":  # runners are short-lived, so that kill waits for one instead
+            time.sleep(self._chance.uniform(0, 0.5))
+        kind = next(kind for kind in kinds if self._kill(kind))
+        self.kills[kind] += 1
+        return kind
+
+    def _kill(self, kind):
+        if kind == "driver":
+            self.driver.__exit__()
+            self.driver = Command("resume", self._models.run_dir, env=self._cluster.env)
+        elif kind == "node":
+            self._cluster.kill_node(self._cluster.nodes[-1])
+            self._cluster.add_node("--num-cpus=1")
+        else:
+            victims = wait_until(lambda: self._find(kind), 10, every_s=0.02)
+            try:
+                self._chance.choice(victims).kill()
+            except (IndexError, psutil.NoSuchProcess):
+                return False
+        return True
+
+    def _find(self, kind):
+        found = []
+        for process in self._cluster.processes():
+            with contextlib.suppress(psutil.Error):
+                if _is_busy_runner(process) if kind == "runner" else kind in "".join(process.cmdline()[:1]):
+                    found.append(process)
+        return found
+
+
+def _is_busy_runner(process):
+    """Runners and compilers are the processes that run confined, in a scratch folder of their own."""
+    confined = "NoNewPrivs:\t1" in _status(process) and "NoNewPrivs:\t1" not in _status(psutil.Process())
+    return confined and process.status() == psutil.STATUS_RUNNING
+
+
+def _status(process):
+    try:
+        return Path(f"/proc/{process.pid}/status").read_text()
+    except OSError:
+        return ""
+
+
+def outcomes(run_dir):
+    return {(row["model"], row["problem"]): (row["status"], row["turns"]) for row in rows(run_dir)}
+
+
+def play(folder, kills, seed, copies, problems):
+    models, chance = Models(seed), random.Random(seed)
+    with Provider(models, keep_requests=False) as provider, LoopbackCluster("--num-cpus=1") as cluster:
+        cluster.add_node("--num-cpus=1")
+        names = [f"{name}-{copy}" for name in SCRIPTS for copy in range(copies)]
+        config = write_config(
+            folder,
+            models={name: served_by(provider, name, max_retries=12) for name in names},
+            problems={"suite": "demo", "ids": list(range(1, problems + 1))},
+            variants={"v": {"backend": "cpp", "max_turns": 3, "compile_baseline": False}},
+            cluster={"address": cluster.address, "concurrency": 6},
+        )
+        with Command("run", "--config", config, f"run_dir={folder / 'calm'}", env=cluster.env) as calm:
+            calm.finish()
+        replies = provider.count
+        models.run_dir = folder / "chaotic"
+        models.grant(0)
+        chaos, due = Chaos(cluster, models, config, seed), []
+        try:
+            for number in range(kills):
+                due += [] if set(due) - {"runner"} else chance.sample(KINDS, len(KINDS))
+                kind = chaos.strike([*due, "driver"], max(1, (replies - 1) // kills))
+                if kind in due:
+                    due.remove(kind)
+                print(f"kill {number + 1}: {kind}", file=sys.stderr, flush=True)
+            models.grant(float("inf"))
+            chaos.driver.finish()
+        finally:
+            models.grant(float("inf"))
+            chaos.driver.__exit__()
+        wait_until(lambda: not _orphans(cluster), 30)
+        orphans = [" ".join(process.cmdline())[:200] for process in _orphans(cluster)]
+    calm, chaotic = outcomes(folder / "calm"), outcomes(models.run_dir)
+    return {
+        "kills": dict(chaos.kills),
+        "requests": provider.count - replies,
+        "failed_requests": models.failures,
+        "episodes": len(calm),
+        "rows": len(rows(models.run_dir)),
+        "statuses": dict(Counter(status for status, _ in chaotic.values())),
+        "differences": [[*key, calm[key], chaotic.get(key)] for key in calm if calm[key] != chaotic.get(key)],
+        "journaled_replies_asked_again": models.asked_again,
+        "orphans": orphans,
+    }
+
+
+def _orphans(cluster):
+    """Whatever lost its parent became our child. Of ours, nothing may be left under the nodes either."""
+    nodes, found = set(cluster.processes()), []
+    for process in alive(psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            title = " ".join(process.cmdline()[:3])
+            if process not in nodes or re.search(r"ray::\w+Actor|-m kernelsweep|cc1plus", title):
+                found.append(process)
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=54)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--short", action="store_true", help="one kill of each kind, on five episodes")
+    args = parser.parse_args()
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    kills, copies, problems = (len(KINDS), 1, 1) if args.short else (args.kills, -(-args.kills // 20), 3)
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        report = play(Path(folder), kills, args.seed, copies, problems)
+    print(json.dumps(report | {"wall_s": round(time.monotonic() - began)}, indent=1))
+    wrong = any(report[key] for key in ("differences", "journaled_replies_asked_again", "orphans"))
+    return int(wrong or report["rows"] != report["episodes"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,168 @@
+import json
+
+import pytest
+
+from kernelsweep.agents.events import Failed, Finished, Notice, Reply, dump_event
+from kernelsweep.sweep.cli import COMMANDS, main
+from kernelsweep.sweep.config.compose import new_config, resumed_config
+from kernelsweep.sweep.errors import UsageError
+from kernelsweep.sweep.extend import extend_plan
+from kernelsweep.sweep.plan import make_plan
+from kernelsweep.sweep.store.directory import RunDirectory, create_run, open_run, repair_tables
+from kernelsweep.sweep.store.journals import Journals
+from kernelsweep.sweep.store.state import read_state
+from tests.sweep.harness import SMALL_PROBLEM, rows, write_problems
+
+REPLY = Reply(turn=1, message={"role": "assistant", "content": "é"}, tokens_in=5, tokens_out=2, cost_usd=0.5)
+END = Finished(stop_reason="turns")
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    """Two models on two problems. Only the first episode, of model a, has been played."""
+    words = ["models.a.id=openai/a", "models.b.id=openai/b", f"problems.paths={write_problems(tmp_path, 2)}"]
+    plan = make_plan(new_config(None, [*words, r"variants.original.prompt=Use \${HOME}"], lambda _: "cpu"))
+    with create_run(tmp_path / "run", plan) as run:
+        for event in (REPLY, END):
+            run.journals.append(plan.episodes[0].episode_id, event)
+    return tmp_path / "run"
+
+
+def extended(run_dir, *words):
+    run = RunDirectory(run_dir)
+    config = resumed_config(run.plan.config, None, None, words, lambda _: "cuda")
+    return extend_plan(run.plan, read_state(run), config, any(word.startswith("problems") for word in words))
+
+
+def test_adding_extends_a_sweep_whose_problem_files_are_gone(run_dir, tmp_path):
+    before = RunDirectory(run_dir).plan.episodes
+    for file in (tmp_path / "problems").iterdir():
+        file.unlink()
+    plan = extended(run_dir, "samples=2", "models=[careful]", "variants=[single_turn]")
+    assert len({episode.episode_id for episode in plan.episodes}) == 3 * 2 * 2 * 2
+    assert set(before) <= set(plan.episodes)
+    assert plan.config.variants["single_turn"].backend == "cpp"
+    assert plan.config.variants["original"].prompt == "Use ${HOME}"
+
+
+def test_new_problems_join_the_frozen_ones(run_dir, tmp_path):
+    (tmp_path / "3_more.py").write_text(SMALL_PROBLEM.format(number=3))
+    plan = extended(run_dir, f"problems.paths={tmp_path / '3_more.py'}")
+    assert [p.name for p in plan.problems_by_variant()["original"]] == ["1_square", "2_square", "3_more"]
+
+
+@pytest.mark.parametrize(
+    ("word", "difference"),
+    [
+        ("models.a.temperature=0.5", "models.a.temperature: None -> 0.5"),
+        ("variants.original.max_turns=3", "variants.original.max_turns: 10 -> 3"),
+        ("evaluator.precision=fp16", "variants.original.precision: 'fp32' -> 'fp16'"),
+        ("~models.a", "models.a: removed"),
+    ],
+)
+def test_a_change_to_finished_results_is_refused_with_the_difference(run_dir, word, difference):
+    with pytest.raises(UsageError) as refusal:
+        extended(run_dir, word)
+    assert difference in str(refusal.value)
+
+
+def test_a_changed_problem_is_refused_with_its_diff(run_dir, tmp_path):
+    (tmp_path / "problems" / "1_square.py").write_text(SMALL_PROBLEM.format(number=7))
+    with pytest.raises(UsageError, match=r"\+ +return x \* x \+ 7"):
+        extended(run_dir, f"problems.paths={tmp_path / 'problems'}")
+
+
+def test_a_model_with_no_results_may_be_corrected_and_limits_may_change(run_dir):
+    plan = extended(run_dir, "models.b.id=openai/c", "models.a.max_concurrency=1", "budget.max_tokens=9")
+    old = RunDirectory(run_dir).plan
+    assert [new == was for new, was in zip(plan.episodes, old.episodes, strict=True)] == [True, False] * 2
+
+
+def test_a_run_is_never_overwritten_and_has_one_writer(run_dir, tmp_path):
+    plan = RunDirectory(run_dir).plan
+    for taken, said in ((run_dir, "already holds a run"), (tmp_path, "not an empty folder")):
+        with pytest.raises(UsageError, match=said), create_run(taken, plan):
+            pass
+    with open_run(run_dir):
+        assert not repair_tables(run_dir)
+        with pytest.raises(UsageError, match="in use by process"), open_run(run_dir):
+            pass
+    assert repair_tables(run_dir)
+    assert [row["status"] for row in rows(run_dir)] == ["no_submission", "pending", "pending", "pending"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "said"),
+    [
+        ("manifest.json", lambda text: text[:100], "is damaged"),
+        ("manifest.json", lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
+        ("problems/*", lambda text: text + "#", "missing or changed"),
+    ],
+)
+def test_a_damaged_run_directory_is_named(run_dir, pattern, damage, said):
+    file = next(run_dir.glob(pattern))
+    file.write_text(damage(file.read_text()))
+    with pytest.raises(UsageError, match=said):
+        RunDirectory(run_dir)
+
+
+def test_damage_inside_a_journal_cuts_it_short_but_never_undoes_a_verdict(tmp_path):
+    journals, notice = Journals(tmp_path), Notice(turn=1, text="later")
+    data = b"\n".join([dump_event(REPLY), b"\0\0\0", dump_event(notice), b""])
+    journals.path("open").write_bytes(data)
+    journals.path("ended").write_bytes(data + dump_event(END) + b"\n")
+    assert journals.read("ended") == [REPLY, notice, END]
+    journals.append("open", END)
+    assert journals.read("open") == [REPLY, END]
+    assert (tmp_path / "open.damaged").read_bytes() == data
+
+
+def test_status_tells_running_from_dead_and_groups_errors(run_dir, capsys):
+    def status():
+        assert main(["status", str(run_dir), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    with open_run(run_dir) as run:
+        for episode in run.plan.episodes[1::2]:
+            run.journals.append(episode.episode_id, Failed(cause="provider", error="overloaded\x1b[2J"))
+        assert status()["state"] == "running"
+    report = status()
+    assert (report["state"], report["done"], report["cost_usd"], report["tokens"]) == ("dead", 1, 0.5, 7)
+    assert [(e["cause"], e["model"], e["count"]) for e in report["errors"]] == [("provider", "b", 2)]
+    main(["status", str(run_dir)])
+    text = capsys.readouterr().out
+    assert "provider: 2 of b: overloaded" in text and "kernelsweep resume" in text and "\x1b" not in text
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: kernelsweep {command}" in capsys.readouterr().out
+
+
+def test_bad_usage_exits_with_2_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("ANTHROPIC_API_KEY", raising=False)
+    for words, said in [
+        (["run", "models=[claude]"], "ANTHROPIC_API_KEY"),
+        (["run", "models=[local]", "budget.max_cost_usd=1"], "models.local.input_price"),
+        (["run", "--config", "absent.yaml"], "absent.yaml"),
+        (["resume", "."], "not a run directory"),
+        (["status", "absent"], "not a run directory"),
+    ]:
+        assert main(words) == 2
+        assert said in capsys.readouterr().err
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert main(["run"]) == 2
+    assert "apt install g++" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_bounds_the_cost_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = "models.m={id:openai/m,input_price:0,output_price:1000,max_tokens:100}"
+    assert main(["run", model, "--dry-run", "samples=2", "variants.original.max_turns=5"]) == 0
+    # 3 problems, 2 samples, 5 turns, 100 tokens, and a tenth of a cent for each.
+    assert "Cost: at most $3.00" in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())
