@@ -30,7 +30,7 @@ def default_readable() -> list[str]:
     searched = [folder for variable in SEARCH_PATHS for folder in folders_in(variable)]
     paths += [folder for folder in (*searched, *_linker_folders()) if not _is_personal(folder)]
     paths += [path for entry in sys.path if entry for path in _importable_in(Path(entry))]
-    paths += _package_folders()
+    paths += [*_package_folders(), *folders_in("PYTHONPYCACHEPREFIX")]
     return [path for path in dict.fromkeys(paths) if os.path.exists(path)]
 
 

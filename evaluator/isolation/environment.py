@@ -1,18 +1,20 @@
 """The environment of a confined process. It is an allow-list, so no key can slip through."""
 
+import importlib.util
 import os
 import site
 import sys
 from pathlib import Path
 
 import kernelsweep
+from kernelsweep.evaluator.build.cache import cache_root
 from kernelsweep.evaluator.isolation.policy import Policy
 
 SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _PASSED = (
     *("CC", "CXX", "CUDA_HOME", "CUDA_PATH", "CUDAHOSTCXX", "NVCC_CCBIN", "CONDA_BUILD_SYSROOT"),
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "TRITON_PTXAS_PATH", "TRITON_LIBCUDA_PATH"),
-    *("PYTHONHOME", "PYTHONNOUSERSITE", "PYTHONDONTWRITEBYTECODE", "TZ"),
+    *("PYTHONHOME", "PYTHONNOUSERSITE", "TZ"),
 )
 
 
@@ -25,20 +27,34 @@ def clean_environment() -> dict[str, str]:
     installed = package_parent in (*site.getsitepackages(), site.getusersitepackages())
     python_path = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
     env["PYTHONPATH"] = _joined(python_path if installed else [package_parent, *python_path])
-    return env | {
-        "PYTHONUSERBASE": site.getuserbase(),
-        "PYTHONUNBUFFERED": "1",
-        "LANG": "C.UTF-8",
-        "USER": "kernelsweep",
-        "HF_HUB_CACHE": str(hub_cache()),
-        "HF_HUB_OFFLINE": "1",
-    }
+    return (
+        env
+        | bytecode_environment()
+        | {
+            "PYTHONUSERBASE": site.getuserbase(),
+            "PYTHONUNBUFFERED": "1",
+            "LANG": "C.UTF-8",
+            "USER": "kernelsweep",
+            "HF_HUB_CACHE": str(hub_cache()),
+            "HF_HUB_OFFLINE": "1",
+        }
+    )
 
 
 def confined_environment(policy: Policy) -> dict[str, str]:
     scratch = os.path.abspath(policy.scratch)
     env = clean_environment() | {"HOME": scratch, "TMPDIR": scratch} | dict(policy.env)
     return env if policy.gpu else env | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def bytecode_environment() -> dict[str, str]:
+    """Some images ship torch without bytecode, which triples its import time. Then we keep our own."""
+    if sys.pycache_prefix:
+        return {"PYTHONPYCACHEPREFIX": os.path.abspath(sys.pycache_prefix), "PYTHONDONTWRITEBYTECODE": ""}
+    torch = importlib.util.find_spec("torch")
+    if torch and torch.cached and not os.path.exists(torch.cached):
+        return {"PYTHONPYCACHEPREFIX": str(cache_root() / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
+    return {"PYTHONDONTWRITEBYTECODE": "1" if sys.dont_write_bytecode else ""}
 
 
 def hub_cache() -> Path:

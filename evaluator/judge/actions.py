@@ -4,9 +4,14 @@ from collections.abc import Callable
 
 from kernelsweep.evaluator.judge import judging
 from kernelsweep.evaluator.judge.bench import Bench
+from kernelsweep.evaluator.profiling import actions as profiling
 from kernelsweep.evaluator.records.job import Action, Evaluation, Job
 
 ACTIONS: dict[Action, Callable[[Bench, Job], Evaluation]] = {
     "check": judging.check,
-    "submit": judging.submit,
+    "submit": profiling.submit,
+    "profile": profiling.profile,
+    "roofline": profiling.roofline,
+    "disassemble": profiling.disassemble,
+    "sanitize": profiling.sanitize,
 }

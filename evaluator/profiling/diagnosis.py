@@ -74,17 +74,17 @@ def _hints(k: KernelProfile) -> Iterator[str]:
             "touch adjacent addresses, or reorder through shared memory."
         )
     if k.local_store_bytes:
-        yield f"It writes {k.local_store_bytes:,} bytes of local memory: spills, or arrays indexed at run time."
+        yield f"It writes {k.local_store_bytes:,} bytes of local memory: spills or indexed arrays."
     if (k.bank_conflict_pct or 0) >= _IDLE_PCT:
-        yield f"{k.bank_conflict_pct:.0f}% of shared-memory passes are bank conflicts: pad or swizzle the tile."
+        yield f"{k.bank_conflict_pct:.0f}% of shared-memory passes are bank conflicts: pad the tile."
     if k.bottleneck == "memory":
-        yield f"DRAM runs at {k.dram_pct:.0f}% of its peak: most of what is left to gain is in moving fewer bytes."
+        yield f"DRAM runs at {k.dram_pct:.0f}% of its peak: the larger gains are in moving fewer bytes."
     if k.bottleneck in ("compute", "cache") and (k.memory_pct or 0) >= max(
         _BUSY_PCT, (k.compute_pct or 0) - 5
     ):
         yield "Loads from shared memory or the caches are a limit: reuse each value more often in registers."
     elif k.bottleneck == "compute":
-        yield f"The multiprocessors run at {k.compute_pct:.0f}% of their peak: use fewer or cheaper instructions."
+        yield f"Compute runs at {k.compute_pct:.0f}% of its peak: use fewer or cheaper instructions."
     if k.bottleneck == "latency":
         yield from _latency_hints(k)
 
@@ -93,6 +93,6 @@ def _latency_hints(k: KernelProfile) -> Iterator[str]:
     if k.waves is not None and k.waves < 0.5:
         yield f"The grid fills only {k.waves:.0%} of the device: split the work over more blocks."
     elif k.max_occupancy_pct is not None and k.max_occupancy_pct <= 50:
-        yield f"Occupancy is held to {k.max_occupancy_pct:.0f}% by {k.occupancy_limiter}, too low to hide latency."
+        yield f"Occupancy is held to {k.max_occupancy_pct:.0f}% by {k.occupancy_limiter}."
     if k.stalls and (advice := _STALL_ADVICE.get(k.stalls[0].reason)):
         yield f"For {k.stalls[0].share_pct:.0f}% of their time warps {advice}."

@@ -3,13 +3,14 @@
 import csv
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kernelsweep.evaluator.profiling.tools import demangle, find_tool
+from kernelsweep.evaluator.profiling.tools import LOG_FILE, demangle, find_tool
 from kernelsweep.evaluator.records.profile import Stall
 
 MOST_LAUNCHES = 12  # each is replayed a dozen times
+_MOST_CHOSEN = 6
 _SECTOR_BYTES = 32
 
 _SHARES = {
@@ -60,16 +61,18 @@ class Launch(NamedTuple):
     arithmetic: str | None  # the ceiling that applies to most of its operations, if we measure one
 
 
-def command(log_file: str, each_kernel_once: bool) -> list[str]:
+def command(only: Sequence[str] = ()) -> list[str]:
+    """Profiles every launch, or else the first of each function in `only`, whose most wanted come first."""
+    chosen = "|".join(name for name in only[:_MOST_CHOSEN] if name.isidentifier())
     patterns = [f"regex:^{pattern}$" for pattern in (_STALL, _SCALAR, _TENSOR)]
     metrics = [*_SHARES.values(), *_VALUES.values(), *_LIMITERS.values(), *patterns]
     return [
         find_tool("ncu"),
         *("--clock-control", "none"),  # its default would lock the card's clocks
         *("--config-file", "off", "--profile-from-start", "off", "--launch-count", str(MOST_LAUNCHES)),
-        *(("--kernel-id", ":::1") if each_kernel_once else ()),
+        *(("--kernel-id", f"::regex:^({chosen}):1") if chosen else ()),
         *("--csv", "--page", "raw", "--print-units", "base", "--print-kernel-base", "mangled"),
-        *("--log-file", log_file, "--metrics", ",".join(metrics)),
+        *("--log-file", LOG_FILE, "--metrics", ",".join(metrics)),
     ]
 
 

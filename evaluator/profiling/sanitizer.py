@@ -1,10 +1,12 @@
 """compute-sanitizer: what to ask it, and its findings in the submission's terms."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kernelsweep.evaluator.profiling.render import fill, short_name
-from kernelsweep.evaluator.profiling.tools import Unavailable, find_tool
+from kernelsweep.evaluator.profiling.render import fill
+from kernelsweep.evaluator.profiling.tools import LOG_FILE, Unavailable, find_tool
+from kernelsweep.evaluator.records.build import Extension
 
 CHECKS = ("memcheck", "racecheck")
 # torch's allocator packs tensors into large blocks, inside which an overrun would go unseen.
@@ -14,11 +16,14 @@ _PREFIX = "========="
 _MOST_PRINTED = 200
 _MOST_FINDINGS = 8
 _MOST_LINES = 8
+_LONGEST_LINE = 200
 _FINDING = re.compile(
     r"Invalid |Error: Race|Warning: Race|Out-of-range|Misaligned|Illegal|Stack overflow|Hardware|Trace/"
 )
 _SUMMARY = re.compile(r"(?:ERROR|RACECHECK) SUMMARY: (\d+) (?:error|hazard).*")
-_OWN_LINE = re.compile(r"(?:/.*/)?submission\.py:(\d+)")
+_REFUSAL = re.compile(r"^=+ Error: (?!Race|process didn|Target application returned)(.*)", re.MULTILINE)
+_OWN_LINE = re.compile(r"submission\.py:(\d+)")
+_PLACE = re.compile(r"(?P<function>.*) in (?:.*/)?(?P<file>[^/]+):(?P<line>\d+)")
 
 
 @dataclass
@@ -27,24 +32,36 @@ class Finding:
     quotes: dict[int, str] = field(default_factory=dict)  # the submission's lines that it names
 
 
-def command(check: str, log_file: str) -> list[str]:
+def command(check: str) -> list[str]:
     memory = ("--padding", "4096", "--report-api-errors", "no") if check == "memcheck" else ()
     return [
         *(find_tool("compute-sanitizer"), "--tool", check, *memory),
-        *("--show-backtrace", "device", "--print-limit", str(_MOST_PRINTED), "--log-file", log_file),
+        *("--show-backtrace", "device", "--print-limit", str(_MOST_PRINTED), "--log-file", LOG_FILE),
     ]
 
 
-def report(check: str, log: str, source: str) -> tuple[str, bool]:
-    """The text, and whether it holds a finding. Raises Unavailable if the tool did not do its check."""
-    blocks = _blocks(log)
-    findings = _findings(blocks, source.split("\n"))
+def describe_findings(check: str, log: str, source: str, extensions: Sequence[Extension]) -> str | None:
+    findings = _findings(_blocks(log), re.split(r"\r\n|\r|\n", source), extensions)
     summary = _SUMMARY.search(log)
-    if not findings and (summary is None or int(summary[1])):
-        said = next((block[0] for block in blocks if not _SUMMARY.match(block[0])), "nothing")
-        raise Unavailable(f"compute-sanitizer did not finish its check; it said: {said[:300]}")
-    text = fill("sanitizer", check=check, findings=findings, summary=summary and summary[0])
-    return text, bool(findings)
+    return (
+        fill("sanitizer", check=check, findings=findings, summary=summary and summary[0])
+        if findings
+        else None
+    )
+
+
+def require_support(log: str) -> None:
+    """On a device that the sanitizer refuses every call fails, through no fault of the submission."""
+    if refusal := _REFUSAL.search(log):
+        raise Unavailable(f"compute-sanitizer said: {refusal[1][:300].rstrip('.')}")
+
+
+def describe_clean(check: str, log: str) -> str:
+    """Only on the sanitizer's own word: a log that we cannot read is not a clean one."""
+    summary = _SUMMARY.search(log)
+    if summary is None or int(summary[1]):
+        raise Unavailable(f"compute-sanitizer did not finish its check; it said: {log.strip()[:1000]}")
+    return fill("sanitizer", check=check, findings=[])
 
 
 def _blocks(log: str) -> list[list[str]]:
@@ -61,13 +78,15 @@ def _blocks(log: str) -> list[list[str]]:
     return blocks
 
 
-def _findings(blocks: list[list[str]], source: list[str]) -> list[Finding]:
+def _findings(blocks: list[list[str]], source: list[str], extensions: Sequence[Extension]) -> list[Finding]:
     """One for each kind of fault and place: thousands of threads usually make the same mistake."""
     found: dict[tuple[str, ...], Finding] = {}
     for block in blocks:
         if not _FINDING.match(block[0]) and not any(line.startswith("by thread") for line in block):
             continue
-        lines = [_tidy(line) for line in block if not line.startswith("Saved host")][:_MOST_LINES]
+        lines = [_at_own_line(line, extensions) for line in block if not line.startswith("Saved host")][
+            :_MOST_LINES
+        ]
         numbers = [int(number) for line in lines for number in _OWN_LINE.findall(line)]
         quotes = {number: source[number - 1].strip()[:200] for number in numbers if 0 < number <= len(source)}
         found.setdefault(
@@ -76,6 +95,16 @@ def _findings(blocks: list[list[str]], source: list[str]) -> list[Finding]:
     return list(found.values())[:_MOST_FINDINGS]
 
 
-def _tidy(line: str) -> str:
-    line = _OWN_LINE.sub(r"submission.py:\1", re.sub(r"\+0x[0-9a-f]+", "", line))
-    return re.sub(r"(?<=\bat )(.+?)(?= in \S+:\d+|$)", lambda name: short_name(name[1]), line, count=1)
+def _at_own_line(text: str, extensions: Sequence[Extension]) -> str:
+    text = re.sub(r"\+0x[0-9a-f]+", "", text)
+    if not (place := _PLACE.match(text)):
+        return text[:_LONGEST_LINE]
+    file, line = place["file"], int(place["line"])
+    owners = [extension for extension in extensions if file in extension.lines]
+    if len(owners) > 1:  # every extension calls its source cuda.cu, so go by the kernel's mangled name
+        names = [f"{len(name)}{name}".encode() for name in re.findall(r"(\w+)[(<]", place["function"])[:1]]
+        owners = [owner for owner in owners if any(name in (owner.library or b"") for name in names)]
+    own = {next(iter(owner.lines[file][line - 1 : line]), 0) for owner in owners}
+    if len(own) == 1 and 0 not in own:
+        file, line = "submission.py", own.pop()
+    return f"{place['function'][:_LONGEST_LINE]} in {file}:{line}{text[place.end() :]}"

@@ -8,6 +8,8 @@ import shutil
 import stat
 from pathlib import Path
 
+LOG_FILE = "tool.log"  # in the working folder: apart from what the submission prints
+
 
 class Unavailable(Exception):
     """A tool cannot be used on this machine. The message says why, and blames no submission."""
