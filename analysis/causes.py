@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 OTHER = "other"
 
-_OUT_OF_MEMORY = ("out of memory", r"out of memory|MemoryError|bad_alloc|memory limit")
+_OUT_OF_MEMORY = ("out of memory", r"out of memory|MemoryError|bad_alloc|memory limit|more host memory")
 _ILLEGAL_ACCESS = ("illegal memory access", r"illegal (memory )?a(ccess|ddress)|misaligned address")
 _EXCEPTION = ("raised an exception", r"\b[A-Z]\w*(Error|Exception)\b")
 
@@ -23,12 +23,11 @@ _PATTERNS = {
         _EXCEPTION,
     ],
     "incorrect": [
-        _OUT_OF_MEMORY,
+        ("wrong shape or type", r"should be .*, but is|but the submission returned"),
+        ("NaN or infinity", r"\bgot -?(nan|inf)\b"),
+        ("wrong on altered inputs", r"on inputs of shape [\d\[\], ]*\] \w.*is wrong at"),
+        ("wrong values", r"is wrong at|[Mm]ismatch|differ"),
         _EXCEPTION,
-        ("wrong shape", r"has (the )?shape|[Ss]hape mismatch"),
-        ("wrong dtype", r"has (the )?dtype|[Dd]type mismatch"),
-        ("NaN or infinity", r"\b(NaNs?|nan|inf|infinit\w+)\b"),
-        ("wrong values", r"differ|mismatch|tolerance"),
     ],
     "crashed": [
         _ILLEGAL_ACCESS,

@@ -1,67 +1,61 @@
-"""Sheets as terminal tables. Everything is passed as Text, so that no name is read as markup.
+"""Sheets as terminal tables. Everything is passed as segments, so that no name is read as markup.
 
 rich's own tables fit a narrow window by breaking names and numbers in the middle. Here a table that is too
 wide breaks its names between words, moves its prose below each row, and at last continues in a second block.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 
+from rich.cells import cell_len
 from rich.console import Console
-from rich.text import Text
+from rich.segment import Segment, Segments
+from rich.style import Style
 
 from kernelsweep.analysis.output.sheets import Cell, Sheet
 from kernelsweep.analysis.output.wording import MISSING, one_line
 
 _PIPED_WIDTH = 160
 _GAP = 2
+_DIM = Style(dim=True)
+
+_Line = tuple[str, str]  # of a cell: its plain start, and its dim end
 
 
-@dataclass
 class _Column:
-    heading: str
-    cells: list[list[Text]]  # the lines of each row
-    right: bool
-
-    def __post_init__(self) -> None:
-        words = [Text(word) for word in one_line(self.heading).split()]
-        self.width = max(line.cell_len for line in itertools.chain([Text()], words, *self.cells))
-        self.title: list[Text] = []
+    def __init__(self, heading: str, cells: list[list[_Line]], right: bool) -> None:
+        self.cells, self.right = cells, right
+        words = one_line(heading).split()
+        texts = ("".join(line) for lines in cells for line in lines)
+        self.width = max(map(cell_len, itertools.chain(words, texts)), default=0)
+        self.title: list[_Line] = []
         for word in words:
-            if self.title and self.title[-1].cell_len + 1 + word.cell_len <= self.width:
-                word = self.title.pop() + " " + word
-            self.title.append(word)
+            if self.title and cell_len(f"{self.title[-1][0]} {word}") <= self.width:
+                word = f"{self.title.pop()[0]} {word}"
+            self.title.append((word, ""))
 
 
 def print_sheet(console: Console, sheet: Sheet) -> None:
     width = console.width if console.is_terminal else max(console.width, _PIPED_WIDTH)
     first, last = sheet.numeric.start, sheet.numeric.stop
     columns = _columns(sheet, narrow=False)
-    prose = _width(columns) > width or any("\n" in cell.text for row in sheet.rows for cell in row[last:])
+    below = _width(columns) > width or any("\n" in cell.text for row in sheet.rows for cell in row[last:])
     if _width(columns[:last]) > width:
         columns = _columns(sheet, narrow=True)
-    console.print(Text(sheet.title, style="bold"))
-    for block in _blocks(columns[:first], columns[first:last], width) if prose else [columns]:
+    segments = [Segment(sheet.title, Style(bold=True)), Segment.line()]
+    for block in _blocks(columns[:first], columns[first:last], width) if below else [columns]:
         height = max(len(column.title) for column in block)
-        _print_row(console, block, [[Text()] * (height - len(each.title)) + each.title for each in block])
-        console.print("─" * min(width, _width(block)), style="dim", soft_wrap=True)
+        segments += _row(block, [[("", "")] * (height - len(each.title)) + each.title for each in block])
+        segments += [Segment("─" * min(width, _width(block)), _DIM), Segment.line()]
         for index, row in enumerate(sheet.rows):
-            _print_row(console, block, [column.cells[index] for column in block])
-            lines = [
-                line
-                for cell in row[last:]
-                if prose and cell.text != MISSING
-                for line in cell.text.split("\n")
-            ]
-            for line in lines:
-                console.print(Text(f"    {one_line(line)}"), soft_wrap=True)
-        console.print()
+            segments += _row(block, [column.cells[index] for column in block])
+            segments += _prose(row[last:] if below else [])
+        segments.append(Segment.line())
+    console.print(Segments(segments), crop=False)
 
 
 def print_notes(console: Console, notes: Iterable[str]) -> None:
-    for note in notes:
-        console.print(Text(one_line(note)), soft_wrap=True)
+    console.print(Segments(Segment(f"{one_line(note)}\n") for note in notes), crop=False)
 
 
 def _columns(sheet: Sheet, narrow: bool) -> list[_Column]:
@@ -71,13 +65,12 @@ def _columns(sheet: Sheet, narrow: bool) -> list[_Column]:
     ]
 
 
-def _lines(cell: Cell, narrow: bool) -> list[Text]:
+def _lines(cell: Cell, narrow: bool) -> list[_Line]:
     text = one_line(cell.text)
-    if not cell.denominator:
-        start, _, end = text.rpartition(" ")
-        return [Text(start), Text(end)] if narrow and start else [Text(text)]
-    figure = Text.assemble(text, " ", (cell.denominator, "dim"))
-    return [figure, Text(cell.interval, "dim")] if cell.interval else [figure]
+    if cell.denominator:
+        return [(f"{text} ", cell.denominator), *([("", cell.interval)] if cell.interval else [])]
+    start, _, end = text.rpartition(" ")
+    return [(start, ""), (end, "")] if narrow and start else [(text, "")]
 
 
 def _width(columns: Sequence[_Column]) -> int:
@@ -93,11 +86,19 @@ def _blocks(names: list[_Column], figures: list[_Column], width: int) -> list[li
     return [names + figures]
 
 
-def _print_row(console: Console, columns: Sequence[_Column], cells: Sequence[list[Text]]) -> None:
-    for parts in itertools.zip_longest(*cells, fillvalue=Text()):
-        line = Text()
-        for column, part in zip(columns, parts, strict=True):
-            padding = " " * (column.width - part.cell_len)
-            line += Text.assemble(*((padding, part) if column.right else (part, padding)), " " * _GAP)
-        line.rstrip()
-        console.print(line, soft_wrap=True)
+def _row(columns: Sequence[_Column], cells: Sequence[list[_Line]]) -> Iterator[Segment]:
+    for lines in itertools.zip_longest(*cells, fillvalue=("", "")):
+        pending = ""
+        for column, (plain, dim) in zip(columns, lines, strict=True):
+            padding = " " * (column.width - cell_len(plain + dim))
+            pending += (padding if column.right else "") + plain
+            if dim:
+                yield from (Segment(pending), Segment(dim, _DIM))
+                pending = ""
+            pending += ("" if column.right else padding) + " " * _GAP
+        yield Segment(pending.rstrip() + "\n")
+
+
+def _prose(cells: Sequence[Cell]) -> list[Segment]:
+    lines = [line for cell in cells if cell.text != MISSING for line in cell.text.split("\n")]
+    return [Segment(f"    {one_line(line)}\n") for line in lines]

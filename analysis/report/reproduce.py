@@ -9,6 +9,7 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 
 def command(row: dict[str, Any], problem_file: str, kernel_file: str) -> str:
     defaults = vars(EvalSettings())
+    del defaults["profile_submission"]  # it has no bearing on the verdict
     stored = json.loads(row["settings"] or "{}")
     changed = {name: value for name, value in stored.items() if name in defaults and value != defaults[name]}
     first = {"backend": row["backend"], "precision": row["precision"], "seed": row["seed"]}
@@ -16,5 +17,6 @@ def command(row: dict[str, Any], problem_file: str, kernel_file: str) -> str:
     for name, value in (
         changed | {name: value for name, value in first.items() if value is not None}
     ).items():
-        words += [f"--{name.replace('_', '-')}", str(value)]
+        flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+        words += [flag] if isinstance(value, bool) else [flag, str(value)]
     return shlex.join(words)

@@ -5,8 +5,10 @@ import re
 
 import pyarrow.parquet as pq
 import pytest
+from rich.console import Console
 
-from kernelsweep.analysis.api import analyze, read_episodes
+from kernelsweep.analysis.api import Query, analyze, read_episodes
+from kernelsweep.analysis.output.display import print_tables
 from kernelsweep.analysis.output.wording import number, percent
 from kernelsweep.evaluator.records.verdict import Verdict
 from tests.analysis.journals import NO_KERNEL, TOO_FAST, Journals, correct, plan, played
@@ -209,3 +211,15 @@ def test_rounding_never_claims_all_or_none():
         "2",
         "1.50e-07",
     ]
+
+
+def test_a_narrow_terminal_breaks_no_name_and_no_number(bare):
+    rows = [
+        {"model": "a-long-model-name", "problem": each, "status": "correct", "speedup": 1234.0}
+        for each in "pq"
+    ]
+    console = Console(file=io.StringIO(), width=60, force_terminal=True, color_system=None)
+    print_tables(Query(bare(rows), metrics="speedup_geomean,speedup_median,best_of_1"), None, console)
+    tables = console.file.getvalue().partition("Each figure")[0]
+    assert max(map(len, tables.splitlines())) <= 60
+    assert (tables.count("[1,234, 1,234]"), "a-long-model-name" in tables) == (3, True)

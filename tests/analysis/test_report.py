@@ -1,6 +1,9 @@
+import argparse
+import dataclasses
 import json
 import os
 import re
+import shlex
 import shutil
 import threading
 from xml.etree import ElementTree
@@ -10,10 +13,13 @@ import pytest
 from kernelsweep.agents.events import Failed, Regraded
 from kernelsweep.agents.outcome import bad_problem
 from kernelsweep.analysis.report import site
+from kernelsweep.analysis.report.reproduce import command
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile, Stall
+from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Flag, Verdict
 from kernelsweep.sweep.cli import main
+from kernelsweep.sweep.commands.eval import add_arguments as add_eval_arguments
 from tests.analysis.journals import NO_KERNEL, Journals, correct, plan, played, reply
 
 HOSTILE = '</pre></script><img src=x onerror="window.ran=1"><script>window.ran=1</script> $\\frac{ & \'#'
@@ -225,3 +231,13 @@ def test_somebody_elses_site_is_not_overwritten(bare, cli, tmp_path):
     refusal = cli("report", bare([{"problem": "p", "status": "pending"}]), "-o", tmp_path, code=2)
     assert "is not a report" in refusal.err
     assert (tmp_path / "index.html").read_text() == "mine"
+
+
+def test_the_command_that_reproduces_a_verdict_parses_to_its_settings():
+    settings = EvalSettings(backend="cpp", trials=9, atol=1e-05, tf32=True, compile_baseline=False)
+    row = {"settings": json.dumps(vars(settings)), "backend": "cpp", "precision": "fp32", "seed": 2**62}
+    parser = argparse.ArgumentParser()
+    add_eval_arguments(parser)
+    args = vars(parser.parse_args(shlex.split(command(row, "a b.py", "k.py"))[2:]))
+    parsed = EvalSettings(**{name: args[name] for name in vars(settings) if name in args})
+    assert (args["problem"].name, parsed) == ("a b.py", dataclasses.replace(settings, seed=2**62))
