@@ -10,7 +10,8 @@ _MAX_NOTES = 3
 _MAX_LINE_CHARS = 400
 _MAX_ALIGNED_LINES = 5000
 _GCC = re.compile(
-    r"(?P<file>[^\s:]+):(?P<line>\d+)(:\d+)?: +(?P<kind>(fatal )?error|warning|note|required from)\b:? *(?P<text>.*)"
+    r"(?P<file>[^\s:]+):(?P<line>\d+)(:\d+)?: +"
+    r"(?P<kind>(fatal )?error|warning|note|required from)\b:? *(?P<text>.*)"
 )
 _NVCC = re.compile(
     r"(?P<file>[^\s(]+)\((?P<line>\d+)\): (?P<kind>[a-z ]*error|warning|remark)[^:]*: (?P<text>.*)"

@@ -9,7 +9,6 @@ from pathlib import Path
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.diagnostics import explain, line_map
 from kernelsweep.evaluator.build.fast import build_fast
-from kernelsweep.evaluator.build.host import own_headers_digest
 from kernelsweep.evaluator.build.outcome import Rejected, Unsure
 from kernelsweep.evaluator.build.request import ExtensionRequest
 from kernelsweep.evaluator.build.stock import build_stock
@@ -88,6 +87,7 @@ def _why_no_cuda(order: BuildOrder) -> str | None:
 @functools.cache
 def _own_code_digest() -> str:
     """A new release may build differently, or mend a fault whose result was cached."""
-    return digest(
-        own_headers_digest(), [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    )
+    files = [
+        path for pattern in ("*.py", "include/*") for path in sorted(Path(__file__).parent.glob(pattern))
+    ]
+    return digest([path.read_text() for path in files])

@@ -1,68 +1,126 @@
 """The fast build: each source in parts that are compiled side by side and cached by content."""
 
-import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+from kernelsweep.evaluator.build.cuda import CudaUnit
 from kernelsweep.evaluator.build.flags import HostFlags, cxx_flags, link_flags
-from kernelsweep.evaluator.build.host import LEAN_HEADER, WHOLE_HEADER, HostCompiler
+from kernelsweep.evaluator.build.host import LEAN_HEADER, WHOLE_HEADER, HostCompiler, starts_with_header
 from kernelsweep.evaluator.build.outcome import Rejected, Unsure
 from kernelsweep.evaluator.build.request import ExtensionRequest, is_cuda
-from kernelsweep.evaluator.build.stock import stock_flags
+from kernelsweep.evaluator.build.stock import StockFlags, stock_flags
+from kernelsweep.evaluator.build.survey import survey_headers
 from kernelsweep.evaluator.build.toolchain import Toolchain, find_toolchain
 from kernelsweep.evaluator.build.workshop import Effort, together
 
-_STARTS_WITH_TORCH = re.compile(r"(\s|//.*\n|#include *<[\w./]+>)*?#include *<torch/(extension|torch)\.h>")
+T = TypeVar("T")
+
+_MAX_SOURCES = 8
 
 
 def build_fast(effort: Effort, tools: Toolchain, request: ExtensionRequest, arch_list: str) -> bytes:
     """Raises Rejected only for an error that the stock build has too, and Unsure for any other trouble."""
-    if request.include_paths or len(request.files) > len(request.sources):
-        raise Unsure("headers of its own")
-    host = host_compiler(effort)
-    stock = stock_flags(effort, tools, arch_list)
-    linking = [*link_flags(request.ldflags), *stock.link]
-    extra = [f"-DTORCH_EXTENSION_NAME={request.name}", *stock.cxx]
+    if request.include_paths or not len(request.files) == len(request.sources) <= _MAX_SOURCES:
+        raise Unsure("files of its own")
     if not re.fullmatch(r"\w+", request.name, re.ASCII):
         raise Unsure("a name that is not an identifier")
-    parts: list[Callable[[], list[bytes]]] = []
-    for name in request.sources:
-        if is_cuda(name):
-            raise Unsure("CUDA")
-        flags = cxx_flags(request.cflags, host.stock)
-        parts.append(_parsed_cpp(host, name, request.files[name], flags, extra))
-    return host.link([made for part in together(*parts) for made in part], linking)
+    host = _host_compiler(effort)
+    stock = stock_flags(effort, tools, arch_list)
+    linking = [*link_flags(request.ldflags), *stock.link]
+    units: list[CppUnit | CudaUnit] = []
+
+    def check(name: str) -> Callable[[], None]:
+        def run() -> None:
+            cuda = is_cuda(name) and request.with_cuda
+            unit = (
+                CudaUnit(host, tools, stock, request, name) if cuda else CppUnit(host, stock, request, name)
+            )
+            units.append(unit)
+            unit.check()
+
+        return run
+
+    try:
+        _gather([check(name) for name in request.sources])
+    except Rejected as rejection:
+        raise _with_device_errors(rejection, units) from None
+    units.sort(key=lambda unit: request.sources.index(unit.name))
+    return host.link(
+        [made for part in _gather([unit.compile for unit in units]) for made in part], linking, tools
+    )
 
 
 def prepare_fast(effort: Effort, tools: Toolchain, arch_list: str) -> None:
     """Makes what most builds will need."""
-    host = host_compiler(effort)
-    optimised = HostFlags(code=("-O3",)).for_header
+    host = _host_compiler(effort)
+    stock = stock_flags(effort, tools, arch_list)
     together(
         host.binding,
         lambda: host.precompiled(LEAN_HEADER, []),
-        lambda: host.precompiled(LEAN_HEADER, optimised),
-        lambda: stock_flags(effort, tools, arch_list),
+        lambda: host.precompiled(LEAN_HEADER, HostFlags(code=("-O3",)).for_header),
+        lambda: tools.cuda_home and survey_headers(host, tools, stock),
     )
 
 
-def host_compiler(effort: Effort) -> HostCompiler:
+class CppUnit:
+    def __init__(self, host: HostCompiler, stock: StockFlags, request: ExtensionRequest, name: str) -> None:
+        if not name.endswith((".cpp", ".cc", ".cxx")) or not starts_with_header(
+            request.files[name], "extension|torch"
+        ):
+            raise Unsure(f"{name} does not start with torch/extension.h")
+        self.name = name
+        self._host = host
+        self._text = f'#line 1 "{name}"\n{request.files[name]}'
+        self._flags = cxx_flags(request.cflags, host.stock)
+        self._extra = [f"-DTORCH_EXTENSION_NAME={request.name}", *stock.cxx]
+
+    def check(self) -> None:
+        if errors := self._host.first_errors(self._text, WHOLE_HEADER, self._flags, self._extra):
+            raise Rejected(errors)
+
+    def compile(self) -> list[bytes]:
+        return [self._host.compile(self._text, WHOLE_HEADER, self._flags, self._extra, is_whole_file=True)]
+
+
+def _host_compiler(effort: Effort) -> HostCompiler:
     tools = find_toolchain(with_cuda=False)
     if not tools.is_gcc:
         raise Unsure("a compiler other than g++")
     return HostCompiler(effort, tools, stock_flags(effort, tools, "").cxx)
 
 
-def _parsed_cpp(
-    host: HostCompiler, name: str, text: str, flags: HostFlags, extra: list[str]
-) -> Callable[[], list[bytes]]:
-    if not name.endswith((".cpp", ".cc", ".cxx")) or not _STARTS_WITH_TORCH.match(text):
-        raise Unsure(f"{name} does not start with torch/extension.h")
-    text = f'#line 1 "{name}"\n{text}'
-    if errors := host.first_errors(text, WHOLE_HEADER, flags, extra):
-        # The parser ran without the flags that shape code, and those define macros.
-        if flags.code and re.search(r"^\s*#\s*if|\b_(_[A-Z]|OPENMP)", text, re.MULTILINE):
-            raise Unsure("an error that may depend on the flags")
-        raise Rejected(errors)
-    compile_it = functools.partial(host.compile, text, WHOLE_HEADER, flags, extra)
-    return lambda: [compile_it()]
+def _gather(tasks: Sequence[Callable[[], T]]) -> list[T]:
+    """A sure error in one part settles the build, whatever the doubts about another."""
+    troubles: list[Exception] = []
+
+    def attempt(task: Callable[[], T]) -> Callable[[], list[T]]:
+        def run() -> list[T]:
+            try:
+                return [task()]
+            except (Rejected, Unsure) as trouble:
+                troubles.append(trouble)
+                return []
+
+        return run
+
+    results = together(*map(attempt, tasks))
+    if errors := sorted(str(trouble) for trouble in troubles if isinstance(trouble, Rejected)):
+        raise Rejected("\n".join(errors))
+    if troubles:
+        raise troubles[0]
+    return [result for (result,) in results]
+
+
+def _with_device_errors(rejection: Rejected, units: Sequence[CppUnit | CudaUnit]) -> Rejected:
+    """A second of nvcc may save the model a turn."""
+    outputs = [str(rejection)]
+    for unit in units:
+        try:
+            if isinstance(unit, CudaUnit):
+                unit.check_device()
+        except Rejected as more:
+            outputs.insert(0, str(more))
+        except Unsure:
+            continue
+    return Rejected("\n".join(outputs))

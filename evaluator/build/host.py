@@ -9,7 +9,8 @@ from pathlib import Path
 
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.flags import HostFlags
-from kernelsweep.evaluator.build.outcome import Unsure
+from kernelsweep.evaluator.build.outcome import Rejected, Unsure
+from kernelsweep.evaluator.build.tokens import tokenize
 from kernelsweep.evaluator.build.toolchain import Toolchain
 from kernelsweep.evaluator.build.workshop import OWN_HEADERS, Effort, read_output, write_files
 from kernelsweep.evaluator.isolation.policy import Exit
@@ -26,15 +27,23 @@ _BEYOND_LEAN = re.compile(
     r"\b(py|pybind11|TORCH_LIBRARY\w*|manual_seed|TORCH_VERSION\w*)\b|\btorch::(nn|autograd|cuda)\b"
 )
 _BOUND_NAME = re.compile(r'\.\s*def\s*\(\s*("[^"]*")')
+_DEPENDS_ON_MACROS = re.compile(
+    r"^\s*#\s*(el)?if\w*\b.*\b_(_[A-Z]|OPENMP|REENTRANT)|\b_OPENMP\b", re.MULTILINE
+)
+_BROKEN_COMPILER = re.compile(r"internal compiler error|\bPCH\b|\.gch\b|precompiled header")
 _MAX_ERRORS = 10
 _END_MARK = "kernelsweep: end of file"
+_ENDING = '\n\n#line 1 "<end>"\nnamespace {}\n' + f'static_assert(false, "{_END_MARK}");\n' * (
+    _MAX_ERRORS + 1
+)
 # Collecting garbage takes a tenth of a short compile, and saves little memory.
 _NO_COLLECTION = ("--param", "ggc-min-heapsize=1500000")
 
 
 @functools.cache
 def own_headers_digest() -> str:
-    return digest([path.read_text() for path in sorted(OWN_HEADERS.iterdir())])
+    """Of those that are compiled ahead. The others are read anew by each build."""
+    return digest([path.read_text() for path in sorted(OWN_HEADERS.iterdir()) if "cuda" not in path.name])
 
 
 @dataclass(frozen=True)
@@ -51,32 +60,51 @@ class HostCompiler:
         That takes a tenth of a second, because it stops before the header's templates are instantiated:
         failing assertions at the end use up the compiler's allowance of errors.
         """
-        ending = '\n#line 1 "<end>"\n' + f'static_assert(false, "{_END_MARK}");\n' * (_MAX_ERRORS + 1)
-        options = [*flags.language, *flags.defines, *extra, "-fsyntax-only", f"-fmax-errors={_MAX_ERRORS}"]
-        ended, _ = self._compile("parse", text + "\n" + ending, header, list(flags.language), options)
+        options = [*flags.language, *flags.defines, *flags.neutral, *extra]
+        passed = self._key("parsed", re.sub(r"\n\s*\n", "\n\n", text), header, options)
+        if self.effort.cache.touch(passed):
+            return None
+        options += ["-fsyntax-only", f"-fmax-errors={_MAX_ERRORS}"]
+        ended, _ = self._compile("parse", text + _ENDING, header, list(flags.language), options)
         errors = [line for line in ended.output.splitlines() if re.match(r"\S.*\berror: ", line)]
-        if not errors or "internal compiler error" in ended.output:
+        if not errors or _BROKEN_COMPILER.search(ended.output):
             raise Unsure("the parser gave no answer")
         if all(_END_MARK in line for line in errors):
+            self.effort.cache.put(passed, b"")
             return None
+        if errors[0].startswith("<end>"):  # something was left open
+            ended, _ = self._compile(
+                "parse", text, header, list(flags.language), [*options, "-Wfatal-errors"]
+            )
+            if ended.ok:
+                raise Unsure("the end of the file is unclear")
+        # The parser ran without the flags that shape code, and those define macros.
+        if flags.code and _DEPENDS_ON_MACROS.search(text):
+            raise Unsure("an error that may depend on the flags")
         return "\n".join(line for line in ended.output.splitlines() if not line.startswith("<end>"))
 
-    def compile(self, text: str, header: str, flags: HostFlags, extra: Sequence[str]) -> bytes:
-        """For text that `first_errors` passed."""
+    def compile(
+        self, text: str, header: str, flags: HostFlags, extra: Sequence[str], is_whole_file: bool = False
+    ) -> bytes:
+        """For text that `first_errors` passed. `is_whole_file`: the stock build compiles just this."""
 
         def make() -> bytes:
-            options = [*flags.all, *extra, "-Wfatal-errors"]
-            made = None
+            options = [*flags.all, *extra]
             if _may_be_lean(text):
                 lean = _COVERED_BY_LEAN.sub("", text)
-                _, made = self._compile("host", lean, LEAN_HEADER, flags.for_header, options)
-            if made is None:
-                # A whole header for each set of flags would cost more to make than it saves.
-                kept = list(flags.language) if flags.for_header == list(flags.language) else None
-                _, made = self._compile("host, whole header", text, header, kept, options)
-            if made is None:
-                raise Unsure("the host code parses, but does not compile")
-            return made
+                _, made = self._compile(
+                    "host", lean, LEAN_HEADER, flags.for_header, [*options, "-Wfatal-errors"]
+                )
+                if made is not None:
+                    return made
+            # A whole header for each set of flags would cost more to make than it saves.
+            fitting = list(flags.language) if flags.for_header == list(flags.language) else None
+            ended, made = self._compile("host, whole header", text, header, fitting, options)
+            if made is not None:
+                return made
+            if is_whole_file and not _BROKEN_COMPILER.search(ended.output):
+                raise Rejected(ended.output)
+            raise Unsure("the host code parses, but does not compile")
 
         return self.effort.cached(self._key("object", text, header, flags.all, extra), make)
 
@@ -100,23 +128,28 @@ class HostCompiler:
                     cache.adopt(key, folder / "made")
         return cache.path(key)
 
-    def link(self, objects: Sequence[bytes], flags: Sequence[str]) -> bytes:
+    def link(self, objects: Sequence[bytes], flags: Sequence[str], tools: Toolchain) -> bytes:
         if any(b"_ZN11kernelsweep" in made for made in objects):
             # Last, because the first copy of an inline function wins and the submission's may be optimised.
             objects = [*objects, self.binding()]
         files = {f"{number}.o": made for number, made in enumerate(objects)}
-        _, library = self.run("link", [self.tools.cxx, *files, *flags, "-s", "-o", "out"], files)
+        _, library = self.run("link", [self.tools.cxx, *files, *flags, "-s", "-o", "out"], files, tools=tools)
         if library is None:
             raise Unsure("the parts do not link")
         return library
 
     def run(
-        self, step: str, argv: Sequence[str], files: Mapping[str, str | bytes], readable: Sequence[Path] = ()
+        self,
+        step: str,
+        argv: Sequence[str],
+        files: Mapping[str, str | bytes],
+        readable: Sequence[Path] = (),
+        tools: Toolchain | None = None,
     ) -> tuple[Exit, bytes | None]:
         """Runs a tool on `files`. Returns its file `out` too, if it succeeded."""
         with self.effort.cache.scratch() as folder:
             write_files(folder, files)
-            ended = self.effort.run(step, argv, folder, self.tools.env, readable)
+            ended = self.effort.run(step, argv, folder, (tools or self.tools).env, readable)
             return ended, read_output(folder / "out") if ended.ok else None
 
     def _compile(
@@ -125,7 +158,7 @@ class HostCompiler:
         found = [] if header_flags is None else [self.precompiled(header, header_flags)]
         search = [f"-I{folder}" for folder in (*found, OWN_HEADERS)]
         argv = [self.tools.cxx, *self.stock, *options, *search, "-include", header, *_NO_COLLECTION]
-        return self.run(step, [*argv, "-w", "-c", "unit.cpp", "-o", "out"], {"unit.cpp": text}, found)
+        return self.run(step, [*argv, "-c", "unit.cpp", "-o", "out"], {"unit.cpp": text}, found)
 
     def _precompile(self, header: str, flags: Sequence[str], folder: Path) -> None:
         made = folder / "made" / f"{header}.gch"
@@ -139,6 +172,16 @@ class HostCompiler:
 
     def _key(self, *parts: object) -> str:
         return digest(self.tools.fingerprint, own_headers_digest(), self.stock, *parts)
+
+
+def starts_with_header(text: str, names: str) -> bool:
+    """Whether only other includes come before one of these headers of torch's, so that it can go first."""
+    for token in tokenize(text):
+        if not re.match(r"#\s*include\b", token.text):
+            break
+        if re.match(rf'#\s*include\s*[<"]torch/({names})\.h[>"]', token.text):
+            return True
+    return False
 
 
 def _may_be_lean(text: str) -> bool:

@@ -96,7 +96,7 @@ def _import(source: str, problem: LoadedProblem, channel: Channel, gpu: AbsentGp
 
 
 def _builds_later(source: str) -> bool:
-    """Whether a function calls the compiler. Constructing a model can take a second, so it is not done idly."""
+    """Whether a function calls the compiler. Only then is a model worth the time to construct."""
     functions = [
         node
         for node in ast.walk(ast.parse(source.removeprefix("\ufeff")))

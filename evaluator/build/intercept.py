@@ -7,6 +7,7 @@ the step that would run the compilers is replaced.
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -115,7 +116,24 @@ def _load(
         on_missing(request.model_dump())
     if error.exists():
         raise RuntimeError(f"Error building extension '{call['name']}':\n{error.read_text(encoding='utf-8')}")
-    if not call["is_python_module"]:
+    try:
+        return _open(library, request, call["is_python_module"])
+    except (ImportError, OSError) as failure:
+        raise type(failure)(_explain_loading(failure, library, call["name"])) from None
+
+
+def _explain_loading(failure: Exception, library: Path, name: str) -> str:
+    said = f"{failure}: {failure.__cause__}" if failure.__cause__ else str(failure)
+    if undefined := re.search(r"undefined symbol: (\w+)", said):
+        return f"Error loading extension '{name}': {torch._C._demangle(undefined[1])} is declared but never defined."
+    if "module export function" in said:
+        advice = "Pass `functions`, or write PYBIND11_MODULE(TORCH_EXTENSION_NAME, m)."
+        return f"Extension '{name}' defines no Python module of that name. {advice}"
+    return said.replace(str(library), name)
+
+
+def _open(library: Path, request: ExtensionRequest, is_python_module: bool) -> ModuleType | str:
+    if not is_python_module:
         torch.ops.load_library(str(library))
         return str(library)
     # Python finds the entry point by the last part of the name. The first keeps extensions apart.

@@ -4,16 +4,15 @@ import re
 from pathlib import PurePosixPath
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import BaseModel, model_validator
 
 from kernelsweep.evaluator.build.cache import digest
-from kernelsweep.evaluator.records.base import Record
 
 # The name under which a module is built when its own makes no difference to the code.
 ANY_NAME = "kernelsweep_extension"
 
 
-class ExtensionRequest(Record):
+class ExtensionRequest(BaseModel):
     """It comes from a runner, so none of it is trusted."""
 
     name: str

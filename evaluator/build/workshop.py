@@ -28,7 +28,8 @@ _COMPILER_MEMORY_BYTES = 16 << 30
 # Only at the start of a line, or after a tool's name: diagnostics also quote the submission's text.
 _KILLED = re.compile(
     r"^(\S+ ?: (fatal )?error ?: |nvcc error +: )"
-    r"((Killed|Terminated) signal terminated program|.* terminated with signal (9|15)\b|'.*' died due to signal (9|15)\b)"
+    r"((Killed|Terminated) signal terminated program|.* terminated with signal (9|15)\b"
+    r"|'.*' died due to signal (9|15)\b)"
     r"|^(Killed|Terminated)$|^FAILED: \[code=(137|143|265|271)\]|^ninja: build stopped: interrupted"
     r"|^(virtual memory exhausted|cc1plus: out of memory)",
     re.MULTILINE,

@@ -1,0 +1,91 @@
+"""Which errors in half of a CUDA file are sure to be errors in the whole of it.
+
+Each half lacks things that the stock build has. An error that could come from such a lack proves nothing.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kernelsweep.evaluator.build.diagnostics import Diagnostic, parse_diagnostics
+from kernelsweep.evaluator.build.sides import TORCH_NAMESPACES
+from kernelsweep.evaluator.build.split import Split
+from kernelsweep.evaluator.build.survey import Survey
+
+_UNDECLARED_ON_HOST = re.compile(
+    r"was not declared|is not a member of|has not been declared|does not name a type"
+)
+_WRONG_ON_HOST = re.compile(
+    r"has no member named|cannot convert|invalid conversion|too (few|many) arguments|no matching function"
+    r"|redeclaration of|conflicting declaration|redefinition of|assignment of read-only|no match for"
+    r"|conversion from .* to non-scalar|request for member|invalid operands|is ambiguous|expected '[;,)]'"
+)
+_UNDEFINED_ON_DEVICE = re.compile(r'identifier "(\w+)" is undefined$')
+_MAY_LACK_A_HEADER = re.compile(
+    r"has no member|not a template|followed by|incomplete|not a type name|must be a namespace"
+    r"|no storage class|explicit type is missing|#error|No such file|expected a declaration"
+)
+_ASSEMBLER = re.compile(r"^ptxas .*\berror +:", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Certainty:
+    name: str
+    text: str
+    split: Split
+    survey: Survey
+    is_declared: Callable[[str], bool]  # by the real headers, at global scope
+
+    def of_host(self, output: str) -> str | None:
+        return self._sure_part(output, self._is_sure_on_host)
+
+    def of_device(self, output: str, has_all_of_std: bool) -> str | None:
+        if _ASSEMBLER.search(output):
+            return output  # the front end took the code, and the assembler knows no headers
+        return self._sure_part(output, lambda error: self._is_sure_on_device(error, has_all_of_std))
+
+    def _sure_part(self, output: str, is_sure: Callable[[Diagnostic], bool]) -> str | None:
+        """The output up to the first doubtful error, from which the later ones might follow."""
+        kept, errors = [], 0
+        for line in output.splitlines():
+            error = next((found for found in parse_diagnostics(line) if found.kind == "error"), None)
+            if error and not (error.file == self.name and is_sure(error)):
+                break
+            errors += bool(error)
+            kept.append(line)
+        return "\n".join(kept) if errors else None
+
+    def _is_sure_on_host(self, error: Diagnostic) -> bool:
+        said = _words(error.text)
+        subject = re.search(r"'(?:\w+::)*(\w+)", error.text)
+        if (said | self._words_at(error)) & self.survey.cuda_only_words or "kernelsweep" in error.text:
+            return False
+        if said & {"__half", "__half2", "__nv_bfloat16", "__cudaPushCallConfiguration"}:
+            return False
+        name = subject[1] if subject else ""
+        if name in self.survey.builtins - {"int", "float", "void", "const", "double", "long"}:
+            return False
+        if _UNDECLARED_ON_HOST.search(error.text):
+            return not self.split.hides_headers_from_host and name not in self.split.names_hidden_from_host
+        return bool(_WRONG_ON_HOST.search(error.text))
+
+    def _is_sure_on_device(self, error: Diagnostic, has_all_of_std: bool) -> bool:
+        words = self._words_at(error) | _words(error.text)
+        if words & {*TORCH_NAMESPACES, "thrust"} or "kernelsweep" in error.text:
+            return False
+        if undefined := _UNDEFINED_ON_DEVICE.match(error.text):
+            name = undefined[1]
+            known = self.survey.cuda_only_words | self.survey.macros | self.split.declared_names
+            return name not in known and not self.is_declared(name)
+        if "std" in words:
+            return has_all_of_std
+        return not _MAY_LACK_A_HEADER.search(error.text)
+
+    def _words_at(self, error: Diagnostic) -> set[str]:
+        return self.split.expand(
+            _words("".join(self.text.split("\n")[error.line - 1 : error.line]).split("//")[0])
+        )
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\b[A-Za-z_]\w*", text))

@@ -1,0 +1,158 @@
+"""Compiles one .cu file as a host object and a device object."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+from kernelsweep.evaluator.build.cache import digest
+from kernelsweep.evaluator.build.certainty import Certainty
+from kernelsweep.evaluator.build.flags import nvcc_flags
+from kernelsweep.evaluator.build.host import TYPES_HEADER, WHOLE_HEADER, HostCompiler, starts_with_header
+from kernelsweep.evaluator.build.outcome import Rejected, Unsure
+from kernelsweep.evaluator.build.request import ExtensionRequest
+from kernelsweep.evaluator.build.sides import TORCH_NAMESPACES
+from kernelsweep.evaluator.build.split import Split
+from kernelsweep.evaluator.build.stock import LINE_INFO, StockFlags
+from kernelsweep.evaluator.build.survey import survey_headers
+from kernelsweep.evaluator.build.tokens import compact
+from kernelsweep.evaluator.build.toolchain import Toolchain
+from kernelsweep.evaluator.build.workshop import OWN_HEADERS, together
+
+_HOST_PRELUDE = (OWN_HEADERS / "kernelsweep_cuda_host.h").read_text()
+_ALWAYS = ("cassert", "cfloat", "climits", "cstdint", "cstdio", "limits", "math.h", "stdlib.h")
+_WITH_STD = ("algorithm", "type_traits", "utility")
+# Only those that torch's own prelude includes are used, since each adds overloads.
+_TORCH_FOR_DEVICE = {
+    "c10/macros/Macros.h": ".",
+    "c10/util/Half.h": ".",
+    "c10/util/BFloat16.h": ".",
+    "c10/util/BFloat16-math.h": ".",
+    "c10/util/complex.h": "complex",
+    "ATen/core/TensorAccessor.h": "Accessor",
+}
+_HALF_HEADERS = {"cuda_fp16.h": r"(?i)half|^(__h|h2)|^__nv_", "cuda_bf16.h": r"(?i)bfloat|^__nv_"}
+# From this release on, a template kernel's stub is private to its object unless nvcc is told otherwise.
+_PRIVATE_STUBS_SINCE = (12, 8)
+
+
+class CudaUnit:
+    def __init__(
+        self, host: HostCompiler, tools: Toolchain, stock: StockFlags, request: ExtensionRequest, name: str
+    ) -> None:
+        text = request.files[name]
+        if not starts_with_header(text, "types|extension|torch"):
+            raise Unsure(f"{name} does not start with torch's headers")
+        self._host, self._tools, self.name = host, tools, name
+        self._header = WHOLE_HEADER if starts_with_header(text, "extension|torch") else TYPES_HEADER
+        self._nvcc, self._flags = nvcc_flags(request.cuda_cflags, stock.nvcc)
+        named = f"-DTORCH_EXTENSION_NAME={request.name}"
+        self._nvcc += [named, LINE_INFO]
+        self._nvcc += ["-static-global-template-stub=false"] * (tools.cuda_version >= _PRIVATE_STUBS_SINCE)
+        self._extra = [named, *stock.cxx, *(flag for flag in stock.nvcc if flag.startswith("-D"))]
+        self._split = Split(text)
+        self._survey = survey_headers(host, tools, stock)
+        self._certainty = Certainty(name, text, self._split, self._survey, self._is_declared)
+        self._host_prelude = _HOST_PRELUDE + _includes(_half_headers(self._split.host_words))
+        self._host_text = self._split.host_text()
+
+    def check(self) -> None:
+        # A device-only name must still clash with whatever the real headers declare.
+        clashes = [
+            f"void {name}(struct kernelsweep_probe);"
+            for name in sorted(self._split.names_hidden_from_host - {"operator"})
+        ]
+        if errors := self._parse("\n".join(clashes)):
+            sure = self._certainty.of_host(errors)
+            raise Rejected(sure) if sure else Unsure(f"g++ doubts the host code: {_first_error(errors)}")
+
+    def check_device(self) -> None:
+        self._device_object([])
+
+    def compile(self) -> list[bytes]:
+        if not self._split.has_templates:
+            return together(self._host_object, lambda: self._device_object([]))
+        host_object = self._host_object()
+        return [host_object, self._device_object(self._instances(host_object))]
+
+    def _parse(self, ending: str) -> str | None:
+        text = f'{self._host_prelude}#line 1 "{self.name}"\n{self._host_text}\n\n#line 1 "<probe>"\n{ending}'
+        return self._host.first_errors(text, self._header, self._flags, self._extra)
+
+    def _is_declared(self, name: str) -> bool:
+        errors = (
+            self._parse(f"#ifndef {name}\nnamespace kernelsweep_probe {{ using ::{name}; }}\n#endif") or ""
+        )
+        return not re.search(rf"^<probe>:.*'(::)?{name}' has not been declared", errors, re.MULTILINE)
+
+    def _host_object(self) -> bytes:
+        text = self._host_prelude + compact(self._host_text)
+        return self._host.compile(text, self._header, self._flags, self._extra)
+
+    def _instances(self, host_object: bytes) -> list[str]:
+        def list_symbols() -> bytes:
+            ended, _ = self._host.run(
+                "symbols", ["nm", "--undefined-only", "--demangle", "a.o"], {"a.o": host_object}
+            )
+            if not ended.ok:
+                raise Unsure("nm failed")
+            return ended.output.encode()
+
+        symbols = self._host.effort.cached(digest("symbols", host_object.hex()), list_symbols).decode()
+        found = re.findall(r"^ +U (void (?:\w+::)*(\w+)<.*)$", symbols, re.MULTILINE)
+        return sorted(symbol for symbol, name in found if name in self._split.kernel_names)
+
+    def _device_object(self, instances: Sequence[str]) -> bytes:
+        """Starts with the fewest headers that could do, since they are most of nvcc's time."""
+        words = self._split.device_words(instances)
+        needs_torch = words & TORCH_NAMESPACES or self._split.includes_torch_device_code
+        levels = ["torch" if needs_torch else "plain"] * (not self._split.uses_namespace_std) + ["all"]
+        for level in levels:
+            text = self._device_text(words, instances, level)
+            key = digest("device", self._tools.fingerprint, self._nvcc, text)
+            try:
+                return self._host.effort.cached(key, functools.partial(self._run_nvcc, text))
+            except Rejected as rejection:
+                output = str(rejection)
+            if sure := self._certainty.of_device(output, has_all_of_std=level == "all"):
+                raise Rejected(sure)
+        raise Unsure(f"nvcc doubts the device code: {_first_error(output)}")
+
+    def _device_text(self, words: set[str], instances: Sequence[str], level: str) -> str:
+        headers = [*_ALWAYS, *_WITH_STD * ("std" in words), *_half_headers(words)]
+        aliases = ""
+        if level == "all":
+            headers += [*sorted(self._survey.standard_headers), *_HALF_HEADERS, "cuda.h"]
+        if level != "plain":
+            for header, hint in _TORCH_FOR_DEVICE.items():
+                if header in self._survey.files and (level == "all" or re.search(hint, " ".join(words))):
+                    headers.append(header)
+            aliases = "namespace at { using namespace c10; }\nnamespace torch { using namespace at; }\n"
+        body = self._split.device_text(instances, with_torch=level != "plain")
+        tested = self._require_macros(self._split.tested_macros)
+        return (
+            f'{_includes(headers)}{aliases}{tested}#line 1 "{self.name}"\n{body}{self._require_macros(words)}'
+        )
+
+    def _require_macros(self, words: set[str]) -> str:
+        """A word that is a macro in the stock build must be one here too."""
+        names = sorted(words & self._survey.macros - {"__CUDA_ARCH__"})
+        return "".join(f"#ifndef {name}\n#error kernelsweep lacks {name}\n#endif\n" for name in names)
+
+    def _run_nvcc(self, text: str) -> bytes:
+        argv = [self._tools.nvcc, *self._nvcc, "-c", "device.cu", "-o", "out"]
+        ended, made = self._host.run("device", argv, {"device.cu": text}, tools=self._tools)
+        if made is None:
+            raise Rejected(ended.output)
+        return made
+
+
+def _half_headers(words: set[str]) -> list[str]:
+    return [header for header, hint in _HALF_HEADERS.items() if any(re.search(hint, word) for word in words)]
+
+
+def _includes(headers: Sequence[str]) -> str:
+    return "".join(f"#include <{header}>\n" for header in dict.fromkeys(headers))
+
+
+def _first_error(output: str) -> str:
+    return next((line for line in output.splitlines() if "error" in line), output)[:300]

@@ -1,0 +1,203 @@
+"""Makes two files of a CUDA source: device code for nvcc, with no torch, and host code for g++.
+
+Both keep the source's line numbers. A kernel is defined in the first and only declared in the second,
+where a launch becomes the call to its stub that nvcc would have written.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from kernelsweep.evaluator.build import sides
+from kernelsweep.evaluator.build.launches import rewrite_launches
+from kernelsweep.evaluator.build.outcome import Unsure
+from kernelsweep.evaluator.build.outline import Declaration, Outline
+from kernelsweep.evaluator.build.tokens import Edit, Token, apply_edits, inside_directive, removal, words_of
+
+_UNSUPPORTED = {
+    "__managed__",
+    "__CUDACC__",
+    "__NVCC__",
+    "__CUDACC_VER_MAJOR__",
+    "__CUDACC_VER_MINOR__",
+    "__COUNTER__",
+}
+_ONLY_NVCC_CAN_JUDGE = {
+    *("__device__", "__global__", "__shared__", "__constant__", "__syncthreads", "thrust", "cub", "asm"),
+    *("threadIdx", "blockIdx", "warpSize"),
+}
+_INCLUDE = re.compile(r'#\s*include\s*[<"]([^">]+)')
+_DEVICE_HEADER = re.compile(
+    r".*\.cuh|mma\.h|cooperative_groups.*|cuda_(pipeline|awbarrier).*|cuda/(?!std/).*"
+)
+_TORCH_HEADER = re.compile(r"(torch|ATen|c10|pybind11|THC?)/.*|Python\.h")
+_TORCH_DEVICE_HEADER = re.compile(
+    r".*\.cuh|c10/util/.*|c10/cuda/CUDAMathCompat\.h|ATen/(AccumulateType|OpMathType)\.h"
+)
+_HOST_LIBRARY = re.compile(
+    r"cu(blas|dnn|sparse|solver|fft)\w*\.h|cuda\.h|iostream|vector|string|stdexcept|sstream"
+)
+
+
+class Split:
+    def __init__(self, text: str) -> None:
+        self._outline = outline = Outline(text)
+        declarations = outline.declarations
+        self._kernels = [found for found in declarations if found.is_kernel]
+        self.kernel_names = {name for kernel in self._kernels for name in kernel.names}
+        self.has_templates = any("template" in kernel.specifiers for kernel in self._kernels)
+        self.includes = [found[1] for token in outline.directives if (found := _INCLUDE.match(token.text))]
+        self._device_roots = [found for found in declarations if found.has_device_code]
+        self._on_device, _ = self._needed_by_device(set())
+        self._on_host, self.host_words = self._needed_by_host()
+        self._refuse_what_cannot_be_split()
+
+    @property
+    def declared_names(self) -> set[str]:
+        return {name for found in self._outline.declarations for name in found.names}
+
+    @property
+    def names_hidden_from_host(self) -> set[str]:
+        return {
+            name
+            for found in self._outline.declarations
+            if id(found) not in self._on_host
+            for name in found.names
+        }
+
+    @property
+    def hides_headers_from_host(self) -> bool:
+        return any(map(_DEVICE_HEADER.fullmatch, self.includes))
+
+    @property
+    def tested_macros(self) -> set[str]:
+        conditions = [token for token in self._outline.directives if re.match(r"#\s*(el)?if", token.text)]
+        return {word for token in conditions for word in words_of(inside_directive(token))}
+
+    @property
+    def includes_torch_device_code(self) -> bool:
+        return any(_TORCH_HEADER.fullmatch(name) and name.endswith(".cuh") for name in self.includes)
+
+    @property
+    def uses_namespace_std(self) -> bool:
+        return any(found.starts_with("using", "namespace", "std") for found in self._outline.declarations)
+
+    def expand(self, words: set[str]) -> set[str]:
+        return self._outline.expand(words)
+
+    def device_words(self, instances: Sequence[str]) -> set[str]:
+        return self._needed_by_device(_words_in(instances))[1]
+
+    def host_text(self) -> str:
+        outline = self._outline
+        edits = [*self._name_namespaces(), *self._drop_includes(_DEVICE_HEADER.fullmatch)]
+        host_functions = [
+            found for found in outline.declarations if found.is_function and not found.has_device_code
+        ]
+        overloaded = {name for found in host_functions for name in found.names}
+        for code in (*self._host_code(), *outline.macros.values()):
+            edits += rewrite_launches(code, self.kernel_names, overloaded)
+        for found in outline.declarations:
+            edits += sides.for_host(found) if id(found) in self._on_host else [removal(found.tokens)]
+        return apply_edits(outline.text, edits, outline.directives)
+
+    def device_text(self, instances: Sequence[str], with_torch: bool) -> str:
+        """`instances` are the template kernels that the host calls, as `nm -C` prints them."""
+
+        def is_dropped(header: str) -> bool:
+            if _TORCH_HEADER.fullmatch(header):
+                return not (with_torch and _TORCH_DEVICE_HEADER.fullmatch(header))
+            return not with_torch and bool(_HOST_LIBRARY.fullmatch(header))
+
+        needed, _ = self._needed_by_device(_words_in(instances))
+        edits = [*self._name_namespaces(), *self._drop_includes(is_dropped)]
+        for found in self._outline.declarations:
+            if found.starts_with("using", "namespace"):
+                keep = not found.words & sides.TORCH_NAMESPACES or (with_torch and len(found.tokens) == 4)
+                edits += [] if keep else [removal(found.tokens)]
+            else:
+                edits += (
+                    sides.for_device(found, id(found) in self._on_host)
+                    if id(found) in needed
+                    else [removal(found.tokens)]
+                )
+        text = apply_edits(self._outline.text, edits, self._outline.directives).rstrip()
+        uses = [_instantiation(number, instance) for number, instance in enumerate(instances)]
+        return "\n".join([text, "", '#line 1 "<instances>"', *uses, ""])
+
+    def _needed_by_device(self, words: set[str]) -> tuple[set[int], set[str]]:
+        def uses(found: Declaration) -> set[str]:
+            return words_of(found.head) if sides.is_host_function(found) else found.words
+
+        candidates = [found for found in self._outline.declarations if sides.may_be_on_device(found)]
+        return self._closure(self._device_roots, candidates, words, uses)
+
+    def _needed_by_host(self) -> tuple[set[int], set[str]]:
+        """Whatever the device does not compile whole is the host's, so that nothing goes unchecked."""
+        declarations = self._outline.declarations
+        roots = [
+            found
+            for found in declarations
+            if (found.is_kernel and not sides.is_explicit_instantiation(found))
+            or (
+                not found.has_device_code
+                and (id(found) not in self._on_device or sides.is_host_function(found))
+            )
+        ]
+        candidates = [found for found in declarations if not sides.is_explicit_instantiation(found)]
+        candidates = [
+            found for found in candidates if not (found.is_device_function and sides.is_member(found))
+        ]
+        return self._closure(roots, candidates, {"operator"}, sides.words_seen_by_host)
+
+    def _closure(
+        self,
+        roots: list[Declaration],
+        candidates: list[Declaration],
+        words: set[str],
+        uses: Callable[[Declaration], set[str]],
+    ) -> tuple[set[int], set[str]]:
+        chosen: set[int] = set()
+        while roots:
+            chosen |= set(map(id, roots))
+            words = self._outline.expand(words.union(*map(uses, roots)))
+            roots = [found for found in candidates if id(found) not in chosen and found.names & words]
+        return chosen, words
+
+    def _host_code(self) -> Iterator[list[Token]]:
+        return (found.tokens for found in self._outline.declarations if not found.has_device_code)
+
+    def _refuse_what_cannot_be_split(self) -> None:
+        outline = self._outline
+        everything = outline.expand(
+            self.tested_macros.union(*(found.words for found in outline.declarations))
+        )
+        host_functions = [found for found in outline.declarations if sides.is_host_function(found)]
+        host = outline.expand(word for found in host_functions for word in found.words)
+        if found_words := (everything & _UNSUPPORTED) | (host & _ONLY_NVCC_CAN_JUDGE):
+            raise Unsure(f"{min(found_words)} where only nvcc understands it")
+        for body in outline.macros.values():
+            texts = {token.text for token in body}
+            if "__global__" in texts or {"__device__", "{"} <= texts:
+                raise Unsure("a macro that defines device code")
+        if any("<<<" in {token.text for token in found.tokens} for found in self._device_roots):
+            raise Unsure("a launch beside device code")
+
+    def _name_namespaces(self) -> list[Edit]:
+        """What is in an unnamed namespace could not be reached from the other half."""
+        named = "inline namespace kernelsweep_unnamed"
+        return [Edit(token.start, token.end, named) for token in self._outline.unnamed_namespaces]
+
+    def _drop_includes(self, is_dropped: Callable[[str], object]) -> list[Edit]:
+        includes = [(token, _INCLUDE.match(token.text)) for token in self._outline.directives]
+        return [removal([token]) for token, found in includes if found and is_dropped(found[1])]
+
+
+def _instantiation(number: int, instance: str) -> str:
+    found = re.fullmatch(r"void (.*>)(\(.*\))", instance)
+    if not found:
+        raise Unsure(f"the kernel {instance}")
+    return f"void* kernelsweep_instance_{number} = (void*)static_cast<void (*){found[2]}>(&{found[1]});"
+
+
+def _words_in(texts: Iterable[str]) -> set[str]:
+    return set(re.findall(r"[^\W\d]\w*", " ".join(texts)))
