@@ -2,7 +2,7 @@
 
     python -m benchmarks.chaos [--kills 54] [--seed 0] [--short]
 
-The cluster is two `ray start` nodes on loopback. The models are played back by a provider that fails a
+The cluster is two Ray nodes on loopback. The models are played back by a provider that fails a
 fifth of its requests; builds and checks are real. The exit code is 1 if anything differs.
 """
 
@@ -99,7 +99,7 @@ class Chaos:
             self.driver = Command("resume", self._models.run_dir, env=self._cluster.env)
         elif kind == "node":
             self._cluster.kill_node(self._cluster.nodes[-1])
-            self._cluster.add_node("--num-cpus=1")
+            self._cluster.add_node()
         else:
             victims = wait_until(lambda: self._find(kind), 10, every_s=0.02)
             try:
@@ -136,8 +136,8 @@ def outcomes(run_dir):
 
 def play(folder, kills, seed, copies, problems):
     models, chance = Models(seed), random.Random(seed)
-    with Provider(models, keep_requests=False) as provider, LoopbackCluster("--num-cpus=1") as cluster:
-        cluster.add_node("--num-cpus=1")
+    with Provider(models, keep_requests=False) as provider, LoopbackCluster() as cluster:
+        cluster.add_node()
         names = [f"{name}-{copy}" for name in SCRIPTS for copy in range(copies)]
         config = write_config(
             folder,

@@ -45,15 +45,14 @@ def field_names(kind: type) -> list[str]:
     return list(_hints(kind))
 
 
-@functools.cache
 def _hints(kind: type) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
 
 def _convert(hint: Any, value: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if dataclasses.is_dataclass(hint):
-        return build(typing.cast(type, hint), value, key)
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return build(hint, value, key)
     if origin is dict and dataclasses.is_dataclass(arguments[1]):
         return {name: build(arguments[1], v, _join(key, name)) for name, v in as_mapping(value, key).items()}
     if origin is list and not isinstance(value, list):

@@ -1,8 +1,13 @@
-"""A Ray cluster whose nodes are `ray start` processes on loopback, each with a cache of its own if asked."""
+"""A Ray cluster on loopback. Each node is a process of its own, so that it can be killed whole.
+
+`ray start` refuses a second node on loopback, so nodes are made as `ray.cluster_utils` makes them.
+"""
 
 import contextlib
+import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -11,36 +16,32 @@ from pathlib import Path
 
 import psutil
 
+from kernelsweep.sweep.cluster.connection import keep_ray_private
 from tests.sweep.harness import alive, wait_until
 
-# Plain `ray start` would ask the cloud metadata addresses where it is.
-_RAY = (
-    "from kernelsweep.sweep.cluster.connection import keep_ray_private; keep_ray_private();"
-    "from ray.scripts.scripts import main; main()"
-)
+_READY = "the node is up"
 
 
 class LoopbackCluster:
-    def __init__(self, *head_options):
+    def __init__(self, **head):
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
-        self.address = f"127.0.0.1:{self._port}"
+            port = probe.getsockname()[1]
+        self.address = f"127.0.0.1:{port}"
         self.env = {
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            # A dead node is noticed in seconds, as it is on a real network once its connections reset.
+            # So that a dead node is noticed in seconds.
             "RAY_health_check_initial_delay_ms": "1000",
             "RAY_health_check_period_ms": "1000",
         }
         self.nodes = []
-        self._head_options = head_options
         self._folder = tempfile.TemporaryDirectory(prefix="ks-", dir="/tmp", ignore_cleanup_errors=True)
+        self._head = {"gcs_server_port": port, "temp_dir": self._folder.name, "no_monitor": True, **head}
 
     def __enter__(self):
-        head = ["--head", f"--port={self._port}", "--include-dashboard=false", "--disable-usage-stats"]
         try:
-            self._start(*head, f"--temp-dir={self._folder.name}", *self._head_options)
+            self._start(self._head)
         except BaseException:
             self.__exit__()
             raise
@@ -51,8 +52,8 @@ class LoopbackCluster:
             self.kill_node(node)
         self._folder.cleanup()
 
-    def add_node(self, *options, env=None):
-        return self._start(f"--address={self.address}", *options, env=env)
+    def add_node(self, **parameters):
+        return self._start({"gcs_address": self.address, **parameters})
 
     def processes(self, node=None):
         found = []
@@ -71,22 +72,31 @@ class LoopbackCluster:
         wait_until(lambda: not alive(victims), 30)
         self.nodes.remove(node)
 
-    def _start(self, *options, env=None):
-        common = [
-            "--block",
-            f"--object-store-memory={100 << 20}",
-            "--min-worker-port=0",
-            "--max-worker-port=0",
-        ]
-        common.append("--dashboard-agent-listen-port=0")
+    def _start(self, parameters):
         log = Path(self._folder.name, f"node-{secrets.token_hex(4)}.log")
-        environment = (
-            os.environ | self.env | {"TMPDIR": self._folder.name, "PYTHONUNBUFFERED": "1"} | (env or {})
-        )
+        command = [sys.executable, "-m", "tests.sweep.loopback_cluster", json.dumps(parameters)]
+        environment = os.environ | self.env | {"TMPDIR": self._folder.name}
         with open(log, "wb") as output:
-            command = [sys.executable, "-c", _RAY, "start", *common, *options]
-            node = psutil.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT, cwd="/")
+            streams = {"stdout": output, "stderr": subprocess.STDOUT}
+            node = psutil.Popen(command, env=environment, cwd=Path(__file__).parents[2], **streams)
         self.nodes.append(node)
-        wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None, 180)
-        assert node.poll() is None and "Ray runtime started" in log.read_text(), log.read_text()
+        wait_until(lambda: _READY in log.read_text() or node.poll() is not None, 180)
+        assert _READY in log.read_text(), log.read_text()
         return node
+
+
+def _be_a_node(parameters):
+    keep_ray_private()
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    plain = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
+    quiet = {"include_dashboard": False, "include_log_monitor": False}
+    ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+    Node(RayParams(**plain | quiet | ports | parameters), head="gcs_address" not in parameters)
+    print(_READY, flush=True)
+    signal.pause()
+
+
+if __name__ == "__main__":
+    _be_a_node(json.loads(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""Whole sweeps through Ray and litellm, with things going wrong. The models only ask for the device's specs."""
+"""Whole sweeps through Ray and litellm, with things going wrong. Most models only ask for the specs."""
 
 import json
 import os
