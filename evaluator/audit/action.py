@@ -1,17 +1,20 @@
 """The judge's `audit` action."""
 
 import gc
+from contextlib import nullcontext
 
 import torch
 
 from kernelsweep.evaluator.audit import cache
 from kernelsweep.evaluator.audit.checks import CHECKS
+from kernelsweep.evaluator.audit.confined import require_loads_confined
+from kernelsweep.evaluator.audit.memory import host_memory_cap, is_host_out_of_memory
 from kernelsweep.evaluator.audit.specimen import Specimen
 from kernelsweep.evaluator.audit.values import describe_inputs, describe_outputs
 from kernelsweep.evaluator.judge.bench import Bench
 from kernelsweep.evaluator.judge.reference import ContextLost, Reference, ReferenceTooLarge
 from kernelsweep.evaluator.records.audit import Audit, Finding
-from kernelsweep.evaluator.records.base import BadProblem
+from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.transfer.conditions import apply_settings, tensors_in
 
@@ -26,26 +29,35 @@ def audit(bench: Bench, job: Job) -> Evaluation:
     if result is None:
         result = _measure(bench, job)
         cache.remember(entry, result)
-        bench.tidy()
+        if not result.usable:
+            gc.collect()  # a traceback's frames hold tensors in a cycle
     return Evaluation(action="audit", audit=result)
 
 
 def _measure(bench: Bench, job: Job) -> Audit:
     apply_settings(job.settings)
+    on_cpu = bench.device.type == "cpu"
     try:
-        # Not the bench's own reference: the experiments change its weights, and need no runner.
-        reference = Reference(job.problem, job.settings, bench.device, bench.supervision)
-        return _examine(Specimen(reference, bench.barred_transforms))
+        with host_memory_cap(job.settings.memory_limit_gb * 2**30) if on_cpu else nullcontext():
+            # Not the bench's own reference: the experiments change its weights.
+            reference = Reference(job.problem, job.settings, bench.device, bench.supervision)
+            result = _examine(Specimen(reference, bench.barred_transforms))
+        require_loads_confined(bench, reference)
     except ContextLost:
         raise
-    except ReferenceTooLarge as error:
-        failure = Audit.failure("out_of_memory", str(error))
-    except torch.OutOfMemoryError as error:
-        failure = Audit.failure("out_of_memory", f"The reference leaves no room to check it: {error!s:.160}")
-    except BadProblem as error:
-        failure = Audit.failure("will_not_run", str(error))
-    gc.collect()  # a traceback's frames hold tensors in a cycle
-    return failure
+    except (ReferenceTooLarge, torch.OutOfMemoryError) as error:
+        if bench.watch_neighbours().seen():
+            raise HarnessError(f"other programs leave too little of the device: {error!s:.300}") from None
+        if not bench.short_of_memory:
+            raise  # the judge clears the device and asks again
+        return Audit.failure("out_of_memory", f"{error!s:.300}")
+    except (BadProblem, RuntimeError, MemoryError) as error:
+        if is_host_out_of_memory(error):
+            return Audit.failure("out_of_memory", f"It does not fit in this machine's free memory. {error}")
+        if not isinstance(error, BadProblem):
+            raise
+        return Audit.failure("will_not_run", str(error))
+    return result
 
 
 def _examine(specimen: Specimen) -> Audit:
@@ -87,7 +99,7 @@ def _try_other_shapes(specimen: Specimen, first: list[torch.Size]) -> bool:
                 drawn = "; ".join(describe_inputs(reference.model, inputs))
                 raise BadProblem(
                     f"It runs on only some of its own shapes, and not on {drawn}. {error}"
-                ) from None
+                ) from error
             if specimen.traits.call_s > _SLOW_CALL_S and len(seen) > 2:
                 break
         del inputs

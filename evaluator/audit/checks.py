@@ -105,7 +105,11 @@ def ignores_half_the_input(specimen: Specimen) -> Finding | None:
     arguments = named_arguments(specimen.reference.model, specimen.inputs)
     floats = [(name, x) for name, x in arguments if torch.is_tensor(x) and takes_precision(x)]
     name, largest = max(floats, key=lambda pair: pair[1].numel(), default=("", torch.empty(0)))
-    if largest.numel() < _REDUCTION * specimen.size or not largest.is_contiguous():
+    if (
+        not specimen.all_floating
+        or largest.numel() < _REDUCTION * specimen.size
+        or not largest.is_contiguous()
+    ):
         return None
     half = largest.numel() // 2
     largest.view(-1)[-half:] = largest.view(-1)[:half]
@@ -130,13 +134,13 @@ def ignores_input(specimen: Specimen) -> Finding | None:
                 "ignores_input", "A new draw of the inputs moves no value by more than 1% plus atol."
             )
         return None
-    what = "the same" if None in fills else ", ".join(f"{fill:g}" for fill in dict.fromkeys(fills))
+    what = "the same" if None in fills else ", ".join(f"{fill:zg}" for fill in dict.fromkeys(fills))
     evidence = f"The output is {what} for each of {_CONSTANT_DRAWS} draws of the inputs."
     return Finding(name="constant_output", fatal=True, evidence=evidence)
 
 
 def below_tolerance(specimen: Specimen) -> Finding | None:
-    if not all(output.tensor.is_floating_point() for output in specimen.outputs):
+    if not specimen.all_floating:
         return None
     atol, above, zeros = specimen.tolerance.atol, 0, 0
     for chunk in (chunk for output in specimen.outputs for chunk in chunks(output.tensor)):

@@ -26,6 +26,7 @@ class Specimen:
         self.answer = Answer(answer.leaves, kept)
         self.outputs = [Output.of(tensor) for tensor in numbers(kept)]
         self.size = sum(output.tensor.numel() for output in self.outputs)
+        self.all_floating = all(output.tensor.is_floating_point() for output in self.outputs)
         if not self.size:
             raise BadProblem("The reference returns only empty tensors, so there is nothing to compare.")
 

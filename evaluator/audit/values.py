@@ -97,7 +97,7 @@ class Output:
         if other.shape != self.tensor.shape:
             return False
         # As in judging, a small output must not agree with everything.
-        atol, rtol = (min(atol, rtol * self.peak), rtol) if self.tensor.is_floating_point() else (0, 0)
+        atol, rtol = (min(atol, self.peak / 100), rtol) if self.tensor.is_floating_point() else (0, 0)
         return all(
             torch.allclose(theirs.to(ours), ours, rtol, atol, equal_nan=True)
             for ours, theirs in zip(chunks(self.tensor), chunks(other.to(self.tensor.device)), strict=True)
