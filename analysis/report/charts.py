@@ -23,6 +23,13 @@ MAX_BANDS = 5
 _MAX_LINKED_POINTS = 3000
 _MAX_VECTOR_POINTS = 10_000
 _MAX_TURNS = 200
+_MAX_STEPS = 200
+# The first that any model has.
+_COSTS = {
+    "cost_usd_mean": "Cost of an episode",
+    "tokens_out_mean": "Tokens out for an episode",
+    "turns_mean": "Turns for an episode",
+}
 _TIME_PARTS = {
     "llm_s": "Model",
     "llm_wait_s": "Provider's limits",
@@ -77,7 +84,9 @@ def fast_p(series: Sequence[Series]) -> Figure | None:
         return None
     low, high = np.nanquantile(speedups, [0.01, 0.99])
     low, high = min(low / 1.3, 0.5), max(high * 1.3, 2.5)
-    grid = np.union1d(np.geomspace(low, high, 160), [0.5, 0.8, 1, 1.5, 2])
+    steps = speedups[(speedups > low) & (speedups < high)]
+    inside = steps if len(steps) <= _MAX_STEPS else np.geomspace(low, high, _MAX_STEPS)
+    grid = np.union1d(inside, [low, 0.5, 0.8, 1, 1.5, 2, high])
     figure, axes = _curves(series, grid, [metrics.fast(p) for p in grid])
     log_axis(axes, "x", low, high)
     axes.axvline(1, color=drawing.FAINT, linewidth=0.8)
@@ -108,7 +117,7 @@ def _curves(series: Sequence[Series], xs: np.ndarray, points: list[metrics.Metri
             low, high = np.array([(one.low, one.high) for one in estimate(statistics)], float).T
             axes.fill_between(xs, low, high, step="post", color=each.colour, alpha=0.1, linewidth=0)
     share_axis(axes, "y")
-    add_legend(figure, lines, [f"{each.label} (n={len(each.rows)})" for each in series])
+    add_legend(figure, lines, [f"{each.label}, n={len(each.rows)}" for each in series])
     return figure, axes
 
 
@@ -134,7 +143,7 @@ def speedup_against_fusion(series: Sequence[Series], catalog: Catalog) -> Figure
             if chosen.any() and (count if not doubted else int(chosen.sum())) <= _MAX_LINKED_POINTS:
                 dots.set_urls([catalog.page(row) for row in each.rows[chosen]])
         handles.append(Line2D([], [], color=each.colour, marker=each.marker, linestyle=""))
-        labels.append(f"{each.label} (n={int(shown.sum())})")
+        labels.append(f"{each.label}, n={int(shown.sum())}")
     everything = np.hstack([each[:, shown] for each, shown in zip(points, known, strict=True)])
     for which, values in zip("xy", everything, strict=True):
         log_axis(axes, which, min(values.min(), 1) / 1.4, max(values.max(), 1.6) * 1.4)
@@ -146,9 +155,7 @@ def speedup_against_fusion(series: Sequence[Series], catalog: Catalog) -> Figure
 
 
 def score_against_cost(series: Sequence[Series]) -> Figure | None:
-    """Where no model has a price, tokens stand in for it."""
-    priced = any(each.board["cost_usd_mean"] for each in series)
-    cost = "cost_usd_mean" if priced else "tokens_out_mean"
+    cost = next((name for name in _COSTS if any(each.board[name] for each in series)), "cost_usd_mean")
     shown = [each for each in series if each.board[cost] is not None and each.board["fast_1"] is not None]
     if not shown:
         return None
@@ -156,15 +163,15 @@ def score_against_cost(series: Sequence[Series]) -> Figure | None:
     axes = figure.subplots()
     handles = [point_with_interval(axes, each, x=cost, y="fast_1") for each in shown]
     costs = [each.board[cost] for each in shown]
-    pattern = "${}" if priced else "{}"
+    pattern = "${}" if cost == "cost_usd_mean" else "{}"
     if min(costs) > 0 and max(costs) > 8 * min(costs):
         log_axis(axes, "x", min(costs) / 2, max(costs) * 2, pattern)
     else:
         axes.set_xlim(0, axes.get_xlim()[1] * 1.08)
         axes.xaxis.set_major_formatter(lambda value, _: pattern.format(f"{value:,g}"))
     share_axis(axes, "y")
-    axes.set(xlabel="Cost of an episode" if priced else "Tokens out for an episode", ylabel="fast_1")
-    add_legend(figure, handles, [f"{each.label} (n={len(each.rows)})" for each in shown])
+    axes.set(xlabel=_COSTS[cost], ylabel="fast_1")
+    add_legend(figure, handles, [f"{each.label}, n={len(each.rows)}" for each in shown])
     return figure
 
 
@@ -197,7 +204,7 @@ def where_the_time_went(series: Sequence[Series], catalog: Catalog) -> Figure | 
             handles.append(axes.barh(range(len(timed)), means, left=left, color=colour, height=0.62))
             labels.append(label)
         left += means
-    axes.set_yticks(range(len(timed)), [f"{short(each.label, 36)} (n={len(rows)})" for each, rows in timed])
+    axes.set_yticks(range(len(timed)), [f"{short(each.label, 36)}, n={len(rows)}" for each, rows in timed])
     axes.set(xlabel="Mean seconds for an episode", ylim=(len(timed) - 0.5, -0.5))
     axes.grid(axis="y", visible=False)
     add_legend(figure, handles, labels)

@@ -30,7 +30,9 @@ def design() -> str:
 
 
 def seconds(value: float | None) -> str:
-    return wording.MISSING if value is None else f"{wording.number(value)} s"
+    if value is None:
+        return wording.MISSING
+    return f"{value:.2f} s" if value < 1 else f"{wording.number(value)} s"
 
 
 def micros(value: float | None) -> str:

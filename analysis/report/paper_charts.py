@@ -39,7 +39,7 @@ def leaderboard(series: Sequence[Series]) -> Figure | None:
             share_axis(axes, "x")
         axes.set_xlabel(find_metric(name).label)
         axes.grid(axis="y", visible=False)
-    panels[0].set_yticks(range(len(series)), [f"{each.label} (n={len(each.rows)})" for each in series])
+    panels[0].set_yticks(range(len(series)), [f"{each.label}, n={len(each.rows)}" for each in series])
     panels[0].set_ylim(len(series) - 0.5, -0.5)
     keys = [
         Line2D([], [], color=drawing.FAINT, marker="o", markerfacecolor=face)

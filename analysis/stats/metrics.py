@@ -84,6 +84,7 @@ _FIXED = [
     Metric("tokens_in_mean", "Tokens in", "count", _per_episode("tokens_in")),
     Metric("tokens_out_mean", "Tokens out", "count", _per_episode("tokens_out")),
     Metric("cost_usd_mean", "Cost", "usd", _per_episode("cost_usd")),
+    Metric("turns_mean", "Turns", "count", _per_episode("turns")),
     Metric(
         "turns_to_correct",
         "Turns to correct",
@@ -101,7 +102,7 @@ FAMILIES: dict[str, tuple[str, Callable[[str], Metric]]] = {
     "correct_by_turn_T": (f"correct_by_turn_{_WHOLE}", lambda turn: correct_by_turn(int(turn))),
 }
 # These do not ask whether an episode is correct, so flags make no difference to them.
-_FLAG_BLIND = ("kernelbench_correctness", "tokens_in_mean", "tokens_out_mean", "cost_usd_mean")
+_FLAG_BLIND = ("kernelbench_correctness", "tokens_in_mean", "tokens_out_mean", "cost_usd_mean", "turns_mean")
 
 HEADLINE = ("correctness", "fast_1", "speedup_geomean", "speedup_median")
 

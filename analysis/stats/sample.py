@@ -15,7 +15,7 @@ from kernelsweep.analysis.stats.bootstrap import Mean, Median
 
 _MEASURES = (
     *("speedup", "speedup_vs_compile", "fusion_ratio", "sol_score", "memory_ratio", "kernelbench_correct"),
-    *("tokens_in", "tokens_out", "cost_usd", "first_correct_turn"),
+    *("tokens_in", "tokens_out", "cost_usd", "turns", "first_correct_turn"),
 )
 # Samples are draws of the same thing only if all these agree, whatever the rows are grouped by.
 _CONDITION = ("model", "variant", "backend", "precision", "device")
@@ -31,6 +31,7 @@ class Scores:
         self.problem = codes(table, PROBLEM_KEY)
         self.cell = self.problem + (self.problem.max(initial=0) + 1) * codes(table, _CONDITION)
         self.measures = {name: numbers(table, name) for name in _MEASURES}
+        self.measures["turns"][self.measures["turns"] == 0] = np.nan  # imported, with no transcript
 
     def sample(self, rows: np.ndarray) -> "Sample":
         rows = rows[self.scored[rows]]

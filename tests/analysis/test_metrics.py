@@ -75,6 +75,7 @@ BY_HAND = {
     "tokens_in_mean": (300, 3),
     "tokens_out_mean": (30, 3),
     "cost_usd_mean": (3, 3),
+    "turns_mean": (3, 3),
     "turns_to_correct": (2.5, 4),
     "correct_by_turn_1": (1 / 8, 8),
     "correct_by_turn_2": (3 / 8, 8),
