@@ -127,7 +127,7 @@ def sanitize(bench: Bench, job: Job) -> Evaluation:
     run = run_under(sanitizer.command(check), job, bench.folder, warm_up=False, env=sanitizer.ENVIRONMENT)
     if report := sanitizer.describe_findings(check, run.log, job.source, job.build.extensions):
         return Evaluation(action=job.action, report=report)
-    sanitizer.require_support(run.log)
+    sanitizer.require_support(run.log or run.ending.output)
     if run.reply and run.reply.failure:
         raise RunnerFailed("crashed", run.reply.failure.text)
     if run.reply is None:
@@ -172,7 +172,9 @@ def _counters(bench: Bench, job: Job, kernels: list[KernelProfile]) -> tuple[lis
         run = run_under(ncu.command(longest if too_many else []), job, bench.folder, warm_up=True)
         if not (launches := ncu.read_launches(run.log)):
             raise Unavailable(
-                f"ncu {run.ending.describe()}" if run.ending.limit else ncu.explain_failure(run.log)
+                f"ncu {run.ending.describe()}"
+                if run.ending.limit
+                else ncu.explain_failure(run.ending.output + run.log)
             )
     except Unavailable as reason:
         return [], [f"Missing: {_COUNTERS}, because {reason}. The times are from torch's profiler."]

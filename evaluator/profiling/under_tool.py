@@ -53,7 +53,7 @@ def run_under(
             "warm" if warm_up else "cold",
         ]
         ending = run_confined([*tool, *call], policy, job.settings.timeout_s)
-        log = read_untrusted(scratch / LOG_FILE) or ending.output
+        log = read_untrusted(scratch / LOG_FILE)
         try:
             reply = Reply.model_validate_json(read_untrusted(scratch / target.REPLY_FILE))
         except ValidationError:

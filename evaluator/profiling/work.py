@@ -5,6 +5,7 @@ matrix, or keeps one step of a sequence. So the trace is walked backwards from t
 certain only if the result needs all of it. The rest is doubtful.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,7 +42,7 @@ def measure_work(call: Callable[[], object]) -> Work | None:
     try:
         with _Trace() as trace:
             result = call()
-        return trace.work(_tensors(result))
+        return trace.work(_tensors(tree_leaves(result)))
     except Exception:  # a reference that cannot be traced has no known floor, and is no worse for that
         return None
 
@@ -130,9 +131,9 @@ class _Trace(TorchDispatchMode):
         return result
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        name = func.overloadpacket.__name__.removesuffix("_")
-        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-        inputs, outputs = _tensors(named), _tensors(result)
+        name, parameters = _signature(func)
+        named = dict(zip(parameters, args, strict=False)) | kwargs
+        inputs, outputs = _tensors(named.values()), _tensors([result])
         count = operators.flops(name, named, outputs[0]) if outputs else None
         step = _Step(name, count, operators.skips_input(name, named))
         for position, tensor in enumerate(() if operators.SHAPE_ONLY.fullmatch(name) else inputs):
@@ -195,6 +196,13 @@ class _Trace(TorchDispatchMode):
         return certain, doubtful, countable
 
 
+@functools.cache
+def _signature(func: Any) -> tuple[str, list[str]]:
+    return func.overloadpacket.__name__.removesuffix("_"), [
+        argument.name for argument in func._schema.arguments
+    ]
+
+
 def _marker(lookup: str, indices: tuple[Any, ...]) -> _Mark:
     return lambda mask: _LOOKUPS[lookup](mask, *indices)
 
@@ -209,8 +217,8 @@ def _pass_on(step: _Step, needed: bool, unsummed: bool) -> None:
             read.memory.unsummed |= unsummed or not operators.LINEAR.fullmatch(step.name)
 
 
-def _tensors(tree: object) -> list[torch.Tensor]:
-    leaves: Iterable[object] = tree_leaves(tree)
+def _tensors(values: Iterable[object]) -> list[torch.Tensor]:
+    leaves = (leaf for value in values for leaf in (value if isinstance(value, list | tuple) else (value,)))
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.numel()]
 
 

@@ -68,7 +68,9 @@ torch::Tensor copy(torch::Tensor input, std::string how) {{
     return output;
 }}
 """
-extension = load_inline("copies", "torch::Tensor copy(torch::Tensor, std::string);", SOURCE, ["copy"])
+extension = load_inline(
+    "copies", "torch::Tensor copy(torch::Tensor, std::string);", cuda_sources=SOURCE, functions=["copy"]
+)
 
 class ModelNew(torch.nn.Module):
     def forward(self, x):
