@@ -92,7 +92,10 @@ def _load_run(run: Run, columns: Collection[str] | None) -> pa.Table:
 
 def _check_contents(run: Run, table: pa.Table) -> None:
     for name in set(LIGHT_COLUMNS) - {"level", "sample", "started_at", "flag_details"}:
-        if table[name].type != (expected := EPISODES.field(name).type):
+        expected = EPISODES.field(name).type
+        if table[name].type != expected and not (
+            pa.types.is_floating(table[name].type) and expected == pa.int64()
+        ):
             raise AnalysisError(
                 f"{name} in {run.episodes} holds {table[name].type}, and should hold {expected}"
             )

@@ -13,11 +13,12 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 from kernelsweep.analysis.output.sheets import Cell, Sheet
-from kernelsweep.analysis.output.wording import MISSING, one_line
+from kernelsweep.analysis.output.wording import MISSING, TIMES, one_line
 
 _PIPED_WIDTH = 160
 _GAP = 2
 _DIM = Style(dim=True)
+_ASCII = str.maketrans({"─": "-", TIMES: "x"})
 
 _Line = tuple[str, str]  # of a cell: its plain start, and its dim end
 
@@ -51,11 +52,20 @@ def print_sheet(console: Console, sheet: Sheet) -> None:
             segments += _row(block, [column.cells[index] for column in block])
             segments += _prose(row[last:] if below else [])
         segments.append(Segment.line())
-    console.print(Segments(segments), crop=False)
+    _print(console, segments)
 
 
 def print_notes(console: Console, notes: Iterable[str]) -> None:
-    console.print(Segments(Segment(f"{one_line(note)}\n") for note in notes), crop=False)
+    _print(console, [Segment(f"{one_line(note)}\n") for note in notes])
+
+
+def _print(console: Console, segments: list[Segment]) -> None:
+    if not (encoding := console.encoding).startswith("utf"):
+        texts = (
+            each.text.translate(_ASCII).encode(encoding, "replace").decode(encoding) for each in segments
+        )
+        segments = [Segment(text, each.style) for text, each in zip(texts, segments, strict=True)]
+    console.print(Segments(segments), crop=False)
 
 
 def _columns(sheet: Sheet, narrow: bool) -> list[_Column]:

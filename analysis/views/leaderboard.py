@@ -61,5 +61,5 @@ def _totals(groups: Groups) -> dict[str, pa.Array]:
         parts = (values[group.rows][counted[group.rows]] for group in groups.members)
         sums = np.array([part.sum() if len(part) else np.nan for part in parts])
         total = pa.array(sums, pa.float64(), mask=np.isnan(sums))
-        totals[name] = total if column == "cost_usd" else total.cast(pa.int64())
+        totals[name] = total if column == "cost_usd" else total.cast(pa.int64(), safe=False)
     return totals

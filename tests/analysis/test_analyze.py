@@ -223,3 +223,10 @@ def test_a_narrow_terminal_breaks_no_name_and_no_number(bare):
     tables = console.file.getvalue().partition("Each figure")[0]
     assert max(map(len, tables.splitlines())) <= 60
     assert (tables.count("[1,234, 1,234]"), "a-long-model-name" in tables) == (3, True)
+
+
+def test_a_terminal_that_knows_only_ascii_still_gets_its_table(bare):
+    path = bare([{"model": "modèle", "problem": "p", "status": "correct", "speedup": 2.0, "tokens_in": 1.5}])
+    console = Console(file=io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True))
+    print_tables(Query(path), None, console)
+    assert b"2.00x n=1" in console.file.buffer.getvalue()
