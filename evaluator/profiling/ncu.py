@@ -70,7 +70,7 @@ def command(only: Sequence[str] = ()) -> list[str]:
         find_tool("ncu"),
         *("--clock-control", "none"),  # its default would lock the card's clocks
         *("--config-file", "off", "--profile-from-start", "off", "--launch-count", str(MOST_LAUNCHES)),
-        *(("--kernel-id", f"::regex:^({chosen}):1") if chosen else ()),
+        *(("--kernel-name-base", "mangled", "--kernel-id", f"::regex:.*({chosen}).*:1") if chosen else ()),
         *("--csv", "--page", "raw", "--print-units", "base", "--print-kernel-base", "mangled"),
         *("--log-file", LOG_FILE, "--metrics", ",".join(metrics)),
     ]
