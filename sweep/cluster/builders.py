@@ -1,6 +1,7 @@
 """One builder actor on each node that has cores. Builds hold no GPU."""
 
 import contextlib
+import os
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from kernelsweep.sweep.cluster.remote import ActorLost, Attempts, Background, No
 
 # The Builder rations compilers itself. These threads mostly wait, and a cached build must not queue.
 BUILDER_THREADS = 128
+BUILDER_NICENESS = 3  # on a busy node, compilers give way to the station and its timings
 MAX_FAULTS_IN_A_ROW = 6
 _REMEMBERED_SOURCES = 10_000
 
@@ -25,6 +27,7 @@ _REMEMBERED_SOURCES = 10_000
 class BuilderActor:
     def __init__(self, version: str) -> None:
         remote.require_version(version)
+        os.nice(BUILDER_NICENESS)
 
     def open(self, slots: int | None, backends: Sequence[str]) -> dict[str, str]:
         """Returns what this node lacks, for each backend that it cannot build."""

@@ -26,6 +26,7 @@ _EMBEDDED = {
     "RAY_enable_worker_prestart": "0",  # else one idle interpreter for each core
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # runners have limits of their own; Ray would kill actors instead
+    "RAY_worker_niceness": "0",  # else any other program on the machine would go ahead of a timing
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
 }

@@ -71,7 +71,11 @@ class Display:
     def _line(self, running: int) -> str:
         total, left = len(self._state.standings), self._todo - len(self._ended)
         errors = Counter(self._ended.values())["error"]
-        parts = [f"{total - left - errors}/{total} done", f"{running} running", f"{left - running} queued"]
+        parts = [
+            f"{total - left - errors}/{total} done",
+            f"{running} running",
+            f"{max(left - running, 0)} queued",
+        ]
         parts += [f"{errors} with errors"] if errors else []
         parts.append(f"cost {money(self._state.cost_usd)}")
         if self._ended and running and self._began:

@@ -135,9 +135,9 @@ class Sweep:
                 with contextlib.suppress(Halted):
                     await self._record(episode, Failed(cause="harness", error=str(error)))
         self._spending.add_episode(episode)
-        # One that was halted waits for its model to come back.
-        halted = not standing.finished and episode.model not in self._providers.ready
-        self._schedule.ended(episode, again=halted)
+        # One that was halted, or that failed as its model was paused, waits for the model to come back.
+        given_up = standing.status == "error" and episode.model in self._providers.ready
+        self._schedule.ended(episode, again=not (standing.finished or given_up))
         self._display.episode_ended(episode, standing)
         self._wake.set()
 

@@ -43,7 +43,7 @@ def played(tmp_path_factory):
     """One real episode. Its evaluator remembers its answers, which makes every replay quick."""
     folder = tmp_path_factory.mktemp("whole")
     problem = read_problem("builtin/level1/1_swiglu.py", "cpu")
-    with LocalWorkers("cpu") as workers:
+    with LocalWorkers() as workers:
         evaluator = workers.evaluator(problem, EvalSettings(backend="cpp", compile_baseline=False))
         outcome, _ = play(folder, evaluator)
         assert (outcome.status, outcome.turns) == ("correct", 3), outcome
