@@ -9,7 +9,7 @@ from rich.console import Console
 from kernelsweep.agents.outcome import Outcome
 from kernelsweep.analysis.output.sheets import Cell, Sheet
 from kernelsweep.analysis.output.terminal import print_notes, print_sheet
-from kernelsweep.analysis.output.wording import one_line
+from kernelsweep.analysis.output.wording import MISSING, one_line
 from kernelsweep.sweep.exchange.regrading import Change
 
 SPEEDUP_NOISE = 1.1
@@ -32,7 +32,7 @@ def print_changes(changes: Sequence[Change], console: Console) -> None:
     changed = [change for change in changes if _changed(change)]
     if changed:
         headings = ["Episode", "Model", "Problem", "Before", "After", "Why"]
-        print_sheet(console, Sheet("Changed verdicts", headings, list(map(_row, changed)), range(0)))
+        print_sheet(console, Sheet("Changed verdicts", headings, list(map(_row, changed)), range(3, 5)))
     moves = Counter((each.episode.outcome.status, each.after.status) for each in changes if each.after)
     notes = [f"Regraded {moves.total()}; {len(changed)} changed. The earlier verdicts are kept."]
     notes += [f"{old} to {new}: {count}" for (old, new), count in moves.most_common() if old != new]
@@ -67,7 +67,7 @@ def _doubts(outcome: Outcome) -> list[str]:
 def _row(change: Change) -> list[Cell]:
     planned, new = change.episode.planned, change.after
     assert new
-    reason = one_line(new.error or ", ".join(_doubts(new)))
+    reason = one_line(new.error or ", ".join(_doubts(new)) or MISSING)
     if len(reason) > _REASON_CHARS:
         reason = reason[:_REASON_CHARS] + "..."
     texts = [planned.episode_id[:8], planned.model, planned.problem.name]

@@ -72,26 +72,25 @@ def plan_regrade(run: RunDirectory, overrides: Mapping[str, Any]) -> list[Task]:
 def regrade(run: RunDirectory, tasks: Sequence[Task], progress: Progress) -> list[Change]:
     for backend in sorted({task.settings.backend for task in tasks}):
         require_toolchain(backend)
-    changes = []
     try:
-        for device_type in sorted({task.settings.device_type for task in tasks}):
-            with LocalWorkers(device_type) as workers:
-                own = [task for task in tasks if task.settings.device_type == device_type]
-                changes += asyncio.run(_Pass(run, workers, own, progress).play())
+        with LocalWorkers() as workers:
+            return asyncio.run(_Pass(run, workers, tasks, progress).play())
     finally:
         run.tables().repair()
-    return changes
 
 
 class _Pass:
     def __init__(
-        self, run: RunDirectory, workers: LocalWorkers, tasks: list[Task], progress: Progress
+        self, run: RunDirectory, workers: LocalWorkers, tasks: Sequence[Task], progress: Progress
     ) -> None:
         self._run, self._workers, self._progress = run, workers, progress
-        self._device = workers.evaluator(tasks[0].episode.planned.problem, tasks[0].settings).device
+        self._devices = {
+            kind: workers.station(kind).info() for kind in {t.settings.device_type for t in tasks}
+        }
         # What an interrupted pass left undone, or else all: so one command resumes, and then repeats.
-        fewest = min(task.passes(self._device.name) for task in tasks)
-        self._tasks = [task for task in tasks if task.passes(self._device.name) == fewest]
+        passes = [task.passes(self._devices[task.settings.device_type].name) for task in tasks]
+        fewest = min(passes, default=0)
+        self._tasks = [task for task, count in zip(tasks, passes, strict=True) if count == fewest]
         self._episodes = {episode.episode_id: episode for episode in run.plan.episodes}
         self._audits: dict[tuple[object, ...], asyncio.Future[Evaluation]] = {}
         # Enough to keep every compiler busy, and few enough that built libraries do not pile up in memory.
@@ -109,7 +108,8 @@ class _Pass:
                 except HarnessError as error:
                     change = Change(task.episode, None, str(error))
                     continue
-                event = Regraded(evaluation=evaluation, device=self._device, settings=asdict(task.settings))
+                device = self._devices[task.settings.device_type]
+                event = Regraded(evaluation=evaluation, device=device, settings=asdict(task.settings))
                 self._run.journals.append(task.episode.planned.episode_id, event)
                 change = Change(task.episode, fold([event]))
                 break
