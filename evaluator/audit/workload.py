@@ -14,6 +14,8 @@ from torch.utils.flop_counter import flop_registry
 
 # A Python loop has shown its nature long before it ends.
 MAX_CALLS = 1000
+# These read no more of their source than they return.
+_LOOKUPS = ("index.", "index_select.", "gather.", "embedding.")
 
 
 class _Enough(BaseException):
@@ -43,7 +45,8 @@ class Workload(TorchDispatchMode):
         if getattr(func, "is_view", False) or func.__name__.startswith(("empty", "_unsafe_view")):
             return result
         self.calls += 1
-        tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, Tensor)]
+        touched = (result, result) if func.__name__.startswith(_LOOKUPS) else (args, result)
+        tensors = [leaf for leaf in tree_leaves(touched) if isinstance(leaf, Tensor)]
         self.bytes += sum(tensor.numel() * tensor.itemsize for tensor in tensors)
         if count_flops := flop_registry.get(getattr(func, "overloadpacket", None)):
             with contextlib.suppress(AssertionError):  # a formula that does not cover these shapes
