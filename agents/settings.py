@@ -20,6 +20,8 @@ _RESERVED_PARAMS = {
     *("num_retries", "max_retries", "temperature", "max_tokens", "reasoning_effort"),
 }
 _SECRET_NAME = re.compile(r"(^|[-_])(key|apikey|secret|token|password|authorization|credentials)$", re.I)
+# A long run of mixed case and digits is a key that was pasted in the wrong place.
+_VARIABLE_NAME = re.compile(r"(?!(?=.*[a-z])(?=.*\d).*[A-Za-z\d]{20})[A-Za-z_]\w*")
 _RESULT_FIELDS = ("id", "temperature", "max_tokens", "reasoning_effort", "tool_calling", "params")
 
 
@@ -67,7 +69,7 @@ class ModelSettings:
     def _refuse_secrets(self) -> None:
         """Settings are saved in the run directory. No message here repeats the value."""
         advice = "put the key in an environment variable, and that variable's name in api_key_env"
-        if self.api_key_env is not None and not re.fullmatch(r"[A-Za-z_]\w{0,63}", self.api_key_env):
+        if self.api_key_env is not None and not _VARIABLE_NAME.fullmatch(self.api_key_env):
             raise ValueError(f"api_key_env is not the name of a variable: {advice}")
         if secret := _secret_name(self.params):
             raise ValueError(f"params cannot hold {secret}, since settings are saved with the run: {advice}")

@@ -17,7 +17,7 @@ def write_chats(episodes: Iterable[StoredEpisode], file: Path) -> int:
     count = 0
     with file.open("w", encoding="utf-8") as lines:
         for episode in episodes:
-            if episode.outcome.turns:
+            if episode.outcome.turns and any(isinstance(event, Started) for event in episode.events):
                 print(json.dumps(_chat(episode)), file=lines)
                 count += 1
     return count

@@ -158,6 +158,7 @@ def test_bad_agent_settings_are_refused(settings, complaint):
         ({"params": {"stream": True}}, "cannot hold stream"),
         ({"api_base": "localhost:8000"}, "must be a URL"),
         ({"api_key_env": "sk-SECRET"}, "not the name of a variable"),
+        ({"api_key_env": "gsk_SECRETa1b2c3d4e5f6g7h8i9"}, "not the name of a variable"),
         ({"params": {"api_key": "SECRET"}}, "cannot hold api_key"),
         ({"params": {"extra_headers": {"Authorization": "SECRET"}}}, "cannot hold Authorization"),
         ({"api_base": "http://me:SECRET@127.0.0.1/v1"}, "cannot hold a password"),
