@@ -1,21 +1,23 @@
 """The held-out submissions of technoabsurdist/KernelBench, and their stock builds.
 
-    python -m benchmarks.corpus_sample CHECKOUT WORK_DIR [--count 64] [--arch 9.0]
+    python -m benchmarks.corpus_sample CHECKOUT WORK_DIR [--count 64] [--jobs 1]
 
 A stock build takes minutes, so each is kept in WORK_DIR and never repeated.
 """
 
 import argparse
 import json
-import os
 import random
 import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from kernelsweep.evaluator.build.toolchain import find_toolchain
 
 SEED = 2026
 # The first this many of the shuffled corpus were never looked at while the fast path was tuned.
@@ -56,15 +58,16 @@ def stock_build(sample: Sample, work: Path, arch: str) -> dict[str, Any]:
     out = work / sample.name
     shutil.rmtree(out, ignore_errors=True)  # a killed stock build leaves its lock behind
     out.mkdir(parents=True)
-    kept = {
-        name: os.environ[name] for name in ("CUDA_HOME", "CUDA_INC_PATH", "MAX_JOBS") if name in os.environ
+    env = find_toolchain(with_cuda=True).env | {
+        "HOME": str(out),
+        "TORCH_CUDA_ARCH_LIST": arch,
+        "MAX_JOBS": "1",
     }
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     script = Path(__file__).with_name("stock_build.py")
     with (out / "stock.log").open("w") as log:
         subprocess.run(
             [sys.executable, script, sample.problem, sample.submission, out],
-            env={**kept, "PATH": path, "HOME": str(out), "TORCH_CUDA_ARCH_LIST": arch},
+            env=env,
             cwd=out,
             stdout=log,
             stderr=log,
@@ -79,10 +82,13 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--count", type=int, default=64)
     parser.add_argument("--arch", default="9.0")
+    parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
-    for sample in shuffled_corpus(args.checkout.resolve())[: args.count]:
-        calls = stock_build(sample, args.work.resolve(), args.arch)["calls"]
-        print(sample.name, [round(call["cpu_s"]) for call in calls], "CPU seconds", flush=True)
+    samples = shuffled_corpus(args.checkout.resolve())[: args.count]
+    with ThreadPoolExecutor(args.jobs) as pool:
+        builds = pool.map(lambda sample: stock_build(sample, args.work.resolve(), args.arch), samples)
+        for sample, build in zip(samples, builds, strict=True):
+            print(sample.name, [round(call["cpu_s"]) for call in build["calls"]], "CPU seconds", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@
 
 extern "C" unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared = 0, struct CUstream_st* stream = 0);
 
-#define KERNELSWEEP_MIN_MAX(Result, A, B)                                           \
-  static inline Result min(A a, B b) { return Result(a) < Result(b) ? a : b; } \
-  static inline Result max(A a, B b) { return Result(a) > Result(b) ? a : b; }
+#define KERNELSWEEP_MIN_MAX(T, A, B)                                 \
+  static inline T min(A a, B b) { return (T)a < (T)b ? (T)a : (T)b; } \
+  static inline T max(A a, B b) { return (T)a > (T)b ? (T)a : (T)b; }
 #define KERNELSWEEP_INTEGERS(T)                            \
   KERNELSWEEP_MIN_MAX(T, T, T)                             \
   KERNELSWEEP_MIN_MAX(unsigned T, unsigned T, unsigned T)  \

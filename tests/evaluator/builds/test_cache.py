@@ -1,0 +1,92 @@
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from kernelsweep.evaluator.build.cache import Cache
+from kernelsweep.evaluator.build.slots import Slots
+from kernelsweep.evaluator.build.triton_cache import keep_triton_cache, seed_triton_cache
+from kernelsweep.evaluator.build.workshop import Effort, Workshop
+from kernelsweep.evaluator.records.base import HarnessError
+
+HOLDS_A_LOCK = """
+import time
+from kernelsweep.evaluator.build.cache import Cache
+with Cache().lock("key"):
+    print(flush=True)
+    time.sleep(600)
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELSWEEP_CACHE_DIR", str(tmp_path / "cache"))
+
+
+def test_a_damaged_entry_is_a_miss():
+    cache = Cache()
+    cache.put("key", b"library")
+    assert cache.get("key") == b"library"
+    os.truncate(cache.path("key"), 35)
+    assert cache.get("key") is None
+
+
+def test_the_least_recently_used_go_first(monkeypatch):
+    monkeypatch.setenv("KERNELSWEEP_CACHE_GB", str(3500 / 2**30))
+    cache = Cache()
+    for age, key in enumerate("abc"):
+        cache.put(key, bytes(1000))
+        os.utime(cache.path(key), (age, age))
+    cache.get("a")
+    cache.put("d", bytes(1000))
+    assert [key for key in "abcd" if cache.get(key)] == ["a", "c", "d"]
+
+
+@pytest.mark.parametrize("limit", ["lots", "0", "nan"])
+def test_a_bad_size_limit_is_named(monkeypatch, limit):
+    monkeypatch.setenv("KERNELSWEEP_CACHE_GB", limit)
+    with pytest.raises(HarnessError, match="KERNELSWEEP_CACHE_GB"):
+        Cache()
+
+
+def test_a_killed_build_leaves_no_lock():
+    with subprocess.Popen([sys.executable, "-c", HOLDS_A_LOCK], stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        holder.kill()
+    assert Effort(Workshop(1), 60).cached("key", lambda: b"made") == b"made"
+
+
+def test_slots_are_never_overdrawn():
+    slots, held, peaks = Slots(3), [], []
+
+    def work(wanted):
+        with slots.hold(wanted) as taken:
+            held.append(taken)
+            peaks.append(sum(held))
+            time.sleep(0.005)
+            held.remove(taken)
+
+    threads = [threading.Thread(target=work, args=(1 + number % 4,)) for number in range(24)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (len(peaks), max(peaks)) == (24, 3)
+
+
+def test_tritons_kernels_return_to_their_own_source_alone(tmp_path):
+    first, second, other = (tmp_path / name for name in ("first", "second", "other"))
+    (first / "HASH").mkdir(parents=True)
+    (first / "HASH" / "k.cubin").write_bytes(b"code")
+    (first / "HASH" / "__grp__k.json").write_text(f'{{"k.cubin": "{first}/HASH/k.cubin"}}')
+    (tmp_path / "secret").write_text("key")
+    (first / "HASH" / "link").symlink_to(tmp_path / "secret")
+    keep_triton_cache("source", first)
+    seed_triton_cache("source", second)
+    seed_triton_cache("another source", other)
+    assert sorted(path.name for path in (second / "HASH").iterdir()) == ["__grp__k.json", "k.cubin"]
+    assert str(second) in (second / "HASH" / "__grp__k.json").read_text()
+    assert list(other.iterdir()) == []

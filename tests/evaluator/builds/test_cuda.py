@@ -1,0 +1,133 @@
+"""The CUDA split, with the real nvcc."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks.device_code import device_code
+from kernelsweep.evaluator.build.intercept import import_submission
+from kernelsweep.evaluator.build.staging import stage_extensions
+from tests.evaluator.builds.submissions import cuda_order, line_of, unique
+
+pytestmark = pytest.mark.nvcc
+
+FEATURES = Path(__file__).with_name("features.cu").read_text()
+FEATURE_FLAGS = "extra_cuda_cflags=['-O3', '--use_fast_math', '-DSTEP=64']"
+
+
+def program(device="", host="", top=""):
+    return f"""#include <torch/extension.h>
+{top}
+__global__ void kernel(float* x, int n) {{
+  x[threadIdx.x] += n;
+  {device}
+}}
+torch::Tensor run(torch::Tensor x) {{
+  kernel<<<1, 32>>>(x.data_ptr<float>(), 1);
+  {host}
+  return x;
+}}
+"""
+
+
+def code_of(build, path):
+    assert build.failure is None, build.error
+    path.write_bytes(build.extensions[0].library)
+    return device_code(path)
+
+
+def test_the_split_gives_the_stock_builds_device_code(builder, tmp_path):
+    fast = builder.build(cuda_order(FEATURES, FEATURE_FLAGS))
+    assert fast.build_path == "fast", fast.extensions[0].stock_reason
+    stock = builder.build(cuda_order(FEATURES, FEATURE_FLAGS, stock_build=True))
+    ours, theirs = code_of(fast, tmp_path / "fast.so"), code_of(stock, tmp_path / "stock.so")
+    assert len(theirs) == 9
+    assert all(len(lines) > 10 for lines in theirs.values())
+    assert ours == theirs
+
+
+@pytest.mark.gpu
+def test_the_split_runs(builder, tmp_path):
+    import subprocess
+    import sys
+
+    import torch
+
+    arch = "{}.{}".format(*torch.cuda.get_device_capability())
+    asked = cuda_order(FEATURES, FEATURE_FLAGS).model_copy(update={"arch": arch})
+    build = builder.build(asked)
+    assert (build.failure, build.build_path) == (None, "fast"), (
+        build.error,
+        build.extensions[0].stock_reason,
+    )
+    stage_extensions(build, tmp_path)
+    script = f"""
+import pathlib, sys, torch
+from {import_submission.__module__} import import_submission
+module = import_submission(sys.stdin.read(), {{"torch": torch}}, pathlib.Path(sys.argv[1]), sys.exit)
+print(module.ext.run(torch.ones(3, device="cuda")).tolist())
+"""
+    ran = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], input=asked.source, capture_output=True, text=True
+    )
+    assert ran.stdout.strip() == "[128.0, 128.0, 128.0]", ran.stderr
+
+
+def test_an_edit_to_a_kernels_body_runs_only_nvcc_and_the_linker(builder, tmp_path):
+    before = builder.build(cuda_order(program()))
+    after = builder.build(cuda_order(program(device=f"// longer now\n  x[0] = {unique()};")))
+    assert set(after.steps_s) == {"import", "device", "link"}
+    assert code_of(before, tmp_path / "before.so") != code_of(after, tmp_path / "after.so")
+
+
+def test_the_submissions_own_architecture_list_is_obeyed(builder, tmp_path):
+    asked = cuda_order(program())
+    source = "import os\nos.environ['TORCH_CUDA_ARCH_LIST'] = '8.0'\n" + asked.source
+    assert list(code_of(builder.build(asked), tmp_path / "a.so")) == ["sm_90 kernel(float*, int)"]
+    own = builder.build(asked.model_copy(update={"source": source}))
+    assert list(code_of(own, tmp_path / "b.so")) == ["sm_80 kernel(float*, int)"]
+
+
+@pytest.mark.parametrize(
+    ("parts", "said"),
+    [
+        ({"device": "x[0] = stride; // here"}, 'identifier "stride" is undefined'),
+        ({"device": "int* p = x; // here"}, "cannot be used to initialize"),
+        (
+            {"top": "float on_host() { return 1; }", "device": "x[0] = on_host(); // here"},
+            "__host__ function",
+        ),
+        ({"host": "x.no_such_method(); // here"}, "no_such_method"),
+        ({"host": "kernel<<<1, 1>>>(x.data_ptr<int>(), 1); // here"}, "cannot convert"),
+        ({"host": "auto stream = at::cuda::getCurrentCUDAStream(); // here"}, "at::cuda"),
+    ],
+)
+def test_real_errors_need_no_stock_build(builder, parts, said):
+    asked = cuda_order(program(**parts))
+    build = builder.build(asked)
+    assert (build.failure, build.build_path) == ("compile_error", "fast"), build.extensions[0].stock_reason
+    assert f"submission.py:{line_of(asked, '// here')}: error:" in build.error
+    assert said in build.error
+
+
+def test_too_much_shared_memory_is_reported(builder):
+    build = builder.build(cuda_order(program(device="__shared__ volatile float s[99999]; x[1] = s[n];")))
+    assert (build.failure, build.build_path) == ("compile_error", "fast")
+    assert "too much shared data" in build.error
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        "x[0] = fmaxf(x[0], -FLT_MAX) + std::numeric_limits<float>::epsilon() + std::max(n, 1);",
+        "x[0] = __half2float(__float2half(x[0]));",
+        "std::array<float, 2> pair{}; x[0] = pair[0];",
+        "CUDA_KERNEL_ASSERT(n > 0); x[0] = at::Half(x[0]);",
+    ],
+)
+def test_device_code_may_lean_on_what_torch_includes(builder, device):
+    build = builder.build(cuda_order(program(device=device)))
+    assert (build.failure, build.build_path) == (None, "fast"), (
+        build.error,
+        build.extensions[0].stock_reason,
+    )
