@@ -71,8 +71,13 @@ def sections(board: pa.Table, most_samples: int) -> dict[str, list[str]]:
 
 
 def _named_sections(most_samples: int) -> dict[str, list[str]]:
-    k = f"_{max(1, most_samples)}"
-    return {title: [name.replace("_K", k) for name in names] for title, names in SECTIONS.items()}
+    """With one sample, the best of them says nothing new."""
+    return {
+        title: [
+            name.replace("_K", f"_{most_samples}") for name in names if most_samples > 1 or "_K" not in name
+        ]
+        for title, names in SECTIONS.items()
+    }
 
 
 def _sheet(query: Query, show: Show, table: pa.Table) -> Sheet:

@@ -204,8 +204,10 @@ def where_the_time_went(series: Sequence[Series], catalog: Catalog) -> Figure | 
             handles.append(axes.barh(range(len(timed)), means, left=left, color=colour, height=0.62))
             labels.append(label)
         left += means
-    axes.set_yticks(range(len(timed)), [f"{short(each.label, 36)}, n={len(rows)}" for each, rows in timed])
-    axes.set(xlabel="Mean seconds for an episode", ylim=(len(timed) - 0.5, -0.5))
+    axes.set_yticks(
+        range(len(timed)), [drawing.two_lines(f"{each.label}, n={len(rows)}") for each, rows in timed]
+    )
+    axes.set(xlabel="Mean seconds for an episode", xlim=(0, None), ylim=(len(timed) - 0.5, -0.5))
     axes.grid(axis="y", visible=False)
     add_legend(figure, handles, labels)
     return figure

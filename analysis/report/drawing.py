@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import re
+import textwrap
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -35,7 +36,7 @@ PALETTE = (
 DASHES = ("-", "--", ":", "-.")
 MARKERS = ("o", "s", "^", "D")
 
-_LABEL_CHARS = 44
+_LABEL_CHARS = 72
 _STYLE: Any = {
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans"],
@@ -74,6 +75,11 @@ def new_figure(width: float = 5.4, height: float = 3.1) -> Figure:
 def short(label: str, limit: int = _LABEL_CHARS) -> str:
     half = limit // 2
     return label if len(label) <= limit else f"{label[: half - 1]}…{label[-half:]}"
+
+
+def two_lines(label: str) -> str:
+    """For an axis, where a long name would squeeze the plot."""
+    return label if len(label) <= 40 else textwrap.fill(label, len(label) // 2 + 8, break_on_hyphens=False)
 
 
 def add_legend(figure: Figure, handles: list[Any], labels: list[str]) -> None:

@@ -26,7 +26,8 @@ _LEADING = ("correctness", "fast_1", "speedup_geomean", "speedup_median")
 _WITHOUT_FLAGGED = (*(f"{name}_unflagged" for name in _LEADING), "kernelbench_correctness")
 # Further tables, and how the names of their metrics start.
 _MORE = {
-    "Against torch.compile, and the best of all samples": ("speedup_vs_compile", "pass_at", "best_of"),
+    "The best of all samples": ("pass_at", "best_of"),
+    "Against torch.compile": ("speedup_vs_compile",),
     "Correct kernels": ("fusion", "sol", "memory"),
     "Effort for each episode": ("tokens", "cost", "turns"),
 }

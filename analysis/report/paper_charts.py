@@ -39,7 +39,9 @@ def leaderboard(series: Sequence[Series]) -> Figure | None:
             share_axis(axes, "x")
         axes.set_xlabel(find_metric(name).label)
         axes.grid(axis="y", visible=False)
-    panels[0].set_yticks(range(len(series)), [f"{each.label}, n={len(each.rows)}" for each in series])
+    panels[0].set_yticks(
+        range(len(series)), [drawing.two_lines(f"{each.label}, n={len(each.rows)}") for each in series]
+    )
     panels[0].set_ylim(len(series) - 0.5, -0.5)
     keys = [
         Line2D([], [], color=drawing.FAINT, marker="o", markerfacecolor=face)
@@ -66,7 +68,7 @@ def heat_map(rows: Sequence[tuple[str, list[Square | None]]], labels: Sequence[s
     if np.isnan(colours).all():
         return None
     named = len(rows) <= _MAX_NAMED_PROBLEMS
-    figure = new_figure(min(15, max(5.4, 3 + 0.2 * len(rows))), (2.8 if named else 1) + 0.24 * len(labels))
+    figure = new_figure(min(15, max(5.4, 3 + 0.2 * len(rows))), (2.8 if named else 1) + 0.3 * len(labels))
     axes = figure.subplots()
     palette = ListedColormap([*_SHADES, _FAILED, _UNTIMED])
     gaps = {"edgecolors": "white", "linewidth": 0.5} if named else {"rasterized": True}
@@ -74,7 +76,7 @@ def heat_map(rows: Sequence[tuple[str, list[Square | None]]], labels: Sequence[s
     doubted = np.argwhere([[bool(square and square.doubted) for square in squares] for _, squares in rows])
     x, y = doubted.T + 0.5
     axes.scatter(x, y, marker="x", color=drawing.INK, s=14 if named else 3, linewidths=0.8)
-    axes.set_yticks(np.arange(len(labels)) + 0.5, [short(label) for label in labels])
+    axes.set_yticks(np.arange(len(labels)) + 0.5, [drawing.two_lines(short(label)) for label in labels])
     names = [short(label, 34) for label, _ in rows] if named else []
     axes.set_xticks(np.arange(len(names)) + 0.5, names, rotation=90)
     axes.set(xlabel=f"{len(rows)} problems", ylim=(len(labels), 0))
