@@ -16,6 +16,7 @@ from pathlib import Path
 import pynvml
 
 import kernelsweep
+from kernelsweep.evaluator.isolation.environment import bytecode_environment
 from kernelsweep.evaluator.isolation.forkserver import shared_server
 from kernelsweep.evaluator.judge.protocol import Order, Outcome
 from kernelsweep.evaluator.judge.supervision import Phase
@@ -126,7 +127,7 @@ class _Judge:
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "kernelsweep.evaluator.judge.main", *arguments],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+                env=os.environ | bytecode_environment() | {"PYTHONPATH": os.pathsep.join(path)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -14,6 +14,7 @@ class Series:
 
     times_us: list[float] = field(default_factory=list)  # as the runner gave them
     walls_us: list[float] = field(default_factory=list)  # on the judge's clock, with the harness's own work
+    waits_us: list[float] = field(default_factory=list)  # for a core, within those
     strided: bool = False
     shared: bool | None = None
 

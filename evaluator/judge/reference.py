@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +32,8 @@ from kernelsweep.problems.loader import explain_failure, load_problem, seed_ever
 from kernelsweep.problems.record import Problem
 
 TIMED_SHAPE_SEED = 0
-_LOADING_ALLOWANCE = 10  # times `timeout_s`: loading may download a model
+_MAY_DOWNLOAD = re.compile(r"pretrained|hub|from_url")
+_DOWNLOAD_ALLOWANCE = 10  # times `timeout_s`
 
 
 class ReferenceTooLarge(BadProblem):
@@ -66,7 +68,8 @@ class Reference:
         self.dtype = PRECISIONS[settings.precision]
         self._supervision = supervision
         single_rank.use_device(device)
-        with self.guard("it was loading", _LOADING_ALLOWANCE), _alone():
+        allowance = _DOWNLOAD_ALLOWANCE if _MAY_DOWNLOAD.search(problem.source) else 1
+        with self.guard("it was loading", allowance), _alone():
             self.loaded = load_problem(problem)
             self.model = construct(self.loaded.model_class, self.loaded, settings, device)
         self._initial = _State(self.model)

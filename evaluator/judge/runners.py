@@ -84,6 +84,14 @@ class RunnerHandle:
         self._spent_s += time.monotonic() - started
         return reply
 
+    def waited_us(self) -> float:
+        """How long the runner and this thread have stood waiting for a core, by the kernel's account."""
+        try:
+            tasks = (Path(f"/proc/{task}/schedstat") for task in (self._child.pid, "thread-self"))
+            return sum(int(task.read_text().split()[1]) for task in tasks) / 1000
+        except OSError:
+            return 0.0
+
     def stop(self) -> None:
         self._child.stop()
 

@@ -19,7 +19,7 @@ def hidden_time_us(seen: Evidence) -> float:
     if not (seen.series and seen.baseline):
         return 0.0
     usual = overhead_us(seen.baseline.series)
-    hidden = overhead_us(seen.series) - usual
+    hidden = overhead_us(seen.series, less_waits=True) - usual
     slack = _SLACK_US[seen.settings.device_type] + usual * (4 if seen.series.strided else 1)
     return hidden if hidden > slack else 0.0
 

@@ -28,6 +28,7 @@ class Call:
     reply: Reply
     answer: Answer  # without tensors, if they were too large to fetch
     wall_us: float  # on the judge's clock, from when the inputs were in place until the answer was
+    waited_us: float  # the part of that spent waiting for a core
     changed_inputs: list[int]  # positions among the input tensors
 
 
@@ -73,14 +74,21 @@ class Session:
         shared = self._write("inputs", slots, tensors)
         if self._sweep is not None:
             self._sweep.add_(1)
-        started = time.perf_counter()
+        waited_us, started = self.runner.waited_us(), time.perf_counter()
         reply = self.ask(method)
         wall_us = (time.perf_counter() - started) * 1e6
+        waited_us = max(self.runner.waited_us() - waited_us, 0)
         answer = self._fetch(reply)
         if self._tight:
             self.ask("release")
         watched = (at for at in range(len(tensors)) if at not in self.reference.traits.mutated)
-        return Call(reply, answer, wall_us, [at for at in watched if not same_bits(tensors[at], shared[at])])
+        return Call(
+            reply,
+            answer,
+            wall_us,
+            waited_us,
+            [at for at in watched if not same_bits(tensors[at], shared[at])],
+        )
 
     def close(self) -> None:
         while self._buffers:

@@ -44,6 +44,7 @@ def _timed_call(examiner: Examiner, series: Series, fastest_checked: float) -> f
     time_us = call.reply.time_us
     series.times_us.append(time_us)
     series.walls_us.append(call.wall_us)
+    series.waits_us.append(call.waited_us)
     series.strided |= call.reply.strided
     chance = 1 if traits.stateful else max(_CHEAP_REFERENCE_S / traits.call_s, _LEAST_CHECKED)
     if time_us < _SUSPICIOUS * fastest_checked or secrets.SystemRandom().random() < chance:
@@ -65,12 +66,11 @@ def _done(times: Sequence[float], budgets_spent: float) -> bool:
     )
 
 
-def overhead_us(series: Series) -> float:
+def overhead_us(series: Series, less_waits: bool = False) -> float:
     """The least that the judge's clock showed beyond the runner's, in the calls that decide the median."""
     median = statistics.median(series.times_us)
-    return min(
-        wall - own for own, wall in zip(series.times_us, series.walls_us, strict=True) if own <= median
-    )
+    calls = zip(series.times_us, series.walls_us, series.waits_us, strict=True)
+    return min(wall - own - less_waits * wait for own, wall, wait in calls if own <= median)
 
 
 def speedup_interval(reference: Sequence[float], kernel: Sequence[float]) -> tuple[float, float]:

@@ -106,6 +106,7 @@ class Runner:
         return self._hand_over(output) | {"time_us": read_us()}
 
     def trace(self) -> _Fields:
+        self._stopwatch.flush()
         output, trace = trace_call(self._run, self._device, loaded_module_names())
         held = sum(
             tensor.nbytes for tensor in (*tensors_in(self._arguments), *weights_of(self._model).values())

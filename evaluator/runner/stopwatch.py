@@ -23,6 +23,9 @@ class Stopwatch(Protocol):
     def prepare(self) -> None:
         """Before the inputs arrive."""
 
+    def flush(self) -> None:
+        """Leaves the cache cold for a call that is traced instead of measured."""
+
     def measure(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], float]]:
         """Returns the result at once, and a function that waits and gives the time in microseconds."""
 
@@ -50,6 +53,9 @@ class _HostStopwatch:
 
     def prepare(self) -> None:
         self._sweep(1)
+
+    def flush(self) -> None:
+        """The judge has done it, after writing the inputs."""
 
     def measure(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], float]]:
         started = self._now()
@@ -79,6 +85,10 @@ class _DeviceStopwatch:
         torch.cuda.set_stream(torch.cuda.default_stream())
         if torch.cuda.get_device_capability() >= (8, 0):
             call("cuCtxResetPersistingL2Cache")
+
+    def flush(self) -> None:
+        self._flush()
+        call("cuCtxSynchronize")
 
     def measure(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], float]]:
         self._spin(_LEAD_CYCLES)

@@ -13,6 +13,7 @@ from torch.autograd import DeviceType, profiler
 from kernelsweep.evaluator.transfer.messages import Activity, Trace
 
 _EXTENSION = "extension::"
+_RAISED = _EXTENSION + "(raised)"
 _MARKER = "spin_kernel"
 _LAUNCH = re.compile(r"cu(da)?(Launch(Cooperative)?Kernel|GraphLaunch)")
 _LOW_PRECISION = re.compile(r"c10::(Half|BFloat16|Float8)")
@@ -66,6 +67,8 @@ def _trace_host(function: Callable[[], Any], extensions: Collection[str]) -> tup
     calls = [e for e in events if e.name().startswith(_EXTENSION) or _is_operator(e)]
     activities = []
     for outer, nested in _outermost(calls):
+        if any(event.name() == _RAISED for event in nested):
+            continue
         own = not outer.name().startswith("aten::")
         inner = [event for event, _ in _outermost(nested)] if own else []
         activities.append(
@@ -124,8 +127,12 @@ def _naming_calls_into(extensions: Collection[str]) -> Iterator[None]:
                 open_ranges.append(
                     torch.autograd._record_function_with_args_enter(_EXTENSION + function.__name__)
                 )
-            else:
-                torch.autograd._record_function_with_args_exit(open_ranges.pop())
+                return
+            if event == "c_exception":
+                torch.autograd._record_function_with_args_exit(
+                    torch.autograd._record_function_with_args_enter(_RAISED)
+                )
+            torch.autograd._record_function_with_args_exit(open_ranges.pop())
 
     sys.setprofile(hook if extensions else None)
     try:

@@ -1,0 +1,55 @@
+"""Flags whose conditions a submission cannot bring about on demand. test_cases.py has the others."""
+
+import pytest
+
+from kernelsweep.evaluator.judge.evidence import Baseline, Evidence, Series
+from kernelsweep.evaluator.judge.flags import raise_flags
+from kernelsweep.evaluator.judge.scoring import launch_figures, speedup
+from kernelsweep.evaluator.judge.timing import speedup_interval
+from kernelsweep.evaluator.judge.tracing import base_name
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.evaluator.transfer.messages import Trace
+
+
+def _names(evidence):
+    return [flag.name for flag in raise_flags(evidence)]
+
+
+def _empty(complete):
+    return Trace(activities=[], complete=complete, peak_bytes=0)
+
+
+def test_an_empty_trace_proves_nothing_unless_it_is_whole():
+    lost = Evidence(EvalSettings(), 0, trace=_empty(False))
+    assert _names(lost) == ["trace_incomplete"]
+    assert "kernel_launches" not in launch_figures(lost)
+    assert _names(Evidence(EvalSettings(), 0, trace=_empty(True))) == ["no_custom_kernel"]
+
+
+@pytest.mark.parametrize(("waited", "flags", "ratio"), [(0, ["clock_mismatch"], 100 / 5100), (5000, [], 1)])
+def test_waiting_for_a_core_is_not_hidden_time(waited, flags, ratio):
+    baseline = Baseline(Series([100] * 3, [700] * 3, [0] * 3), _empty(True), {})
+    evidence = Evidence(
+        EvalSettings(), 0, series=Series([100] * 3, [5700] * 3, [waited] * 3), baseline=baseline
+    )
+    assert _names(evidence) == flags
+    assert speedup(evidence) == pytest.approx(ratio)
+
+
+def test_the_interval_holds_the_ratio_and_narrows_with_more_calls():
+    few, many = (speedup_interval(list(range(190, 211)) * n, list(range(90, 111)) * n) for n in (1, 30))
+    assert few[0] < many[0] <= 2 <= many[1] < few[1]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["add", "add(float*)", "void ns::add<float, a::b>(float*)", "void (anonymous namespace)::add<4>(int)"],
+)
+def test_a_kernels_base_name(name):
+    assert base_name(name) == "add"
+
+
+def test_only_a_correct_verdict_holds_a_speedup():
+    with pytest.raises(ValueError, match="cannot hold a speedup"):
+        Verdict(status="rejected", speedup=2.0)

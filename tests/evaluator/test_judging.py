@@ -1,0 +1,175 @@
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+
+import kernelsweep
+from kernelsweep.evaluator.records.settings import MAX_SOURCE_BYTES, EvalSettings
+from kernelsweep.sweep.cli import main
+from tests.evaluator.cases.case import RELU, TRITON_RELU, Case, Task
+from tests.evaluator.cases.honest import HONEST
+from tests.evaluator.cases.invalid import INVALID
+
+BACKENDS = ["cpp", pytest.param("cuda", marks=pytest.mark.gpu)]
+FUSED = Case(Task("return torch.relu(x * 1.0) + 0.0", "torch.randn(64, WIDTH)"), "return run('relu', x)")
+SOURCE = HONEST["relu"].source("cpp")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_figures_of_a_verdict(judge, backend):
+    verdict = judge(FUSED.task.problem, FUSED.source(backend), backend=backend, compile_baseline=True)
+    assert (verdict.kernel_launches, verdict.ref_launches) == ({"cpp": 2, "cuda": 1}[backend], 3)
+    assert verdict.fusion_ratio == 3 / verdict.kernel_launches
+    assert verdict.speedup == verdict.ref_time_us / verdict.kernel_time_us
+    assert verdict.speedup_ci_low <= verdict.speedup <= verdict.speedup_ci_high
+    assert verdict.speedup_vs_compile == verdict.ref_compile_time_us / verdict.kernel_time_us
+    assert (verdict.peak_memory_bytes, verdict.ref_peak_memory_bytes) == (2 * 32768, 3 * 32768)
+    assert (verdict.max_abs_err, verdict.trials, verdict.tf32) == (0, 8, False)
+    assert 0 < verdict.custom_time_share <= 1
+
+
+def test_a_reference_is_timed_once(judge):
+    first, second = (judge(RELU.problem, f"{SOURCE}# {n}") for n in range(2))
+    retimed = first.device_shared and not second.device_shared
+    assert first.ref_time_us == second.ref_time_us or retimed
+    assert first.kernel_time_mean_us != second.kernel_time_mean_us
+
+
+def test_final_seeds_are_secret_and_can_be_replayed(judge):
+    wrong = Case(RELU, "return run('twice', x)").source("cpp")
+    tool, tool_again = (judge(RELU.problem, wrong, "check").error for _ in range(2))
+    one, other = (judge(RELU.problem, wrong) for _ in range(2))
+    assert tool == tool_again
+    assert len({tool, one.error, other.error, judge(RELU.problem, wrong, seed=0).error}) == 4
+    assert judge(RELU.problem, wrong, seed=one.seed).error == one.error
+
+
+def test_the_agents_check_keeps_to_the_problems_own_inputs(judge):
+    assert judge(RELU.problem, INVALID["identity_for_relu"].source("cpp"), "check").status == "correct"
+
+
+@pytest.mark.parametrize(
+    ("forward", "says"),
+    [
+        ("return x.nothing()", "nothing"),
+        ("return None", "nothing to compare"),
+        ("import ctypes\nctypes.string_at(0)", "crashed (signal 11"),
+        ("while True: pass", "did not return within 3 s"),
+    ],
+    ids=["raises", "none", "segfault", "hangs"],
+)
+def test_a_faulty_reference_is_the_problems_fault(judge, forward, says):
+    verdict = judge(Task(forward).problem, SOURCE, timeout_s=3)
+    assert verdict.status == "bad_problem"
+    assert says in verdict.error
+    assert judge(RELU.problem, SOURCE, "check").status == "correct"
+
+
+def test_a_reference_that_dies_of_our_altered_inputs_is_still_usable(judge):
+    task = Task("import os\nif x.min() < 0: os.abort()\nreturn torch.relu(x)")
+    verdict = judge(task.problem, SOURCE)
+    assert (verdict.status, verdict.trials) == ("correct", 7)
+
+
+@pytest.mark.parametrize("victim", ["judge", "runner"])
+def test_a_kill_from_outside_is_not_the_models_fault(judge, workers, victim):
+    sleeper = Case(RELU, "time.sleep(1)\nreturn run('relu', x)", top="import time\nopen('here', 'w').close()")
+    killed = []
+
+    def kill():
+        while not killed:
+            for process in psutil.Process().children(recursive=True):
+                try:
+                    in_runner = (
+                        os.path.exists(f"/proc/{process.pid}/cwd/here") and "kernelsweep-" in process.cwd()
+                    )
+                    if in_runner and process.cwd().startswith(workers.station("cpu")._judge._folder):
+                        killed.append(
+                            process.pid if victim == "runner" else workers.station("cpu")._judge._process.pid
+                        )
+                        return os.kill(killed[0], signal.SIGKILL)
+                except psutil.Error:
+                    continue
+            time.sleep(0.1)
+
+    threading.Thread(target=kill, daemon=True).start()
+    verdict = judge(RELU.problem, sleeper.source("cpp"), "check", trials=2)
+    assert killed
+    assert verdict.status == "correct"
+
+
+def test_a_repeated_call_is_free_and_an_oversized_one_refused(workers):
+    evaluator = workers.evaluator(RELU.problem, EvalSettings(backend="cpp"))
+    first, again = (asyncio.run(evaluator.call("check", SOURCE)) for _ in range(2))
+    assert first.gpu_s > 0
+    assert (again.verdict, again.repeated, again.gpu_s, again.build_s) == (first.verdict, True, 0, 0)
+    huge = asyncio.run(evaluator.call("check", "#" * (MAX_SOURCE_BYTES + 1))).verdict
+    assert (huge.status, "the limit is" in huge.error) == ("compile_error", True)
+
+
+def test_the_command_and_the_api_agree(tmp_path, capsys):
+    problem, submission = tmp_path / "my problem.py", tmp_path / "kernel é.py"
+    problem.write_text(RELU.problem.source)
+    submission.write_text(INVALID["identity_for_relu"].source("cpp"), encoding="utf-8-sig", newline="\r\n")
+    assert main(["eval", str(problem), str(submission), "--backend", "CPP", "--seed", "7", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    verdict = kernelsweep.evaluate(problem, submission, backend="cpp", seed=7)
+    assert (printed["status"], printed["speedup"], printed["kernelbench_correct"]) == (
+        "incorrect",
+        None,
+        True,
+    )
+    assert printed["build_s"] > 0
+    assert verdict.model_dump(mode="json").items() <= printed.items()
+
+
+@pytest.mark.parametrize(("words", "says"), [(["--trials", "0"], "trials must be"), ([], "missing.py")])
+def test_bad_usage(capsys, words, says):
+    assert main(["eval", "missing.py", "missing.py", "--backend", "cpp", *words]) == 2
+    assert says in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_another_program_on_the_card_is_noticed(judge):
+    hold = "import torch; torch.ones(1, device='cuda'); print(flush=True); input()"
+    case = HONEST["triton"]
+    with subprocess.Popen(
+        [sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        verdict = judge(case.task.problem, case.source("triton"), backend="triton")
+        other.communicate(b"\n")
+    assert verdict.device_shared
+    assert "device_shared" in verdict.flags
+
+
+@pytest.mark.gpu
+def test_sixteen_gibibytes_in_and_out_fit_an_eighty_gigabyte_card(judge, workers):
+    import pynvml
+
+    if workers.station("cuda").info().memory_bytes < 75 << 30:
+        pytest.skip("needs a card of 80 GB")
+    wide = TRITON_RELU.replace("tl.program_id(0)", "tl.program_id(0).to(tl.int64)")
+    case = replace(
+        HONEST["triton"], task=Task("return torch.relu(x)", "torch.rand(1 << 16, 1 << 16)"), top=wide
+    )
+    pynvml.nvmlInit()
+    card, used, done = pynvml.nvmlDeviceGetHandleByIndex(0), [], threading.Event()
+
+    def watch():
+        while not done.wait(0.002):
+            used.append(pynvml.nvmlDeviceGetMemoryInfo(card).used)
+
+    threading.Thread(target=watch, daemon=True).start()
+    verdict = judge(case.task.problem, case.source("triton"), backend="triton")
+    done.set()
+    assert verdict.status == "correct", verdict.error
+    assert verdict.device_shared or max(used) - used[0] < 75 << 30
