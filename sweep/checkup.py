@@ -128,7 +128,7 @@ def _cluster(address: str) -> Finding:
 
             nodes = live_nodes()
     except HarnessError as error:
-        return Finding("cluster", "problem", f"{error} Run on one of its nodes, with its RAY_AUTH_TOKEN.")
+        return Finding("cluster", "problem", str(error))
     listed = (f"{n.name} ({n.cpus} cores, {n.gpus} {n.gpu_type or 'GPU'})" for n in nodes)
     return Finding("cluster", "ok", ", ".join(listed))
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from kernelsweep.agents.models import episode_cost_bound
+from kernelsweep.agents.models import episode_cost_bound, missing_key
 from kernelsweep.sweep.plan import Episode, Plan
 from kernelsweep.sweep.wording import money, printable
 
@@ -27,6 +27,8 @@ def _lines(plan: Plan, todo: Sequence[Episode]) -> Iterator[str]:
         bound = bounds[name]
         cost = f"at most {money(bound)}" if bound is not None else "cost unknown"
         yield f"  {name}: {model.id}{f' at {model.api_base}' if model.api_base else ''}, {cost}"
+        if missing := missing_key(model):
+            yield f"    It cannot run yet: {missing}"
     yield "\nVariants:"
     for name, variant in config.variants.items():
         yield (

@@ -43,6 +43,11 @@ def refuse_other_prompts(plan: Plan) -> None:
 def _problems(old: Plan, config: Config, find: bool) -> dict[str, list[Problem]]:
     frozen = {problem_kind(old.config.variants[name]): p for name, p in old.problems_by_variant().items()}
     kinds = {name: problem_kind(variant) for name, variant in config.variants.items()}
+    for problem_set, device_type in set(kinds.values()) - set(frozen):
+        # Problems that lie in no set belong to all of them, so their files need not be there any more.
+        others = [p for (_, device), each in frozen.items() if device == device_type for p in each]
+        if others and all(problem.problem_set is None for problem in others):
+            frozen[problem_set, device_type] = others
     found = discover(config, [name for name, kind in kinds.items() if find or kind not in frozen])
     merged = {}
     for name, kind in kinds.items():

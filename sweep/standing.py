@@ -1,12 +1,22 @@
 """Where a run stands, in words."""
 
+import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 from kernelsweep.sweep.plan import Plan
 from kernelsweep.sweep.store.state import RunState
+from kernelsweep.sweep.wording import money
 
 _LISTED_PROBLEMS = 10
+
+
+def cost(state: RunState) -> str:
+    if state.cost_usd is None and state.known_cost_usd:
+        return f"over {money(state.known_cost_usd)} (some prices are unknown)"
+    return money(state.cost_usd)
 
 
 def counts_by_model(plan: Plan, state: RunState) -> dict[str, Counter[str]]:
@@ -44,6 +54,11 @@ def trouble_lines(plan: Plan, state: RunState) -> Iterator[str]:
         yield from (f"  {name}: {_one_line(why)}" for name, why in list(bad.items())[:_LISTED_PROBLEMS])
     if state.paused:
         yield f"\nPaused models: {', '.join(state.paused)}"
+
+
+def resume_hint(run_dir: Path, stop_reason: str | None) -> str:
+    cap = re.search(r"budget\.max_\w+=", stop_reason or "")
+    return f"To go on: kernelsweep resume {shlex.quote(str(run_dir))}{f' {cap[0]}HIGHER' if cap else ''}"
 
 
 def _one_line(text: object) -> str:

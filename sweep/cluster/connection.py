@@ -124,5 +124,8 @@ def _joined(address: str) -> Iterator[None]:
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-        raise HarnessError(f"cannot join the Ray cluster at {address}: {error}") from error
+        raise HarnessError(
+            f"cannot join the Ray cluster at {address} ({error}). Run on one of its nodes, with its "
+            "RAY_AUTH_TOKEN; cluster.address=null uses this machine alone."
+        ) from error
     yield

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shlex
 from collections import Counter
 
 from kernelsweep.sweep.errors import FINISHED
@@ -18,7 +17,7 @@ def run(args: argparse.Namespace) -> int:
     from kernelsweep.sweep.store.directory import RunDirectory
     from kernelsweep.sweep.store.lock import holder
     from kernelsweep.sweep.store.state import read_state
-    from kernelsweep.sweep.wording import duration, money, printable
+    from kernelsweep.sweep.wording import duration, printable
 
     directory = RunDirectory(args.directory)
     driver = holder(directory.path)
@@ -48,13 +47,13 @@ def run(args: argparse.Namespace) -> int:
     lines = [
         f"{directory.path}: {condition}{f' ({detail})' if detail else ''}",
         f"{done}/{len(plan.episodes)} episodes done in {duration(state.elapsed_s)}, "
-        f"{tokens:,} tokens, cost {money(state.cost_usd)}",
+        f"{tokens:,} tokens, cost {standing.cost(state)}",
         *(f"  {model}: {_listed(own)}" for model, own in by_model.items()),
         *standing.trouble_lines(plan, state),
         *(f"  {model}: {reason}" for model, reason in state.paused.items()),
     ]
     if condition in ("stopped", "dead"):
-        lines.append(f"\nTo go on: kernelsweep resume {shlex.quote(str(directory.path))}")
+        lines.append(f"\n{standing.resume_hint(directory.path, state.stop_reason)}")
     print(printable("\n".join(lines)))
     return FINISHED
 

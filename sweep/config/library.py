@@ -65,6 +65,11 @@ class Library:
                 warnings.simplefilter("ignore")  # about a missing `_self_`, whose default order is right
                 return _plain(compose(_PRIMARY, [f"hydra.searchpath=[pkg://{_PACKAGE}]"]))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            # Layers are composed one at a time, so Hydra's `override` has nothing to override until now.
+            missing = re.search(r"Could not override '(\w+)'", str(error))
+            if missing and missing[1] in GROUPS and {missing[1]: None} not in primary.defaults:
+                primary.defaults.insert(0, {missing[1]: None})
+                return self._compose(primary, origin)
             raise UsageError(f"{origin}: {str(error).split('Config search path')[0].strip()}") from None
 
 

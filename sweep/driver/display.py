@@ -11,8 +11,9 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from kernelsweep.sweep.plan import Episode
+from kernelsweep.sweep.standing import cost
 from kernelsweep.sweep.store.state import RunState, Standing
-from kernelsweep.sweep.wording import duration, money, printable
+from kernelsweep.sweep.wording import duration, printable
 
 LIVE_EVERY_S = 0.5
 LINE_EVERY_S = 10.0
@@ -77,7 +78,7 @@ class Display:
             f"{max(left - running, 0)} queued",
         ]
         parts += [f"{errors} with errors"] if errors else []
-        parts.append(f"cost {money(self._state.cost_usd)}")
+        parts.append(f"cost {cost(self._state)}")
         if self._ended and running and self._began:
             parts.append(f"about {duration((time.monotonic() - self._began) / len(self._ended) * left)} left")
         return ", ".join(parts)

@@ -3,7 +3,9 @@
 import asyncio
 import shlex
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 
@@ -13,10 +15,12 @@ from kernelsweep.sweep.cluster.connection import connected
 from kernelsweep.sweep.driver.display import Display, plain_console
 from kernelsweep.sweep.errors import FINISHED, UNFINISHED
 from kernelsweep.sweep.plan import Episode, Plan
-from kernelsweep.sweep.standing import trouble_lines
+from kernelsweep.sweep.standing import resume_hint, trouble_lines
 from kernelsweep.sweep.store.directory import RunDirectory
 from kernelsweep.sweep.store.state import RunState, dump_state, read_state, write_state
 from kernelsweep.sweep.wording import printable
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def unfinished(plan: Plan, state: RunState) -> list[Episode]:
@@ -29,44 +33,34 @@ def launch(run: RunDirectory) -> int:
     console, state = plain_console(), read_state(run)
     state.stop_reason, state.paused = None, {}
     todo = unfinished(run.plan, state)
-    console.print(printable(f"{len(todo)} of {len(run.plan.episodes)} episodes to play in {run.path}"))
-    _stop_on_signals()
     try:
-        if todo:
-            _play(run, state, todo, console)
-        else:
-            run.tables().repair()
+        with _signals_interrupt():
+            console.print(
+                printable(f"{len(todo)} of {len(run.plan.episodes)} episodes to play in {run.path}")
+            )
+            run.tables().repair()  # so that each episode has its row, even if Ray never starts
             write_state(run, dump_state(state))
-    except KeyboardInterrupt:
-        state.stop_reason = state.stop_reason or "interrupted"
+            if todo:
+                _play(run, state, todo, console)
+    except (KeyboardInterrupt, SystemExit):  # while Ray starts, it turns SIGTERM into an exit
+        return _end(run, state, console, "interrupted")
     except HarnessError as error:
-        state.stop_reason = str(error)
+        return _end(run, state, console, str(error))
     except OSError as error:
-        state.stop_reason = state.stop_reason or f"{error.filename or run.path}: {error.strerror or error}"
-    else:
-        if any(standing.finished for standing in state.standings.values()):
-            _summarise(run, console)
-        state.stop_reason = None if state.finished else state.stop_reason
-    for line in trouble_lines(run.plan, state):
-        console.print(printable(line))
-    place = shlex.quote(str(run.path))
-    if state.stop_reason is None:
-        console.print(f"\nFinished. For a report: kernelsweep report {place} -o report")
-        return FINISHED
-    higher = " budget.KEY=HIGHER" if "budget." in state.stop_reason else ""
-    console.print(
-        printable(f"\nUnfinished: {state.stop_reason}\nTo go on: kernelsweep resume {place}{higher}")
-    )
-    return UNFINISHED
+        return _end(run, state, console, f"{error.filename or run.path}: {error.strerror or error}")
+    if any(standing.finished for standing in state.standings.values()):
+        from kernelsweep.analysis.summary import print_summary
+
+        console.print()
+        print_summary(run.path, Console())
+    return _end(run, state, console, None if state.finished else state.stop_reason)
 
 
 def _play(run: RunDirectory, state: RunState, todo: Sequence[Episode], console: Console) -> None:
     config = run.plan.config
     if not config.cluster.address:
         warn_if_weak()
-    run.tables().repair()  # so that there is a row for each episode, even if Ray never starts
     with connected(config.cluster.address, any(v.device_type == "cuda" for v in config.variants.values())):
-        _stop_on_signals()  # Ray has put its own in place
         from kernelsweep.sweep.driver.sweep import Sweep
 
         with Display(console, state, len(todo)) as display:
@@ -75,19 +69,31 @@ def _play(run: RunDirectory, state: RunState, todo: Sequence[Episode], console: 
             try:
                 asyncio.run(sweep.play())
             finally:
-                # Leaving takes a second or two, and cutting it short would gain nothing.
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    signal.signal(number, signal.SIG_IGN)
+                _handle_signals(signal.SIG_IGN)  # leaving takes a second or two, and is best done whole
                 sweep.recorder.close()
 
 
-def _stop_on_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+def _end(run: RunDirectory, state: RunState, console: Console, stop_reason: str | None) -> int:
+    lines, place = list(trouble_lines(run.plan, state)), shlex.quote(str(run.path))
+    if stop_reason is None:
+        lines.append(f"\nFinished. For a report: kernelsweep report {place} -o report")
+    else:
+        lines.append(f"\nUnfinished: {stop_reason}\n{resume_hint(run.path, stop_reason)}")
+    console.print(printable("\n".join(lines)))
+    return FINISHED if stop_reason is None else UNFINISHED
 
 
-def _summarise(run: RunDirectory, console: Console) -> None:
-    from kernelsweep.analysis.summary import print_summary
+@contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    _handle_signals(signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
-    console.print()
-    print_summary(run.path, Console())
+
+def _handle_signals(handler: Any) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, handler)

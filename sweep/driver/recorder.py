@@ -35,7 +35,6 @@ class Recorder:
 
     def open(self) -> None:
         self._tables.repair()
-        write_state(self._run, dump_state(self._state))
         if shutil.disk_usage(self._run.path).free > 4 * _RESERVE_BYTES:
             with contextlib.suppress(OSError), open(self._run.path / _RESERVE_FILE, "wb") as file:
                 os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)

@@ -58,8 +58,13 @@ class RunState:
 
     @property
     def cost_usd(self) -> float | None:
-        known = [each.cost_usd for each in self.standings.values() if each.cost_usd is not None]
-        return sum(known) if known else None
+        """None if the price of any reply is unknown."""
+        unknown = any(each.replies and each.cost_usd is None for each in self.standings.values())
+        return None if unknown else self.known_cost_usd
+
+    @property
+    def known_cost_usd(self) -> float:
+        return sum(each.cost_usd or 0.0 for each in self.standings.values())
 
 
 def read_state(run: RunDirectory) -> RunState:

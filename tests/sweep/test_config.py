@@ -134,6 +134,14 @@ def test_the_users_groups_win_over_packaged_ones(tmp_path):
         assert {name: v.max_turns for name, v in config.variants.items()} == {"popcorn": 3, "single_turn": 1}
 
 
+def test_an_experiment_may_use_hydras_override(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    text = "# @package _global_\ndefaults:\n  - override /models: [gpt]\n  - override /problems: builtin\n"
+    (tmp_path / "experiment" / "mine.yaml").write_text(text)
+    config = compose("experiment=mine", file=tmp_path)
+    assert (list(config.models), config.problems.suite) == (["gpt"], "all")
+
+
 def test_every_preset_is_valid():
     models = "models=[claude,gpt,gemini,deepseek,grok,local]"
     config = compose(models, "variants=[popcorn,original,single_turn,triton,profiling]", "cluster=ray")

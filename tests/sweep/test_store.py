@@ -38,10 +38,10 @@ def test_adding_extends_a_sweep_whose_problem_files_are_gone(run_dir, tmp_path):
     before = RunDirectory(run_dir).plan.episodes
     for file in (tmp_path / "problems").iterdir():
         file.unlink()
-    plan = extended(run_dir, "samples=2", "models=[careful]", "variants=[single_turn]")
+    plan = extended(run_dir, "samples=2", "models=[careful]", "variants=[popcorn]")
     assert len({episode.episode_id for episode in plan.episodes}) == 3 * 2 * 2 * 2
     assert set(before) <= set(plan.episodes)
-    assert plan.config.variants["single_turn"].backend == "cpp"
+    assert plan.config.variants["popcorn"].backend == "cpp"
     assert plan.config.variants["original"].prompt == "Use ${HOME}"
 
 
