@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from kernelsweep.evaluator.build.cuda import CudaUnit
 from kernelsweep.evaluator.build.flags import HostFlags, cxx_flags, link_flags
-from kernelsweep.evaluator.build.host import LEAN_HEADER, WHOLE_HEADER, HostCompiler, starts_with_header
+from kernelsweep.evaluator.build.host import WHOLE_HEADER, HostCompiler, starts_with_header
+from kernelsweep.evaluator.build.lean import LEAN_HEADER
 from kernelsweep.evaluator.build.outcome import Rejected, Unsure
 from kernelsweep.evaluator.build.request import ExtensionRequest, is_cuda
 from kernelsweep.evaluator.build.stock import StockFlags, stock_flags

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.flags import HostFlags
+from kernelsweep.evaluator.build.lean import LEAN_HEADER, LEFT_OUT, lean_versions
 from kernelsweep.evaluator.build.outcome import Rejected, Unsure
 from kernelsweep.evaluator.build.tokens import tokenize
 from kernelsweep.evaluator.build.toolchain import Toolchain
@@ -17,20 +18,12 @@ from kernelsweep.evaluator.isolation.policy import Exit
 
 WHOLE_HEADER = "kernelsweep_extension.h"
 TYPES_HEADER = "kernelsweep_types.h"
-LEAN_HEADER = "kernelsweep_lean.h"
 _BINDING = "kernelsweep_binding.cpp"
-_COVERED_BY_LEAN = re.compile(
-    r'^[ \t]*#[ \t]*include[ \t]*[<"](torch/(extension|torch|all|types)\.h|ATen/ATen\.h)[>"]', re.MULTILINE
-)
-# What the whole header gives another meaning, or what our bindings would treat differently.
-_BEYOND_LEAN = re.compile(
-    r"\b(py|pybind11|TORCH_LIBRARY\w*|manual_seed|TORCH_VERSION\w*)\b|\btorch::(nn|autograd|cuda)\b"
-)
-_BOUND_NAME = re.compile(r'\.\s*def\s*\(\s*("[^"]*")')
 _DEPENDS_ON_MACROS = re.compile(
     r"^\s*#\s*(el)?if\w*\b.*\b_(_[A-Z]|OPENMP|REENTRANT)|\b_OPENMP\b", re.MULTILINE
 )
 _BROKEN_COMPILER = re.compile(r"internal compiler error|\bPCH\b|\.gch\b|precompiled header")
+_TORCH_LIBRARY = re.compile(r"-l(c10|torch)(_cpu|_cuda|_python)?")
 _MAX_ERRORS = 10
 _END_MARK = "kernelsweep: end of file"
 _ENDING = '\n\n#line 1 "<end>"\nnamespace {}\n' + f'static_assert(false, "{_END_MARK}");\n' * (
@@ -38,12 +31,6 @@ _ENDING = '\n\n#line 1 "<end>"\nnamespace {}\n' + f'static_assert(false, "{_END_
 )
 # Collecting garbage takes a tenth of a short compile, and saves little memory.
 _NO_COLLECTION = ("--param", "ggc-min-heapsize=1500000")
-
-
-@functools.cache
-def own_headers_digest() -> str:
-    """Of those that are compiled ahead. The others are read anew by each build."""
-    return digest([path.read_text() for path in sorted(OWN_HEADERS.iterdir()) if "cuda" not in path.name])
 
 
 @dataclass(frozen=True)
@@ -90,8 +77,7 @@ class HostCompiler:
 
         def make() -> bytes:
             options = [*flags.all, *extra]
-            if _may_be_lean(text):
-                lean = _COVERED_BY_LEAN.sub("", text)
+            for lean in lean_versions(text):
                 _, made = self._compile(
                     "host", lean, LEAN_HEADER, flags.for_header, [*options, "-Wfatal-errors"]
                 )
@@ -106,7 +92,10 @@ class HostCompiler:
                 raise Rejected(ended.output)
             raise Unsure("the host code parses, but does not compile")
 
-        return self.effort.cached(self._key("object", text, header, flags.all, extra), make)
+        key = self._key(
+            "object", _text_digest(LEAN_HEADER), lean_versions(text), text, header, flags.all, extra
+        )
+        return self.effort.cached(key, make)
 
     def binding(self) -> bytes:
         def make() -> bytes:
@@ -116,11 +105,11 @@ class HostCompiler:
                 raise Unsure(f"our bindings do not compile with this torch: {ended.output[:2000]}")
             return made
 
-        return self.effort.cached(self._key("binding"), make)
+        return self.effort.cached(self._key("binding", _text_digest(_BINDING)), make)
 
     def precompiled(self, header: str, flags: Sequence[str]) -> Path:
         """A folder in which g++ finds the header precompiled. Should it not fit, g++ reads the text."""
-        key, cache = self._key("header", header, flags), self.effort.cache
+        key, cache = self._key("header", _text_digest(header), flags), self.effort.cache
         if not cache.touch(key):
             with cache.lock(key), cache.scratch() as folder:
                 if not cache.touch(key):
@@ -133,7 +122,20 @@ class HostCompiler:
             # Last, because the first copy of an inline function wins and the submission's may be optimised.
             objects = [*objects, self.binding()]
         files = {f"{number}.o": made for number, made in enumerate(objects)}
-        _, library = self.run("link", [self.tools.cxx, *files, *flags, "-s", "-o", "out"], files, tools=tools)
+        # Reading torch's symbol tables is most of a link, and their names are all that it keeps of them.
+        ours = [flag for flag in flags if _TORCH_LIBRARY.fullmatch(flag)]
+        stand_ins = {f"lib{flag[2:]}.so": self._empty_library() for flag in ours}
+        named = ["-L.", "-Wl,--push-state,--no-as-needed", *ours, "-Wl,--pop-state"]
+        argv = [
+            self.tools.cxx,
+            *files,
+            *named,
+            *(flag for flag in flags if flag not in ours),
+            "-s",
+            "-o",
+            "out",
+        ]
+        _, library = self.run("link", argv, files | stand_ins, tools=tools)
         if library is None:
             raise Unsure("the parts do not link")
         return library
@@ -152,6 +154,15 @@ class HostCompiler:
             ended = self.effort.run(step, argv, folder, (tools or self.tools).env, readable)
             return ended, read_output(folder / "out") if ended.ok else None
 
+    def _empty_library(self) -> bytes:
+        def make() -> bytes:
+            argv = [self.tools.cxx, "-shared", "-nostdlib", "empty.cpp", "-o", "out"]
+            if (made := self.run("headers", argv, {"empty.cpp": ""})[1]) is None:
+                raise Unsure("an empty library does not link")
+            return made
+
+        return self.effort.cached(self._key("empty library"), make)
+
     def _compile(
         self, step: str, text: str, header: str, header_flags: list[str] | None, options: Sequence[str]
     ) -> tuple[Exit, bytes | None]:
@@ -163,7 +174,17 @@ class HostCompiler:
     def _precompile(self, header: str, flags: Sequence[str], folder: Path) -> None:
         made = folder / "made" / f"{header}.gch"
         made.parent.mkdir()
-        argv = [self.tools.cxx, *self.stock, *flags, "-w", "-x", "c++-header", str(OWN_HEADERS / header)]
+        write_files(folder, dict.fromkeys(LEFT_OUT if header == LEAN_HEADER else (), ""))
+        argv = [
+            self.tools.cxx,
+            *self.stock,
+            *flags,
+            "-I.",
+            "-w",
+            "-x",
+            "c++-header",
+            str(OWN_HEADERS / header),
+        ]
         ended = self.effort.run("headers", [*argv, "-o", str(made)], folder, self.tools.env)
         if not ended.ok:
             raise Unsure(f"torch's headers do not compile with {' '.join(flags) or 'its own flags'}")
@@ -171,7 +192,7 @@ class HostCompiler:
             os.fsync(file.fileno())  # too large to carry a checksum
 
     def _key(self, *parts: object) -> str:
-        return digest(self.tools.fingerprint, own_headers_digest(), self.stock, *parts)
+        return digest(self.tools.fingerprint, self.stock, *parts)
 
 
 def starts_with_header(text: str, names: str) -> bool:
@@ -184,6 +205,7 @@ def starts_with_header(text: str, names: str) -> bool:
     return False
 
 
-def _may_be_lean(text: str) -> bool:
-    bound = _BOUND_NAME.findall(text)
-    return not _BEYOND_LEAN.search(text) and len(bound) == len(set(bound))
+@functools.cache
+def _text_digest(name: str) -> str:
+    text = (OWN_HEADERS / name).read_text()
+    return digest(text, [_text_digest(included) for included in re.findall(r'#include "(.*)"', text)])

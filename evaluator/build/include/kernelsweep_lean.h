@@ -8,12 +8,14 @@
 #include <ATen/Dispatch.h>
 #include <ATen/Functions.h>
 #include <ATen/Parallel.h>
-#include <ATen/TensorIndexing.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
-#include <torch/csrc/autograd/generated/variable_factories.h>
+#include <ATen/core/grad_mode.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/InferenceMode.h>
 
-#include <iomanip>
+#include <algorithm>
+#include <cfloat>
 #include <iostream>
 #include <map>
 #include <numeric>
@@ -22,15 +24,6 @@
 #include "kernelsweep_binding.h"
 
 namespace torch {
-using namespace at;
-using std::nullopt;
-using std::optional;
-using Dtype = at::ScalarType;
-constexpr auto kUInt8 = at::kByte, kInt8 = at::kChar, kInt16 = at::kShort, kInt32 = at::kInt;
-constexpr auto kInt64 = at::kLong, kFloat16 = at::kHalf, kFloat32 = at::kFloat, kFloat64 = at::kDouble;
-constexpr auto kU8 = kUInt8, kI8 = kInt8, kI16 = kInt16, kI32 = kInt32, kI64 = kInt64;
-constexpr auto kF16 = kFloat16, kF32 = kFloat32, kF64 = kFloat64;
-
 template <class Result, class... Args>
 kernelsweep::Wrapped<Result, Args...> wrap_pybind_function(Result (*function)(Args...)) {
   return {function};
