@@ -42,14 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from kernelsweep.evaluator.audit.pool import audit_all
-    from kernelsweep.evaluator.station import default_device_type
+    from kernelsweep.evaluator.local import local_settings
     from kernelsweep.problems.discovery import find_problems
 
     if args.jobs < 1:
         raise UsageError(f"--jobs must be 1 or more, not {args.jobs}")
-    backend = args.backend or ("cuda" if default_device_type() == "cuda" else "cpp")
     try:
-        settings = EvalSettings(backend=backend, precision=args.precision, timeout_s=args.timeout)
+        settings = local_settings(args.backend, precision=args.precision, timeout_s=args.timeout)
         selection = ProblemSelection(paths=args.paths, levels=args.levels, ids=args.ids, names=args.names)
         problems = find_problems(selection, args.problem_set, settings.device_type)
     except ValueError as error:
@@ -104,12 +103,11 @@ def _print_json(arriving: Iterable[Row]) -> list[Row]:
 
 
 def _print_table(rows: list[Row]) -> None:
-    from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = Table(box=None, pad_edge=False)
     for title in ("Level", "Problem", "Status", "Findings"):
         table.add_column(title, overflow="fold", no_wrap=title in ("Level", "Status"))
     for row in rows:
@@ -122,7 +120,11 @@ def _print_table(rows: list[Row]) -> None:
             Text(row["status"], _COLOURS[row["status"]]),
             Text("\n".join(map(_plain, findings))),
         )
-    Console(width=None if sys.stdout.isatty() else 160).print(table)
+    # Piped, a finding stays on one line, where grep can find it.
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def _plain(text: str) -> str:
