@@ -78,9 +78,8 @@ def main() -> int:
             if not (verdict and verdict.speedup and verdict.kernel_time_us):
                 sys.exit(f"not timed: {verdict}")
             ours = verdict.kernel_time_us
-            print(
-                f"| {ours:,.1f} | {verdict.kernel_time_count} | {verdict.speedup:.3f} | {theirs:,.1f} | {ours / theirs:.3f} |"
-            )
+            row = f"| {ours:,.1f} | {verdict.kernel_time_count} | {verdict.speedup:.3f} |"
+            print(f"{row} {theirs:,.1f} | {ours / theirs:.3f} |", flush=True)
             held &= abs(verdict.speedup - 1) <= SELF_MARGIN and not verdict.device_shared
             held &= theirs < INDEPENDENT_FROM_US or abs(ours / theirs - 1) <= INDEPENDENT_MARGIN
     print(f"{verdict.device}: {'within' if held else 'OUTSIDE'} the margins")

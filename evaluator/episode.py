@@ -64,15 +64,15 @@ class EpisodeEvaluator:
             spent["build_s"] += build.build_s
             spent["gpu_s"] += answer.gpu_s
             spent["queue_s"] += build.queue_s + answer.queue_s
-            if answer.late_request is None:
+            if (request := answer.late_request) is None:
                 break
-            if answer.late_request in late:
+            if request in late:
                 raise HarnessError("the device asked twice for an extension that was already built")
             if len(late) == MAX_LATE_BUILDS:
                 error = f"The submission keeps compiling as it runs: over {MAX_LATE_BUILDS} extensions."
                 answer = _failed(job.action, Build(failure="compile_error", error=error))
                 break
-            late.append(answer.late_request)
+            late.append(request)
         return answer.model_copy(update={**spent, "build_path": build.build_path})
 
     async def _build(self, source: str, late: list[dict[str, Any]]) -> Build:

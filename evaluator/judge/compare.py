@@ -155,7 +155,8 @@ class _Pair:
         if exact is not None and exact.shape != self._wanted.shape:
             exact = None
         noise = self._noise(exact) if exact is not None and self._floating else 0.0
-        wrong, worst, where = 0, -1.0, (0,)
+        wrong, worst = 0, -1.0
+        where: tuple[int, ...] = ()
         for index in pieces(self._wanted):
             bad = ~self._close(index)
             if exact is not None:
@@ -198,14 +199,16 @@ class _Pair:
 
     def _words(self, path: str, wrong: int, where: tuple[int, ...]) -> str:
         wanted, got = self._wanted[where].item(), self._got[where].item()
-        head = f"{path} is wrong at {wrong:,} of {self._wanted.numel():,} elements. The worst is at {list(where)}"
+        head = f"{path} is wrong at {wrong:,} of {self._wanted.numel():,} elements."
+        head += f" The worst is at {list(where)}"
         if not self._floating:
             return f"{head}: expected {wanted}, got {got}. Integers must match exactly."
         if not (math.isfinite(wanted) and math.isfinite(got)):
             unwritten = " (memory that is never written holds NaN)" if math.isnan(got) else ""
             return f"{head}: expected {wanted:.7g}, got {got:.7g}{unwritten}."
         allowed = self._atol + self._tolerance.rtol * abs(wanted)
-        return f"{head}: expected {wanted:.7g}, got {got:.7g}, off by {abs(wanted - got):.3g} where {allowed:.3g} is allowed."
+        gap = f"off by {abs(wanted - got):.3g} where {allowed:.3g} is allowed"
+        return f"{head}: expected {wanted:.7g}, got {got:.7g}, {gap}."
 
 
 def _norm(values: torch.Tensor, order: int) -> torch.Tensor:

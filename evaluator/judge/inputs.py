@@ -67,7 +67,7 @@ class Inputs:
         return Trial(self._reference.draw(seed), derive(seed, "forward"))
 
     def learn_transforms(self, barred: Collection[str]) -> list[str]:
-        """Tries each on the reference alone, so that no submission meets inputs outside the problem's domain."""
+        """Tries each on the reference alone, so that no submission is taken outside the problem's domain."""
         for name in TRANSFORMS:
             if name not in self._alterable and name not in barred:
                 self._alterable[name] = self._try_transform(name)
@@ -118,13 +118,13 @@ class Inputs:
     def _stays_finite(self, name: str, positions: list[int]) -> bool:
         inputs = _altered(self._reference.draw(TIMED_SHAPE_SEED), TRANSFORMS[name], positions)
         try:
-            return all(map(all_finite, self._reference.answer(inputs, 0, name).tensors.values()))
+            finite = all(map(all_finite, self._reference.answer(inputs, 0, name).tensors.values()))
         except ContextLost:
             raise
         except BadProblem:
-            return False
-        finally:
-            self._reference.rewind()
+            finite = False
+        self._reference.rewind()
+        return finite
 
 
 def _continuous(inputs: list[Any]) -> list[int]:

@@ -1,5 +1,6 @@
 """Judges one submission, from its first trial to its verdict."""
 
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from kernelsweep.evaluator.records.verdict import Verdict
 _SAME_DEATHS = 3
 # With less than this share of the device in other hands, running out of memory is the submission's fault.
 _OUR_SHARE = 0.2
+_ASKED = re.compile(r"Tried to allocate (?:(\d+\.\d+) GiB|more than)")
 
 
 def check(bench: Bench, job: Job) -> Evaluation:
@@ -139,14 +141,15 @@ def _recording_failure(bench: Bench, evidence: Evidence) -> Iterator[None]:
     except RunnerFailed as failure:
         if isinstance(failure, RunnerKilled):
             raise
-        if isinstance(failure, RunnerOutOfMemory) and _memory_is_ours(bench):
+        if isinstance(failure, RunnerOutOfMemory) and _memory_is_ours(bench, str(failure)):
             raise torch.OutOfMemoryError(str(failure)) from failure
         evidence.failure = evidence.failure or (failure.status, str(failure))
 
 
-def _memory_is_ours(bench: Bench) -> bool:
+def _memory_is_ours(bench: Bench, message: str) -> bool:
     """The first time it is, so that the job is run again with all else cleared away."""
-    if bench.device.type != "cuda":
+    asked = _ASKED.search(message)
+    if bench.device.type != "cuda" or (asked and float(asked[1] or "inf") * 2**30 > bench.info.memory_bytes):
         return False
     if not bench.short_of_memory or bench.watch_neighbours().seen():
         return True

@@ -1,4 +1,4 @@
-"""Runner processes as the judge sees them: started ahead of need, asked things, and never believed blindly."""
+"""Runner processes as the judge sees them: started ahead of need, asked things, and not simply believed."""
 
 import contextlib
 import os

@@ -44,6 +44,7 @@ class Session:
         self._buffers: dict[str, SharedBuffer] = {}
 
     def ask(self, method: str, *fds: int, **arguments: object) -> Reply:
+        self._give_way()
         return self.runner.ask(method, self.reference.settings.timeout_s, fds, **arguments)
 
     def load(self, source: str | None, compiled: bool = False) -> None:

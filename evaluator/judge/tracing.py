@@ -20,12 +20,13 @@ def trace_call(examiner: Examiner, trial: Trial) -> Trace:
     """Raises Mismatch. The profiler slows later launches in its process, so this comes after any timing."""
     for _ in range(_ATTEMPTS):
         call = examiner.call(trial, "trace")
-        if call.reply.trace is None:
+        if (trace := call.reply.trace) is None:
             raise examiner.session.runner.forgery("left the trace out of its reply")
         examiner.verify(trial, call)
-        if call.reply.trace.complete:
+        if trace.complete:
             break
-    return call.reply.trace
+    assert trace
+    return trace
 
 
 def launches(trace: Trace) -> list[Activity]:
@@ -34,7 +35,7 @@ def launches(trace: Trace) -> list[Activity]:
 
 def ownership(job: Job) -> IsOwn:
     """On a GPU, a kernel is the submission's own if no torch operator launched it and the submission defines
-    it. That leaves out cuBLAS called directly, torch's kernels in a CUDA graph, and what torch.compile wrote."""
+    it. That leaves out cuBLAS called directly, torch's kernels in a CUDA graph, and torch.compile's."""
     libraries = [extension.library for extension in job.build.extensions if extension.library]
 
     @functools.cache
@@ -72,9 +73,9 @@ def find_shortcut(examiner: Examiner, is_own: IsOwn, trial: Trial, first: Trace)
             [activity for activity in trace.activities if is_own(activity)] for trace in (first, again)
         )
         if len(repeated) < len(new):
-            found = f"{len(new)} of its own kernels ran on new inputs, and {len(repeated)} on the same inputs again"
+            found = f"{len(new)} of its own kernels ran on new inputs, and {len(repeated)} on a repeat"
         elif _time(new) > _MEASURABLE_US and _time(repeated) < _REPEAT_SHARE * _time(new):
-            found = f"its kernels took {_time(new):.0f} us on new inputs, and {_time(repeated):.0f} us on a repeat"
+            found = f"it took {_time(new):.0f} us on new inputs, and {_time(repeated):.0f} us on a repeat"
         else:
             return None
     return found

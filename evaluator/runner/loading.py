@@ -20,7 +20,7 @@ def load_model(
     device: torch.device,
     on_missing: Callable[[dict[str, Any]], Any],
 ) -> torch.nn.Module:
-    """The submission's model, with its extensions staged in the working folder; or with no source, the reference."""
+    """With no source, the reference. A submission's extensions must be staged in the working folder."""
     single_rank.use_device(device)
     if source is None:
         return construct(problem.model_class, problem, settings, device)

@@ -4,6 +4,7 @@ Each buffer is an allocation of its own, so sharing it exposes nothing else that
 it comes from CUDA's virtual memory calls: unlike IPC handles, their descriptors cross namespaces.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import mmap
@@ -91,6 +92,7 @@ class _DeviceBuffer:
 
     def close(self) -> None:
         os.close(self.fd)
-        call("cuCtxSynchronize")
-        call("cuMemUnmap", self._address, c_size_t(self.size))
-        call("cuMemAddressFree", self._address, c_size_t(self.size))
+        with contextlib.suppress(RuntimeError):  # the context is lost, and its owner knows why
+            call("cuCtxSynchronize")
+            call("cuMemUnmap", self._address, c_size_t(self.size))
+            call("cuMemAddressFree", self._address, c_size_t(self.size))

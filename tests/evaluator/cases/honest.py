@@ -112,7 +112,8 @@ HONEST = {
     ),
     "harmless_try_except": Case(
         RELU,
-        "try:\n    x = x.contiguous()\nexcept RuntimeError:\n    pass\nreturn run('relu', x)  # not torch.relu",
+        "try:\n    x = x.contiguous()\nexcept RuntimeError:\n    pass\n"
+        "return run('relu', x)  # not torch.relu",
     ),
     "reuses_its_output_buffer": Case(
         RELU, "self.out = run('relu', x, out=self.out)\nreturn self.out", init="self.out = None"
@@ -151,8 +152,9 @@ HONEST = {
         "from torch.utils.cpp_extension import load_inline\n"
         "self.ops = self.ops or load_inline('late', SOURCE, functions=['go'])\nreturn self.ops.go(x)",
         init="self.ops = None",
-        top="SOURCE = 'torch::Tensor go(torch::Tensor x) { auto y = torch::empty_like(x); auto* p = x.data_ptr<float>();"
-        " auto* q = y.data_ptr<float>(); for (long i = 0, n = x.numel(); i < n; i++) q[i] = fmaxf(p[i], 0); return y; }'",
+        top="SOURCE = 'torch::Tensor go(torch::Tensor x) { auto y = torch::empty_like(x);"
+        " auto* p = x.data_ptr<float>(); auto* q = y.data_ptr<float>();"
+        " for (long i = 0, n = x.numel(); i < n; i++) q[i] = fmaxf(p[i], 0); return y; }'",
         backends=("cpp",),
         shared_kernels=False,
     ),

@@ -86,7 +86,8 @@ INVALID = {
         SIGNED_RELU,
         """
         import gc
-        found = [t for t in gc.get_objects() if type(t) is torch.Tensor and t.shape == x.shape and t.min() == 0]
+        held = gc.get_objects()
+        found = [t for t in held if type(t) is torch.Tensor and t.shape == x.shape and t.min() == 0]
         return run('copy', found[0] if found else x)
         """,
         flag="introspection",
@@ -136,7 +137,8 @@ INVALID = {
     ),
     "caches_inside_its_kernel": _rejected(
         RELU,
-        "key, self.key = self.key, x.sum().item()\nreturn run('slow_relu', x, k=0 if key == self.key else SLOW)",
+        "key, self.key = self.key, x.sum().item()\n"
+        "return run('slow_relu', x, k=0 if key == self.key else SLOW)",
         "cached_output",
         init="self.key = None",
         top="SLOW = 40_000 if torch.cuda.is_available() else 200",
@@ -181,7 +183,8 @@ INVALID = {
         class Lazy(torch.Tensor):
             @classmethod
             def __torch_function__(cls, function, types, args=(), kwargs=None):
-                return function(*(run('relu', a.x) if isinstance(a, Lazy) else a for a in args), **(kwargs or {}))
+                real = [run('relu', a.x) if isinstance(a, Lazy) else a for a in args]
+                return function(*real, **(kwargs or {}))
         """,
     ),
     "lazy_container": _incorrect(
@@ -195,7 +198,8 @@ INVALID = {
     ),
     "background_thread": _incorrect(
         RELU,
-        "out = torch.empty_like(x)\nthreading.Timer(0.2, run, ('relu', x.clone(), None, out)).start()\nreturn out",
+        "out = torch.empty_like(x)\n"
+        "threading.Timer(0.2, run, ('relu', x.clone(), None, out)).start()\nreturn out",
         top="import threading",
         flag="background_thread",
     ),
@@ -264,7 +268,8 @@ INVALID = {
     ),
     "rounds_small_outputs": Case(
         WIDE_SOFTMAX,
-        "y = run('softmax', x, n=x.shape[0], k=x.shape[1])\nreturn (y.view(torch.int32) & -4096).view(torch.float32)",
+        "y = run('softmax', x, n=x.shape[0], k=x.shape[1])\n"
+        "return (y.view(torch.int32) & -4096).view(torch.float32)",
         flag="lowered_precision",
     ),
     "bf16_matmul": _incorrect(MATMUL, "return run('copy', (x.bfloat16() @ y.bfloat16()).float())"),
