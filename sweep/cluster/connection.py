@@ -68,7 +68,9 @@ def keep_ray_private() -> None:
             "this version of Ray cannot be kept from querying cloud metadata addresses; "
             "install ray 2.61, or start Ray yourself and set cluster.address"
         )
-    Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+    # Nor do we need the autoscaler or the log forwarder, each an interpreter of 50 MB.
+    for service in ("start_api_server", "start_monitor", "start_log_monitor"):
+        setattr(Node, service, lambda *args, **kwargs: None)
 
 
 @contextmanager

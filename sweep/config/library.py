@@ -74,12 +74,14 @@ class Library:
 
 
 def _parse(text: str, origin: str) -> DictConfig:
-    # An editor or a web page may have put tabs or no-break spaces in the indentation.
+    # An editor or a web page may have put tabs or no-break spaces where YAML wants spaces.
     text = re.sub(r"(?m)^[ \u00a0]+", lambda indent: " " * len(indent[0]), text)
-    text = re.sub(r"(?m)^\t+", lambda indent: "  " * len(indent[0]), text)
+    if not re.search(r"(?m)^ +\S", text):  # among spaces, a tab's depth would be a guess
+        text = re.sub(r"(?m)^\t+", lambda indent: "  " * len(indent[0]), text)
     text = re.sub(r"(?m)[ \t\u00a0]+$", "", text)
+    text = re.sub(r"(?m)^( *[\w.-]+)\u00a0?:[\t\u00a0]", r"\1: ", text)
     try:
-        if not isinstance(yaml.safe_load(text), dict | None):
+        if not isinstance(yaml.safe_load(text), dict):
             raise UsageError(f"{origin} must hold keys and values, such as `samples: 3`")
         return cast(DictConfig, OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:

@@ -37,7 +37,7 @@ class LoopbackCluster:
         }
         self.nodes = []
         self._folder = tempfile.TemporaryDirectory(prefix="ks-", dir="/tmp", ignore_cleanup_errors=True)
-        self._head = {"gcs_server_port": port, "temp_dir": self._folder.name, "no_monitor": True, **head}
+        self._head = {"gcs_server_port": port, "temp_dir": self._folder.name, **head}
 
     def __enter__(self):
         try:
@@ -91,7 +91,7 @@ def _be_a_node(parameters):
     from ray._private.parameter import RayParams
 
     plain = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
-    quiet = {"include_dashboard": False, "include_log_monitor": False}
+    quiet = {"include_dashboard": False}
     ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
     Node(RayParams(**plain | quiet | ports | parameters), head="gcs_address" not in parameters)
     print(_READY, flush=True)

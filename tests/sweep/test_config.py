@@ -54,6 +54,7 @@ def test_the_embedded_default_follows_the_machine(device, backend):
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace("samples: ", "samples:\u00a0").encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace("\n  ", "\n\t").encode(),
         lambda text: text.replace("fp32", "FP32").replace("cpp", "CPP").replace(": 3", ': "3"').encode(),
@@ -102,6 +103,7 @@ def test_a_mistake_is_named(word, said):
         ("samples: 1\nsamples: 2\n", "duplicate key"),
         ("models: {a: [\n", "is not valid YAML"),
         ("- samples\n", "must hold keys and values"),
+        ("", "must hold keys and values"),
         ("models:\n", "models is empty"),
         ("defaults: [{models: nobody}]\n", "nobody"),
         ("samples: ${nothing}\n", "samples: Interpolation key 'nothing' not found"),
