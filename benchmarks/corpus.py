@@ -41,7 +41,8 @@ class Comparison:
         outcome = f"{self.kernels} kernels" if self.ours.failure is None else self.ours.failure
         verdict = "same" if self.agrees else f"DIFFERS {self.differing or self.ours.error or 'stock fails'}"
         times = f"{self.stock_s:6.1f} s -> {self.ours.build_s:5.1f} s"
-        return f"{self.name:36} {times}  {self.ours.build_path or '-':5}  {outcome:13}  {verdict}  {'; '.join(reasons)}"
+        path = self.ours.build_path or "-"
+        return f"{self.name:36} {times}  {path:5}  {outcome:13}  {verdict}  {'; '.join(reasons)}"
 
 
 def compare(builder: Builder, sample: Sample, stock: dict[str, Any], arch: str) -> Comparison:

@@ -12,7 +12,7 @@ _UNNAMED = re.compile(r"\(anonymous namespace\)::|kernelsweep_unnamed::|_GLOBAL_
 
 
 def device_code(library: Path) -> dict[str, list[str]]:
-    """For each kernel and architecture: its registers and memory, then every instruction with its encoding."""
+    """For each kernel and architecture: its registers and memory, then each instruction as encoded."""
     kernels: dict[str, list[str]] = {}
     for option in ("-res-usage", "-sass"):
         arch, lines = "", []

@@ -25,6 +25,8 @@ _MAY_LACK_A_HEADER = re.compile(
     r"has no member|not a template|followed by|incomplete|not a type name|must be a namespace"
     r"|no storage class|explicit type is missing|#error|No such file|expected a declaration"
 )
+_MISSING_HEADER = re.compile(r"(\S+): No such file or directory$")
+_FOUND_BY_NVCC_ALONE = ("cub/", "cuda/", "nv/", "thrust/")
 _ASSEMBLER = re.compile(r"^ptxas .*\berror +:", re.MULTILINE)
 
 
@@ -56,6 +58,10 @@ class Certainty:
         return "\n".join(kept) if errors else None
 
     def _is_sure_on_host(self, error: Diagnostic) -> bool:
+        if missing := _MISSING_HEADER.match(error.text):
+            return not missing[1].startswith(_FOUND_BY_NVCC_ALONE)
+        if "(*)(" in error.text:
+            return False  # a kernel as an argument, which the runtime accepts in more ways under nvcc
         said = _words(error.text)
         subject = re.search(r"'(?:\w+::)*(\w+)", error.text)
         if (said | self._words_at(error)) & self.survey.cuda_only_words or "kernelsweep" in error.text:

@@ -20,7 +20,7 @@ import torch
 from torch.utils import cpp_extension
 
 from kernelsweep.evaluator.build.capture import NATIVE_ARCH, describe_call
-from kernelsweep.evaluator.build.request import ExtensionRequest
+from kernelsweep.evaluator.build.request import ANY_NAME, ExtensionRequest
 from kernelsweep.evaluator.build.staging import error_path, library_path
 
 SUBMISSION_FILE = "submission.py"
@@ -115,7 +115,8 @@ def _load(
     if not library.exists() and not error.exists():
         on_missing(request.model_dump())
     if error.exists():
-        raise RuntimeError(f"Error building extension '{call['name']}':\n{error.read_text(encoding='utf-8')}")
+        said = error.read_text(encoding="utf-8").replace(ANY_NAME, str(call["name"]))
+        raise RuntimeError(f"Error building extension '{call['name']}':\n{said}")
     try:
         return _open(library, request, call["is_python_module"])
     except (ImportError, OSError) as failure:
@@ -125,7 +126,8 @@ def _load(
 def _explain_loading(failure: Exception, library: Path, name: str) -> str:
     said = f"{failure}: {failure.__cause__}" if failure.__cause__ else str(failure)
     if undefined := re.search(r"undefined symbol: (\w+)", said):
-        return f"Error loading extension '{name}': {torch._C._demangle(undefined[1])} is declared but never defined."
+        symbol = torch._C._demangle(undefined[1])
+        return f"Error loading extension '{name}': {symbol} is declared but never defined."
     if "module export function" in said:
         advice = "Pass `functions`, or write PYBIND11_MODULE(TORCH_EXTENSION_NAME, m)."
         return f"Extension '{name}' defines no Python module of that name. {advice}"

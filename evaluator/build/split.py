@@ -25,6 +25,10 @@ _ONLY_NVCC_CAN_JUDGE = {
     *("__device__", "__global__", "__shared__", "__constant__", "__syncthreads", "thrust", "cub", "asm"),
     *("threadIdx", "blockIdx", "warpSize"),
 }
+# The runtime has further forms of these for nvcc alone, and g++ might quietly pick another.
+_OTHER_FORMS = re.compile(
+    r"cuda(MemcpyFromSymbolAsync|GetSymbolSize|GetKernel|FuncGetName|(Graph|Library|UserObject)\w+)"
+)
 _INCLUDE = re.compile(r'#\s*include\s*[<"]([^">]+)')
 _DEVICE_HEADER = re.compile(
     r".*\.cuh|mma\.h|cooperative_groups.*|cuda_(pipeline|awbarrier).*|cuda/(?!std/).*"
@@ -173,7 +177,8 @@ class Split:
         )
         host_functions = [found for found in outline.declarations if sides.is_host_function(found)]
         host = outline.expand(word for found in host_functions for word in found.words)
-        if found_words := (everything & _UNSUPPORTED) | (host & _ONLY_NVCC_CAN_JUDGE):
+        doubtful = (host & _ONLY_NVCC_CAN_JUDGE) | set(filter(_OTHER_FORMS.fullmatch, host))
+        if found_words := (everything & _UNSUPPORTED) | doubtful:
             raise Unsure(f"{min(found_words)} where only nvcc understands it")
         for body in outline.macros.values():
             texts = {token.text for token in body}

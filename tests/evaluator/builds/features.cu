@@ -1,5 +1,6 @@
 // All that the split must keep. Each kernel adds to x, and `run` returns x + 127.
 #include <torch/extension.h>
+#include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cooperative_groups.h>
 #include <cuda_fp16.h>
@@ -15,6 +16,7 @@ namespace cg = cooperative_groups;
 constexpr int kThreads = 64;
 enum class Mode { Skip, Add };
 __constant__ float weights[2];
+__device__ const float* unused_pointer;
 static torch::Tensor last_result;
 
 struct Offset {
@@ -72,6 +74,7 @@ torch::Tensor run(torch::Tensor x) {
   if (n > 0) LAUNCH(2); else LAUNCH(3);
   const float values[] = {4, 8};
   cudaMemcpyToSymbol(weights, values, sizeof(weights));
+  C10_CUDA_CHECK(cudaMemcpyToSymbol(unused_pointer, &data, sizeof(data)));
   cudaFuncSetAttribute(inner::add_weights, cudaFuncAttributeMaxDynamicSharedMemorySize, 65536);
   inner::add_weights<<<dim3(1, 1), threads,
                        65536>>>(data, n);

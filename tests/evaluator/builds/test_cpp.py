@@ -39,7 +39,8 @@ assert ext.shaped((2, 3), True).dtype == torch.float64 and ext.shaped(x.shape, F
 assert ext.echo("abc", [1]) == "bc" and ext.magnitude(-1.5) == 1.5
 assert refusal(lambda: ext.magnitude(0)).startswith("RuntimeError: not zero, please")
 assert refusal(lambda: ext.echo("abc", [9])).startswith(("IndexError", "RuntimeError"))
-for call in (lambda: ext.pair(x, 1.5), lambda: ext.pair(x), lambda: ext.pair(x, n=1), lambda: ext.pair(x, 2**40)):
+for call in (lambda: ext.pair(x, 1.5), lambda: ext.pair(x), lambda: ext.pair(x, n=1),
+             lambda: ext.pair(x, 2**40)):
     assert refusal(call).startswith("TypeError: pair(): incompatible function arguments")
 """
 ON_THE_DEVICE = """
@@ -73,10 +74,11 @@ def test_the_same_code_is_compiled_once_whatever_its_name(builder):
 
 
 def test_two_extensions_with_one_name_stay_apart(builder):
+    triple = DOUBLE.replace("x + x", "x * 3")
     build = builder.build(
         order(f"""
         first = load_inline("e", "{DOUBLE}", functions=["twice"])
-        second = load_inline("e", "{DOUBLE.replace("x + x", "x * 3")}", functions=["twice"], build_directory=".")
+        second = load_inline("e", "{triple}", functions=["twice"], build_directory=".")
         assert (first.twice(torch.ones(1)).item(), second.twice(torch.ones(1)).item()) == (2, 3)
     """)
     )

@@ -1,11 +1,13 @@
 """The CUDA split, with the real nvcc."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks.device_code import device_code
-from kernelsweep.evaluator.build.intercept import import_submission
 from kernelsweep.evaluator.build.staging import stage_extensions
 from tests.evaluator.builds.submissions import cuda_order, line_of, unique
 
@@ -48,11 +50,6 @@ def test_the_split_gives_the_stock_builds_device_code(builder, tmp_path):
 
 @pytest.mark.gpu
 def test_the_split_runs(builder, tmp_path):
-    import subprocess
-    import sys
-
-    import torch
-
     arch = "{}.{}".format(*torch.cuda.get_device_capability())
     asked = cuda_order(FEATURES, FEATURE_FLAGS).model_copy(update={"arch": arch})
     build = builder.build(asked)
@@ -61,10 +58,10 @@ def test_the_split_runs(builder, tmp_path):
         build.extensions[0].stock_reason,
     )
     stage_extensions(build, tmp_path)
-    script = f"""
+    script = """
 import pathlib, sys, torch
-from {import_submission.__module__} import import_submission
-module = import_submission(sys.stdin.read(), {{"torch": torch}}, pathlib.Path(sys.argv[1]), sys.exit)
+from kernelsweep.evaluator.build.intercept import import_submission
+module = import_submission(sys.stdin.read(), {"torch": torch}, pathlib.Path(sys.argv[1]), sys.exit)
 print(module.ext.run(torch.ones(3, device="cuda")).tolist())
 """
     ran = subprocess.run(
