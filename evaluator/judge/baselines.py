@@ -4,17 +4,17 @@ No submission's runner may be alive meanwhile: it could slow the baseline that a
 """
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from kernelsweep.evaluator.judge.bench import Bench, Subject, conditions_of
 from kernelsweep.evaluator.judge.evidence import Baseline, Evidence, Series
 from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
+from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.timing import time_calls
 from kernelsweep.evaluator.judge.tracing import launches, trace_call
-from kernelsweep.evaluator.profiling.ceilings import ceilings
+from kernelsweep.evaluator.profiling.ceilings import Ceilings, ceilings
 from kernelsweep.evaluator.profiling.floor import floor_us
-from kernelsweep.evaluator.profiling.work import measure_work
+from kernelsweep.evaluator.profiling.work import Work, measure_work
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Job
 
@@ -55,22 +55,37 @@ def _measure_eager(bench: Bench, subject: Subject, job: Job) -> Baseline:
         examiner = Examiner(subject, session, Evidence(job.settings, seed=0))
         series = time_calls(bench, examiner)
         baseline = Baseline(series, trace_call(examiner, examiner.fresh()), session.runner.observed)
-    _add_floors(bench, subject, baseline)
+    _add_floors(bench, subject, job, baseline)
     return baseline
 
 
-def _add_floors(bench: Bench, subject: Subject, baseline: Baseline) -> None:
-    reference, inputs = subject.reference, subject.inputs.timed(0).inputs
-    if reference.traits.mutated:
-        inputs = tree_map_only(torch.Tensor, torch.clone, inputs)
-    with reference.guard("its work was counted", allowance=5):
-        work = measure_work(lambda: reference.model(*inputs))
-    if work:
-        limits = ceilings(bench.info, keep=not baseline.series.shared)
-        baseline.floor_us = floor_us(work, limits, reference.settings)
+def ceilings_of(bench: Bench) -> Ceilings:
+    key = ("ceilings", torch.get_num_threads())
+    if key not in bench.measured:
+        bench.measured[key] = ceilings(bench.info, keep=not bench.watch_neighbours().seen())
+    limits: Ceilings = bench.measured[key]
+    return limits
+
+
+def work_of(bench: Bench, job: Job) -> Work | None:
+    """At the shapes that are timed."""
+    reference = bench.subject(job).reference
+    if (key := ("work", conditions_of(job))) not in bench.measured:
+        inputs = reference.draw(TIMED_SHAPE_SEED)
+        with reference.guard("its work was counted", allowance=10):
+            bench.measured[key] = measure_work(lambda: reference.model(*inputs))
+        reference.rewind()
+    work: Work | None = bench.measured[key]
+    return work
+
+
+def _add_floors(bench: Bench, subject: Subject, job: Job, baseline: Baseline) -> None:
+    if work := work_of(bench, job):
+        limits = ceilings_of(bench)
+        baseline.floor_us = floor_us(work, limits, job.settings)
         # What is written last may still be in the cache when the clock stops.
-        beyond_cache = max(work.bytes - min(bench.info.cache_bytes, sum(reference.traits.output_sizes)), 0)
-        baseline.bandwidth_floor_us = beyond_cache / limits.bandwidth_gb_s / 1000
+        cached = min(bench.info.cache_bytes, sum(subject.reference.traits.output_sizes))
+        baseline.bandwidth_floor_us = max(work.bytes - cached, 0) / limits.bandwidth_gb_s / 1000
 
 
 def _measure_compiled(bench: Bench, subject: Subject, job: Job, eager: Baseline) -> Series | str:

@@ -7,7 +7,7 @@ from typing import Self
 
 import torch
 
-from kernelsweep.evaluator.judge.chunks import Index, pieces, real, same_bits
+from kernelsweep.evaluator.judge.chunks import Index, all_finite, pieces, real, same_bits
 from kernelsweep.evaluator.records.settings import TOLERANCES, EvalSettings
 from kernelsweep.evaluator.transfer.values import Leaf
 
@@ -93,9 +93,18 @@ def compare(
         result.errors.add(errors)
         result.kernelbench &= kernelbench
         if not agrees and not result.mismatch:
-            arbiter = exact() if pair.may_be_noise(errors) else None
+            arbiter = _arbiter(pair, errors, exact)
             result.mismatch = pair.dispute(path, arbiter.tensors.get(path) if arbiter else None)
     return result
+
+
+def _arbiter(pair: "_Pair", errors: Errors, exact: Callable[[], Answer | None]) -> Answer | None:
+    try:
+        return exact() if pair.may_be_noise(errors) else None
+    except torch.OutOfMemoryError:
+        if pair.far_off(errors):  # our lack of memory must not spare a plainly wrong answer its verdict
+            return None
+        raise
 
 
 def structure_mismatch(expected: dict[str, Leaf], actual: dict[str, Leaf]) -> str | None:
@@ -149,6 +158,10 @@ class _Pair:
     def may_be_noise(self, errors: Errors) -> bool:
         """An answer with nothing in common with the reference's is not worth a run in fp64."""
         return errors.relative_rms < 0.9 or self._wanted.itemsize < 4
+
+    def far_off(self, errors: Errors) -> bool:
+        lost = all_finite(self._wanted) and not all_finite(self._got)
+        return lost or not self._floating or errors.max_abs > _MOST_OF_SCALE * self._scale
 
     def dispute(self, path: str, exact: torch.Tensor | None) -> str | None:
         exact = real(exact) if exact is not None else None

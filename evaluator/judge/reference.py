@@ -151,14 +151,26 @@ class Reference:
         if mutated:
             inputs = self.draw(TIMED_SHAPE_SEED)
         started = time.perf_counter()
-        second = self._call(self.model, inputs, 0)
+        stateful = self._differs(first, inputs)
+        call_s = time.perf_counter() - started
+        if stateful:
+            # Atomic sums differ from call to call too, but they do so from the same state as well.
+            self.rewind()
+            inputs = self.draw(TIMED_SHAPE_SEED)
+            stateful = not self._differs(first, inputs)
         return Traits(
             mutated=mutated,
-            call_s=time.perf_counter() - started,
-            stateful=compare(first, second, Tolerance.of(self.settings)).mismatch is not None,
+            stateful=stateful,
+            call_s=call_s,
             input_bytes=sum(tensor.nbytes for tensor in tensors_in(inputs)),
-            output_sizes=[tensor.nbytes for tensor in second.tensors.values()],
+            output_sizes=[tensor.nbytes for tensor in first.tensors.values()],
             peak_bytes=peak,
+        )
+
+    def _differs(self, first: Answer, inputs: list[Any]) -> bool:
+        return (
+            compare(first, self._call(self.model, inputs, 0), Tolerance.of(self.settings)).mismatch
+            is not None
         )
 
     def _call(
@@ -212,6 +224,8 @@ class _State:
             if not isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
                 vars(module).update(plain)
                 module._buffers.update(buffers)
+                for added in vars(module).keys() - plain.keys():
+                    del vars(module)[added]
         for tensor, value in self._values:
             if tensor.shape != value.shape or tensor.device != value.device:
                 tensor.data = value.clone()

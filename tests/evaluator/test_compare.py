@@ -83,3 +83,17 @@ def test_other_dtypes(expected):
     wrong = expected.clone()
     wrong[0] = expected[0].item() + 1
     assert "[0" in _compare(expected, wrong).mismatch
+
+
+def test_no_room_for_fp64_spares_only_a_close_call():
+    def no_room():
+        raise torch.OutOfMemoryError
+
+    def judged(actual):
+        expected, actual = (Answer(*split_output(side)) for side in (torch.ones(99), actual))
+        return compare(expected, actual, Tolerance.of(EvalSettings()), no_room)
+
+    with pytest.raises(torch.OutOfMemoryError):
+        judged(torch.full([99], 1.001))
+    for wrong in (2.0, torch.nan):
+        assert judged(torch.tensor([1.0] * 98 + [wrong])).mismatch

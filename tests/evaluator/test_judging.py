@@ -19,7 +19,7 @@ from tests.evaluator.cases.honest import HONEST
 from tests.evaluator.cases.invalid import INVALID
 
 BACKENDS = ["cpp", pytest.param("cuda", marks=pytest.mark.gpu)]
-FUSED = Case(Task("return torch.relu(x * 1.0) + 0.0", "torch.randn(64, WIDTH)"), "return run('relu', x)")
+FUSED = Case(Task("return torch.relu(x.neg().neg())", "torch.randn(64, WIDTH)"), "return run('relu', x)")
 SOURCE = HONEST["relu"].source("cpp")
 
 
