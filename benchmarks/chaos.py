@@ -101,7 +101,8 @@ class Chaos:
             self._cluster.kill_node(self._cluster.nodes[-1])
             self._cluster.add_node()
         else:
-            victims = wait_until(lambda: self._find(kind), 10, every_s=0.02)
+            # An actor may be on its way back from the last kill. A runner comes only with work.
+            victims = wait_until(lambda: self._find(kind), 10 if kind == "runner" else 120, every_s=0.02)
             try:
                 self._chance.choice(victims).kill()
             except (IndexError, psutil.NoSuchProcess):

@@ -10,7 +10,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
+
 from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.sweep.cluster import janitor
 from kernelsweep.sweep.config.schema import ClusterSettings
 
 OBJECT_STORE_BYTES = 256 << 20  # only sources and built libraries pass through it
@@ -79,6 +82,7 @@ def _embedded(with_gpus: bool) -> Iterator[None]:
     keep_ray_private()
     import ray
 
+    ours = set(psutil.Process().children(recursive=True))
     with _temporary() as scratch, _temporary(None if _fits_sockets(scratch) else "/tmp") as folder:
         # Ray's workers inherit this, so whatever an interrupted build or runner leaves goes with the folder.
         with _variable("TMPDIR", scratch):
@@ -92,7 +96,9 @@ def _embedded(with_gpus: bool) -> Iterator[None]:
                 logging_level=logging.ERROR,
                 _temp_dir=folder,
             )
-        yield
+        rays = [each for each in psutil.Process().children(recursive=True) if each not in ours]
+        with janitor.watching(rays, [scratch, folder]):
+            yield
 
 
 @contextmanager

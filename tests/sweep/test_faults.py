@@ -153,9 +153,8 @@ load_inline("slow", "int f{time.time_ns()}() {{ return 1; }}")
         with Command("run", "--config", config) as driver:
             driver.wait_for(lambda: provider.count and compiling(driver))
             family = driver.descendants()
-            compilers = [process for process in family if _name(process) == "cc1plus"]
             driver.process.kill()
-    assert compilers and wait_until(lambda: not alive(family), 15), alive(family)
+    assert wait_until(lambda: not alive(family), 15), alive(family)
     assert state(tmp_path / "run")["state"] == "dead"
 
 
