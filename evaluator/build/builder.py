@@ -17,7 +17,13 @@ from kernelsweep.evaluator.build.request import ExtensionRequest
 from kernelsweep.evaluator.build.slots import default_slots
 from kernelsweep.evaluator.build.staging import stage_extension
 from kernelsweep.evaluator.build.toolchain import find_toolchain, require_toolchain
-from kernelsweep.evaluator.build.workshop import Effort, OverLimit, Workshop, killed_from_outside
+from kernelsweep.evaluator.build.workshop import (
+    SETUP_TIMEOUT_S,
+    Effort,
+    OverLimit,
+    Workshop,
+    killed_from_outside,
+)
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed, ChannelGarbled
 from kernelsweep.evaluator.isolation.forkserver import Child, shared_server
 from kernelsweep.evaluator.isolation.policy import Policy
@@ -30,7 +36,6 @@ log = logging.getLogger(__name__)
 MAX_EXTENSIONS = 32
 _MAX_ERROR_CHARS = 8000
 _SAME_DEATHS = 3
-_SETUP_TIMEOUT_S = 900.0
 _EXIT_GRACE_S = 5.0
 
 
@@ -85,7 +90,7 @@ class Builder:
         """Ends every compiler. A build that is under way raises HarnessError."""
         self._workshop.close()
         for thread in list(self._warming.values()):
-            thread.join(_EXIT_GRACE_S)  # it may be waiting for another process's lock
+            thread.join(_EXIT_GRACE_S)
 
     def _warm(self, backend: str, arch: str | None) -> None:
         if backend == "triton":
@@ -93,7 +98,7 @@ class Builder:
         try:
             arch_list = default_arch_list(arch) if backend == "cuda" else ""
             tools = find_toolchain(with_cuda=backend == "cuda")
-            prepare_fast(Effort(self._workshop, _SETUP_TIMEOUT_S), tools, arch_list)
+            prepare_fast(Effort(self._workshop, SETUP_TIMEOUT_S), tools, arch_list)
         except (HarnessError, OSError, RuntimeError, Unsure, OverLimit) as error:
             log.debug("headers were not precompiled: %s", error)  # a build that needs them will say so
 
@@ -163,7 +168,7 @@ class _Job:
                     "staged": str(staged),
                 }
             )
-            message = channel.receive(max(order.settings.timeout_s, _SETUP_TIMEOUT_S))
+            message = channel.receive(max(order.settings.timeout_s, SETUP_TIMEOUT_S))
         if "problem_error" in message:
             return (None, None) if arch else ("bad_problem", message["problem_error"])
         self.submission_started = True

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import secrets
 import shutil
 import tempfile
 import time
@@ -52,9 +53,12 @@ class Cache:
 
     def adopt(self, key: str, made: Path) -> None:
         """Moves a file or a folder in from `scratch`."""
+        # Listing a full cache is slow, so it is done about once for each hundredth of it that is written.
+        due = made.is_dir() or secrets.randbelow(self.limit_bytes // 100 + 1) < made.stat().st_size
         made.replace(self._folder("entries") / key)
         self.touch(key)
-        self._trim()
+        if due:
+            self._trim()
 
     def path(self, key: str) -> Path:
         return self.root / "entries" / key

@@ -13,7 +13,7 @@ from kernelsweep.evaluator.build.lean import LEAN_HEADER, LEFT_OUT, lean_version
 from kernelsweep.evaluator.build.outcome import Rejected, Unsure
 from kernelsweep.evaluator.build.tokens import tokenize
 from kernelsweep.evaluator.build.toolchain import Toolchain
-from kernelsweep.evaluator.build.workshop import OWN_HEADERS, Effort, read_output, write_files
+from kernelsweep.evaluator.build.workshop import OWN_HEADERS, SETUP, Effort, read_output, write_files
 from kernelsweep.evaluator.isolation.policy import Exit
 
 WHOLE_HEADER = "kernelsweep_extension.h"
@@ -100,7 +100,7 @@ class HostCompiler:
     def binding(self) -> bytes:
         def make() -> bytes:
             text = (OWN_HEADERS / _BINDING).read_text()
-            ended, made = self._compile("headers", text, WHOLE_HEADER, [], ["-ffunction-sections"])
+            ended, made = self._compile(SETUP, text, WHOLE_HEADER, [], ["-ffunction-sections"])
             if made is None:
                 raise Unsure(f"our bindings do not compile with this torch: {ended.output[:2000]}")
             return made
@@ -111,7 +111,7 @@ class HostCompiler:
         """A folder in which g++ finds the header precompiled. Should it not fit, g++ reads the text."""
         key, cache = self._key("header", _text_digest(header), flags), self.effort.cache
         if not cache.touch(key):
-            with cache.lock(key), cache.scratch() as folder:
+            with self.effort.locked(key), cache.scratch() as folder:
                 if not cache.touch(key):
                     self._precompile(header, flags, folder)
                     cache.adopt(key, folder / "made")
@@ -157,7 +157,7 @@ class HostCompiler:
     def _empty_library(self) -> bytes:
         def make() -> bytes:
             argv = [self.tools.cxx, "-shared", "-nostdlib", "empty.cpp", "-o", "out"]
-            if (made := self.run("headers", argv, {"empty.cpp": ""})[1]) is None:
+            if (made := self.run(SETUP, argv, {"empty.cpp": ""})[1]) is None:
                 raise Unsure("an empty library does not link")
             return made
 
@@ -185,7 +185,7 @@ class HostCompiler:
             "c++-header",
             str(OWN_HEADERS / header),
         ]
-        ended = self.effort.run("headers", [*argv, "-o", str(made)], folder, self.tools.env)
+        ended = self.effort.run(SETUP, [*argv, "-o", str(made)], folder, self.tools.env)
         if not ended.ok:
             raise Unsure(f"torch's headers do not compile with {' '.join(flags) or 'its own flags'}")
         with made.open("rb") as file:

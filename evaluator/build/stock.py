@@ -10,7 +10,13 @@ from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.outcome import Rejected, Unsure
 from kernelsweep.evaluator.build.request import ExtensionRequest
 from kernelsweep.evaluator.build.toolchain import Toolchain
-from kernelsweep.evaluator.build.workshop import Effort, compiler_policy, read_output, write_files
+from kernelsweep.evaluator.build.workshop import (
+    SETUP_TIMEOUT_S,
+    Effort,
+    compiler_policy,
+    read_output,
+    write_files,
+)
 from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled
 from kernelsweep.evaluator.isolation.forkserver import shared_server
 from kernelsweep.evaluator.isolation.policy import Exit
@@ -35,7 +41,7 @@ def build_stock(effort: Effort, tools: Toolchain, request: ExtensionRequest, arc
     with effort.cache.scratch() as folder, effort.slot("stock", len(request.sources)) as jobs:
         write_files(folder, request.files)
         env = tools.env | {"TORCH_CUDA_ARCH_LIST": arch_list, "MAX_JOBS": str(jobs)}
-        reply, ended = _ask_torch(effort, "stock_build", request.model_dump(), folder, env)
+        reply, ended = _ask_torch(effort, "stock_build", request.model_dump(), folder, env, effort.timeout_s)
         if "fault" in reply:
             raise HarnessError(f"the stock build could not run: {reply['fault']}")
         if reply.get("built") and (library := read_output(folder / f"{request.name}.so")):
@@ -48,7 +54,9 @@ def stock_flags(effort: Effort, tools: Toolchain, arch_list: str) -> StockFlags:
     def ask() -> bytes:
         with effort.cache.scratch() as folder:
             env = tools.env | {"TORCH_CUDA_ARCH_LIST": arch_list}
-            reply, _ = _ask_torch(effort, "stock_flags", {"with_cuda": bool(tools.cuda_home)}, folder, env)
+            reply, _ = _ask_torch(
+                effort, "stock_flags", {"with_cuda": bool(tools.cuda_home)}, folder, env, SETUP_TIMEOUT_S
+            )
         if "error" in reply:
             raise Unsure(f"torch gave no flags: {reply['error']}")
         return json.dumps(reply).encode()
@@ -62,14 +70,19 @@ def _words(flags: list[str]) -> list[str]:
 
 
 def _ask_torch(
-    effort: Effort, function: str, question: dict[str, Any], folder: Path, env: dict[str, str]
+    effort: Effort,
+    function: str,
+    question: dict[str, Any],
+    folder: Path,
+    env: dict[str, str],
+    timeout_s: float,
 ) -> tuple[dict[str, Any], Exit]:
     target = f"kernelsweep.evaluator.build.torch_side:{function}"
-    child = shared_server().spawn(target, compiler_policy(folder, env), effort.timeout_s)
+    child = shared_server().spawn(target, compiler_policy(folder, env), timeout_s)
     with effort.workshop.watching(child):
         try:
             child.channel.send(question)
-            reply = child.channel.receive(effort.timeout_s + _GRACE_S)
+            reply = child.channel.receive(timeout_s + _GRACE_S)
         except (ChannelClosed, ChannelGarbled, TimeoutError):
             ended = effort.judge(child.stop())
             raise HarnessError(f"torch's build {ended.describe()}: {ended.output[-1000:]}") from None

@@ -10,6 +10,7 @@ from kernelsweep.evaluator.build.host import HostCompiler
 from kernelsweep.evaluator.build.outcome import Unsure
 from kernelsweep.evaluator.build.stock import StockFlags
 from kernelsweep.evaluator.build.toolchain import Toolchain
+from kernelsweep.evaluator.build.workshop import SETUP
 
 _PRELUDE = (
     "#include <torch/types.h>\n#include <cuda.h>\n#include <cuda_runtime.h>\n#include <torch/extension.h>\n"
@@ -32,9 +33,7 @@ def survey_headers(host: HostCompiler, tools: Toolchain, stock: StockFlags) -> S
     flags += [flag for flag in stock.nvcc if flag.startswith("-gencode")][:1]
 
     def preprocess(*argv: str) -> str:
-        _, text = host.run(
-            "headers", [*argv, "-E", "unit.cu", "-o", "out"], {"unit.cu": _PRELUDE}, tools=tools
-        )
+        _, text = host.run(SETUP, [*argv, "-E", "unit.cu", "-o", "out"], {"unit.cu": _PRELUDE}, tools=tools)
         if text is None:
             raise Unsure("torch's headers do not pass the preprocessor")
         return text.decode(errors="replace")
@@ -57,7 +56,9 @@ def _compare(for_nvcc: str, for_gcc: str) -> dict[str, list[str]]:
     found = {
         "macros": macros,
         "files": {path.rpartition("include/")[2] for path in paths},
-        "standard_headers": {name[1] for path in paths if (name := re.search(r"/c\+\+/[\d.]+/(\w+)$", path))},
+        "standard_headers": {
+            name[1] for path in paths if (name := re.search(r"/c\+\+/(?:[\d.]+/)?(\w+)$", path))
+        },
         "cuda_only_words": set(_WORD.findall("".join(texts))) - set(_WORD.findall(for_gcc)),
         "builtins": set(re.findall(r"(\w+)\(", built_in)),
     }

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from filelock import Timeout
+
 from kernelsweep.evaluator.build.cache import Cache
 from kernelsweep.evaluator.build.slots import Slots
 from kernelsweep.evaluator.isolation.command import start_confined
@@ -23,6 +25,10 @@ from kernelsweep.evaluator.records.base import HarnessError
 T = TypeVar("T")
 
 OWN_HEADERS = Path(__file__).resolve().parent / "include"
+# The step that is done once for a toolchain. No submission's limits apply to it.
+SETUP = "headers"
+SETUP_TIMEOUT_S = 1800.0
+_LOCK_POLL_S = 0.5
 _MAX_OUTPUT_BYTES = 256 << 20
 _COMPILER_MEMORY_BYTES = 16 << 30
 # Only at the start of a line, or after a tool's name: diagnostics also quote the submission's text.
@@ -101,11 +107,23 @@ class Effort:
     def cached(self, key: str, make: Callable[[], bytes]) -> bytes:
         """Whoever comes second waits for the first, in this process or another."""
         if (data := self.cache.get(key)) is None:
-            with self.cache.lock(key):
+            with self.locked(key):
                 if (data := self.cache.get(key)) is None:
                     data = make()
                     self.cache.put(key, data)
         return data
+
+    @contextlib.contextmanager
+    def locked(self, key: str) -> Iterator[None]:
+        lock = self.cache.lock(key)
+        while not lock.is_locked:
+            self.workshop.check_open()
+            with contextlib.suppress(Timeout):
+                lock.acquire(timeout=_LOCK_POLL_S)
+        try:
+            yield
+        finally:
+            lock.release()
 
     def run(
         self,
@@ -117,8 +135,12 @@ class Effort:
     ) -> Exit:
         """Returns only an end that is the doing of the program's input."""
         policy = compiler_policy(folder, env, readable)
-        with self.slot(step), self.workshop.watching(start_confined(argv, policy, self.timeout_s)) as child:
-            return self.judge(child.wait())
+        timeout_s = SETUP_TIMEOUT_S if step == SETUP else self.timeout_s
+        with self.slot(step), self.workshop.watching(start_confined(argv, policy, timeout_s)) as child:
+            ended = child.wait()
+        if step == SETUP and ended.limit:
+            raise HarnessError(f"the compiler {ended.describe()} on torch's headers")
+        return self.judge(ended)
 
     def judge(self, ended: Exit) -> Exit:
         self.workshop.check_open()

@@ -113,3 +113,27 @@ def test_a_closed_builder_refuses_work():
 def test_only_what_needs_a_gpu_is_left_for_the_device(builder, body, failure):
     build = builder.build(order(body, backend="cuda"))
     assert build.failure == failure, build.error
+
+
+@pytest.mark.nvcc
+def test_a_triton_submission_imports_without_a_gpu(builder):
+    body = """
+        import triton
+        import triton.language as tl
+
+        @triton.autotune([triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], key=[])
+        @triton.jit
+        def clear(x, BLOCK: tl.constexpr):
+            tl.store(x + tl.arange(0, BLOCK), 0)
+    """
+    assert builder.build(order(body, backend="triton")).failure is None
+    assert (
+        builder.build(order(body.replace("tl.constexpr", "tl.oops"), backend="triton")).failure
+        == "compile_error"
+    )
+    assert (
+        builder.build(
+            order(body + "    triton.runtime.driver.active.get_current_target()", backend="triton")
+        ).failure
+        is None
+    )
