@@ -24,21 +24,25 @@ API_BASE = os.environ.get("KERNELSWEEP_TEST_API_BASE")
 @pytest.mark.skipif(not API_BASE, reason="set KERNELSWEEP_TEST_API_BASE to a real model's endpoint")
 def test_a_real_model_calls_tools_and_its_episode_resumes():
     name = os.environ.get("KERNELSWEEP_TEST_MODEL", "openai/local")
-    # Forced, because a small model would rather chat.
+    # A small model would rather chat, so it is made to call tools, and gets a short task.
     params = {"tool_choice": "required"}
-    settings = ModelSettings(id=name, api_base=API_BASE, temperature=0, max_tokens=200, params=params)
+    settings = ModelSettings(id=name, api_base=API_BASE, temperature=0, max_tokens=64, params=params)
     assert asyncio.run(probe(settings)) is None
     problem = read_problem("builtin/level1/1_swiglu.py", "cpu")
     with LocalWorkers() as workers:
         evaluator = workers.evaluator(problem, EvalSettings(backend="cpp", compile_baseline=False))
         audit = asyncio.run(evaluator.call("audit")).audit
-        rules = {"audit": audit, "max_turns": 3, "prompt": "Call get_gpu_specs first."}
+        task = (
+            "Which device will run {{ problem.name }}? Use the get_gpu_specs function. "
+            "Reply only with a <tool_call>, no code."
+        )
+        rules = {"audit": audit, "max_turns": 2, "tools": ["get_gpu_specs"], "prompt_template": task}
         outcome, events = asyncio.run(journaled(create_model(settings), evaluator, **rules))
         resumed, again = asyncio.run(journaled(create_model(settings), evaluator, past=events[:2], **rules))
     print(*events, sep="\n")
     assert outcome.finished, outcome.error
     assert resumed.finished, resumed.error
     replies = [event for event in events if isinstance(event, Reply)]
-    assert all(reply.tokens_in > 500 and reply.tokens_out > 0 for reply in replies)
+    assert all(reply.tokens_in > 100 and reply.tokens_out > 0 for reply in replies)
     assert any(isinstance(event, ToolResult) and event.call_id and event.ok for event in events)
     assert sum(isinstance(event, Reply) and event.turn == 1 for event in again) == 1
