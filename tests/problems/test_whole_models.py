@@ -92,7 +92,7 @@ def tiny_hub(tmp_path_factory):
         config = transformers.LlamaConfig(
             vocab_size=vocabulary,
             hidden_size=128,
-            intermediate_size=256,
+            intermediate_size=2048,
             num_hidden_layers=2,
             num_attention_heads=2,
             tie_word_embeddings=True,
