@@ -30,9 +30,7 @@ def main() -> None:
             took = time.perf_counter() - started
             if not answer.profile:
                 raise SystemExit(f"no profile: {answer.report or answer.verdict}")
-            print(
-                f"{label} profile: {took:.1f} s, from {answer.profile.source}, {answer.profile.time_us:.1f} µs"
-            )
+            print(f"{label} profile: {took:.1f} s ({answer.profile.source}), {answer.profile.time_us:.1f} µs")
         print(answer.report)
 
 

@@ -7,19 +7,17 @@ import torch
 
 from kernelsweep.evaluator.build.staging import extensions_folder
 from kernelsweep.evaluator.judge import judging
-from kernelsweep.evaluator.judge.bench import Bench, Subject, conditions_of
-from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED
+from kernelsweep.evaluator.judge.baselines import ceilings_of, work_of
+from kernelsweep.evaluator.judge.bench import Bench, Subject
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.session import Session
 from kernelsweep.evaluator.judge.tracing import base_name, ownership
 from kernelsweep.evaluator.profiling import disassembly, ncu, sanitizer
 from kernelsweep.evaluator.profiling.assembly import kernels_of, with_counters
-from kernelsweep.evaluator.profiling.ceilings import Ceilings, ceilings
 from kernelsweep.evaluator.profiling.floor import floor_us
 from kernelsweep.evaluator.profiling.render import fill, render
 from kernelsweep.evaluator.profiling.tools import Unavailable
 from kernelsweep.evaluator.profiling.under_tool import run_under
-from kernelsweep.evaluator.profiling.work import Work, measure_work
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile
@@ -76,7 +74,7 @@ def profile(bench: Bench, job: Job) -> Evaluation:
     traces = [reply.trace for reply in replies if reply.trace]
     complete = [trace for trace in traces if trace.complete]
     kernels = kernels_of(complete or traces, ownership(job))
-    roof = _ceilings_of(bench)
+    roof = ceilings_of(bench)
     counted, missing = _counters(bench, job, kernels)
     if not complete:
         missing.append("torch's profiler dropped events, so kernels may be missing.")
@@ -85,14 +83,14 @@ def profile(bench: Bench, job: Job) -> Evaluation:
         kernels=[with_counters(kernel, counted, roof) for kernel in kernels[:_LISTED_KERNELS]],
         time_us=sum(kernel.time_us for kernel in kernels),
         launches=sum(kernel.launches for kernel in kernels),
-        floor_us=floor_us(_work_of(bench, job), roof, job.settings),
+        floor_us=floor_us(work_of(bench, job), roof, job.settings),
         missing=" ".join(missing) or None,
     )
     return Evaluation(action=job.action, profile=result, report=render(result))
 
 
 def roofline(bench: Bench, job: Job) -> Evaluation:
-    work, roof = _work_of(bench, job), _ceilings_of(bench)
+    work, roof = work_of(bench, job), ceilings_of(bench)
     report = fill(
         "roofline",
         device=bench.info.name,
@@ -136,21 +134,6 @@ def sanitize(bench: Bench, job: Job) -> Evaluation:
             f"the call did not finish under the sanitizer, which {run.ending.describe()}. {said}"
         )
     return Evaluation(action=job.action, report=sanitizer.describe_clean(check, run.log))
-
-
-def _ceilings_of(bench: Bench) -> Ceilings:
-    return ceilings(bench.info, keep=not bench.watch_neighbours().seen())
-
-
-def _work_of(bench: Bench, job: Job) -> Work | None:
-    """At the shapes that are timed."""
-    reference = bench.subject(job).reference
-    if (key := ("work", conditions_of(job))) not in bench.measured:
-        inputs = reference.draw(TIMED_SHAPE_SEED)
-        with reference.guard("it was traced", allowance=10):
-            bench.measured[key] = measure_work(lambda: reference.model(*inputs))
-        reference.rewind()
-    return bench.measured[key]
 
 
 def _warm_up(session: Session, subject: Subject, job: Job) -> None:

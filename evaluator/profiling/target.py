@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -50,4 +51,5 @@ def main(seed: int, warm_up: bool) -> None:
 
 if __name__ == "__main__":
     main(int(sys.argv[1]), warm_up=sys.argv[2] == "warm")
-    os._exit(0)  # a thread that the submission left running must not keep the tool waiting
+    if threading.active_count() > 1:  # one that the submission left must not keep the tool waiting
+        os._exit(0)
