@@ -35,7 +35,7 @@ class Finding:
 def command(check: str) -> list[str]:
     memory = ("--padding", "4096", "--report-api-errors", "no") if check == "memcheck" else ()
     return [
-        *(find_tool("compute-sanitizer"), "--tool", check, *memory),
+        *(find_tool("compute-sanitizer"), "--tool", check, "--launch-timeout", "0", *memory),
         *(
             "--launch-timeout",
             "0",

@@ -63,9 +63,5 @@ def test_a_log_replaced_by_a_link_or_a_pipe_is_not_read(tmp_path):
     (tmp_path / "plain").write_text("text")
     (tmp_path / "link").symlink_to(tmp_path / "plain")
     os.mkfifo(tmp_path / "pipe")
-    assert [read_untrusted(tmp_path / name) for name in ("plain", "link", "pipe", "none")] == [
-        "text",
-        "",
-        "",
-        "",
-    ]
+    assert read_untrusted(tmp_path / "plain") == "text"
+    assert [read_untrusted(tmp_path / name) for name in ("link", "pipe", "none")] == ["", "", ""]
