@@ -36,16 +36,7 @@ def command(check: str) -> list[str]:
     memory = ("--padding", "4096", "--report-api-errors", "no") if check == "memcheck" else ()
     return [
         *(find_tool("compute-sanitizer"), "--tool", check, "--launch-timeout", "0", *memory),
-        *(
-            "--launch-timeout",
-            "0",
-            "--show-backtrace",
-            "device",
-            "--print-limit",
-            str(_MOST_PRINTED),
-            "--log-file",
-            LOG_FILE,
-        ),
+        *("--show-backtrace", "device", "--print-limit", str(_MOST_PRINTED), "--log-file", LOG_FILE),
     ]
 
 
