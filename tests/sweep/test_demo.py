@@ -11,8 +11,6 @@ import pytest
 from tests.sweep.harness import kernelsweep, rows
 from tests.sweep.sealed_network import CONTROL
 
-pytestmark = pytest.mark.xdist_group("demo")
-
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
@@ -48,14 +46,19 @@ def test_a_local_run_contacts_nothing_but_its_model_endpoint(demo):
     assert report["asked"] == 30
 
 
+def contents(run_dir):
+    """Rows are in no promised order: those of an extended sweep come last until a rebuild."""
+    return {table: sorted(map(repr, rows(run_dir, table))) for table in ("episodes", "turns", "evaluations")}
+
+
 def test_damaged_and_missing_tables_are_rebuilt(demo, tmp_path):
     moved = Path(shutil.copytree(demo[0], tmp_path / "moved à"))
-    before = {table: rows(moved, table) for table in ("episodes", "turns", "evaluations")}
+    before = contents(moved)
     next((moved / "episodes.parquet").glob("*.parquet")).write_bytes(b"PAR1 torn")
     shutil.rmtree(moved / "turns.parquet")
     (moved / "state.json").write_text("{")
     assert "0 of" in kernelsweep("resume", moved)
-    assert {table: rows(moved, table) for table in before} == before
+    assert contents(moved) == before
 
 
 def test_doctor_checks_the_machine_and_says_how_to_fix_it():
