@@ -53,7 +53,8 @@ def compare(builder: Builder, sample: Sample, stock: dict[str, Any], arch: str) 
     stock_builds = stock["error"] is None and bool(built or not stock["calls"])
     theirs = [device_code(Path(library)) for library in dict.fromkeys(built)]
     mine = [_device_code_of(extension.library) for extension in ours.extensions if extension.library]
-    differing = ["the number of libraries"] * (len(mine) != len(theirs))
+    # The stock side does not record a library that compiled and then failed to load.
+    differing = ["the number of libraries"] * (stock_builds and len(mine) != len(theirs))
     for left, right in zip(mine, theirs, strict=False):
         differing += [name for name in left.keys() | right.keys() if left.get(name) != right.get(name)]
     stock_s = sum(call["cpu_s"] for call in stock["calls"])

@@ -73,7 +73,11 @@ def stock_build(sample: Sample, work: Path, arch: str) -> dict[str, Any]:
             stderr=log,
             check=False,
         )
-    return stored_stock_build(sample, work) or {"error": "the process died", "calls": []}
+    if (stored := stored_stock_build(sample, work)) is None:
+        raise RuntimeError(
+            f"the stock build of {sample.name} did not run to its end: see {out / 'stock.log'}"
+        )
+    return stored
 
 
 def main() -> None:

@@ -2,6 +2,8 @@
 
 import re
 
+from kernelsweep.evaluator.build.tokens import tokenize
+
 LEAN_HEADER = "kernelsweep_lean.h"
 # Each operator's header includes these and needs none of them. They are empty while the header is made.
 LEFT_OUT = ("ATen/Context.h", "ATen/DeviceGuard.h", "ATen/TensorUtils.h")
@@ -11,13 +13,13 @@ _UMBRELLA = re.compile(
 )
 # What the whole header gives another meaning, or what our bindings would treat differently.
 _NEEDS_WHOLE = re.compile(
-    r"\b(py|pybind11|TORCH_LIBRARY\w*|manual_seed|TORCH_VERSION\w*)\b|\btorch::(nn|autograd|cuda)\b"
+    r"\b(py|pybind11|TORCH_LIBRARY\w*|manual_seed|TORCH_VERSION\w*)\b|\btorch *:: *(nn|autograd|cuda)\b"
 )
 # Where torch's factory functions differ from ATen's of the same name.
 _NEEDS_TYPES = re.compile(r"\b(from_blob|requires_grad)\b|\btensor\s*\(")
 _ON_DEMAND = {
     "ATen/DeviceGuard.h": re.compile(r"\b(device_of|cat)\b"),
-    "ATen/TensorIndexing.h": re.compile(r"\bindexing\b|\.index(_put_)?\s*\("),
+    "ATen/TensorIndexing.h": re.compile(r"\bindexing\b|\. *index(_put_)?\s*\("),
 }
 _BOUND_NAME = re.compile(r'\.\s*def\s*\(\s*("[^"]*")')
 _SHORT_TYPES = """namespace torch {
@@ -36,9 +38,10 @@ constexpr auto kF16 = kFloat16, kF32 = kFloat32, kF64 = kFloat64;
 def lean_versions(text: str) -> list[str]:
     """Texts to try in turn, quickest first. One that lacks something fails at once."""
     bound = _BOUND_NAME.findall(text)
-    if _NEEDS_WHOLE.search(text) or len(bound) != len(set(bound)):
+    code = " ".join(token.text for token in tokenize(text) if token.kind != "literal")
+    if _NEEDS_WHOLE.search(code) or len(bound) != len(set(bound)):
         return []
     body = _UMBRELLA.sub("", text)
-    wanted = "".join(f"#include <{header}>\n" for header, hint in _ON_DEMAND.items() if hint.search(text))
+    wanted = "".join(f"#include <{header}>\n" for header, hint in _ON_DEMAND.items() if hint.search(code))
     with_types = "".join(f"#include <{header}>\n" for header in (*LEFT_OUT, "torch/types.h")) + body
-    return [with_types] if _NEEDS_TYPES.search(text) else [wanted + _SHORT_TYPES + body, with_types]
+    return [with_types] if _NEEDS_TYPES.search(code) else [wanted + _SHORT_TYPES + body, with_types]
