@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import ctypes
 import json
+import os
 import random
 import re
 import sys
@@ -166,7 +167,7 @@ def play(folder, kills, seed, copies, problems):
             models.grant(float("inf"))
             chaos.driver.__exit__()
         wait_until(lambda: not _orphans(cluster), 30)
-        orphans = [" ".join(process.cmdline())[:200] for process in _orphans(cluster)]
+        orphans = [str(process.as_dict(["name", "status", "cmdline"]))[:300] for process in _orphans(cluster)]
     calm, chaotic = outcomes(folder / "calm"), outcomes(models.run_dir)
     return {
         "kills": dict(chaos.kills),
@@ -184,6 +185,9 @@ def play(folder, kills, seed, copies, problems):
 def _orphans(cluster):
     """Whatever lost its parent became our child. Of ours, nothing may be left under the nodes either."""
     nodes, found = set(cluster.processes()), []
+    # Reap the dead, as init would: until then the kernel cannot finish ending a runner's PID namespace.
+    for child in set(psutil.Process().children()) - nodes:
+        os.waitpid(child.pid, os.WNOHANG)
     for process in alive(psutil.Process().children(recursive=True)):
         with contextlib.suppress(psutil.Error):
             title = " ".join(process.cmdline()[:3])
