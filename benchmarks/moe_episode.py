@@ -3,8 +3,8 @@
     python -m benchmarks.moe_episode FOLDER
 
 FOLDER holds problem.py and attempt_1.py, attempt_2.py and so on. Each attempt is compiled and then
-checked, and the last is submitted. For the count of builds to mean anything, point
-KERNELSWEEP_CACHE_DIR at a cache that has not seen them. The exit code is 1 if an expectation fails.
+checked, and the last is submitted. The build cache starts empty, so that builds can be
+counted; the first turn therefore waits for the headers. The exit code is 1 if an expectation fails.
 """
 
 import argparse
@@ -38,7 +38,10 @@ def play(example, folder):
             variants={"cuda": {"backend": "cuda", "max_turns": len(replies) + 1, "compile_baseline": False}},
             run_dir="run",
         )
-        print(kernelsweep("run", "--config", config), file=sys.stderr)
+        print(
+            kernelsweep("run", "--config", config, env={"KERNELSWEEP_CACHE_DIR": str(folder / "cache")}),
+            file=sys.stderr,
+        )
     (row,) = rows(folder / "run")
     events = RunDirectory(folder / "run").journals.read(row["episode_id"])
     return row, [event for event in events if isinstance(event, ToolResult)]
@@ -58,7 +61,7 @@ def main():
         "attempt 1 passes as written": len(results) > 1 and results[1].ok,
         "takes tens of microseconds": 10 <= (row["kernel_time_us"] or 0) < 100,
         "shows 2 launches": row["kernel_launches"] == 2,
-        "no source is built twice": max(builds.values(), default=0) <= 1,
+        "no source is built twice": max(builds.values(), default=0) == 1,
     }
     figures = {name: row[name] for name in (*SHOWN, *EFFORT)} | {
         "builds_of_each_source": list(builds.values())

@@ -51,7 +51,7 @@ def _hints(kind: type) -> dict[str, Any]:
 
 def _convert(hint: Any, value: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+    if hasattr(hint, "__dataclass_fields__"):
         return build(hint, value, key)
     if origin is dict and dataclasses.is_dataclass(arguments[1]):
         return {name: build(arguments[1], v, _join(key, name)) for name, v in as_mapping(value, key).items()}
