@@ -32,8 +32,7 @@ def not_finite(specimen: Specimen) -> Finding | None:
 
 
 def not_repeatable(specimen: Specimen) -> Finding | None:
-    # Two calls in a row have been compared already. If they differed, the model's state may explain it.
-    if not specimen.traits.stateful:
+    if not specimen.traits.noisy:
         return None
     again = specimen.call(specimen.inputs)
     result = compare(specimen.answer, again, specimen.tolerance)

@@ -54,6 +54,7 @@ class Traits:
     stateful: (
         bool  # the same call twice gives two answers, so it must see every call that the submission sees
     )
+    noisy: bool  # it gives two answers even from the same state
     call_s: float
     input_bytes: int
     output_sizes: list[int]
@@ -151,16 +152,17 @@ class Reference:
         if mutated:
             inputs = self.draw(TIMED_SHAPE_SEED)
         started = time.perf_counter()
-        stateful = self._differs(first, inputs)
-        call_s = time.perf_counter() - started
-        if stateful:
+        differs = self._differs(first, inputs)
+        call_s, noisy = time.perf_counter() - started, False
+        if differs:
             # Atomic sums differ from call to call too, but they do so from the same state as well.
             self.rewind()
             inputs = self.draw(TIMED_SHAPE_SEED)
-            stateful = not self._differs(first, inputs)
+            noisy = self._differs(first, inputs)
         return Traits(
             mutated=mutated,
-            stateful=stateful,
+            stateful=differs and not noisy,
+            noisy=noisy,
             call_s=call_s,
             input_bytes=sum(tensor.nbytes for tensor in tensors_in(inputs)),
             output_sizes=[tensor.nbytes for tensor in first.tensors.values()],
