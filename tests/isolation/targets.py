@@ -26,6 +26,7 @@ def introspect(channel):
 
     import torch
 
+    inherited = len(os.listdir("/proc/self/fd"))  # before NVIDIA's driver opens one of its own
     channel.send(
         {
             "preloaded": "torch.utils.cpp_extension" in sys.modules,
@@ -33,7 +34,7 @@ def introspect(channel):
             "cuda": torch.cuda.is_available(),
             "cwd": os.getcwd(),
             "environment": open("/proc/self/environ").read() + str(os.environ),  # noqa: SIM115
-            "fds": len(os.listdir("/proc/self/fd")),
+            "fds": inherited,
         }
     )
 
