@@ -30,7 +30,7 @@ from tests.sweep.harness import Command, alive, rows, served_by, wait_until, wri
 from tests.sweep.loopback_cluster import LoopbackCluster
 
 KINDS = ("runner", "EpisodeActor", "StationActor", "BuilderActor", "node", "driver")
-FAILURE_RATE = 0.2
+FAILS_ONE_IN = 5
 # Each played-back model's calls: a tool, and the style of the kernel that goes with it.
 SCRIPTS = {
     "careful": [("compile_kernel", "tuned"), ("run_correctness", "tuned"), ("submit_kernel", "tuned")],
@@ -50,6 +50,7 @@ class Models:
         self.allowance = float("inf")
         self.failures = 0
         self.asked_again = []
+        self._fates = []
         self._chance = random.Random(seed)
         self._changed = threading.Condition()
 
@@ -63,7 +64,8 @@ class Models:
         if self.run_dir and self._journaled(model, problem) >= request.turn:
             self.asked_again.append((model, problem, request.turn))
         with self._changed:
-            if self.run_dir and self._chance.random() < FAILURE_RATE:
+            self._fates = self._fates or self._chance.sample(range(FAILS_ONE_IN), FAILS_ONE_IN)
+            if self.run_dir and self._fates.pop() == 0:
                 self.failures += 1
                 return self._chance.choice([failure(500), failure(503), failure(429, retry_after=0.2)])
             self._changed.wait_for(lambda: self.allowance > 0)
@@ -153,7 +155,7 @@ def play(folder, kills, seed, copies, problems):
         replies = provider.count
         models.run_dir = folder / "chaotic"
         models.grant(0)
-        chaos, due = Chaos(cluster, models, config, seed), []
+        chaos, due = Chaos(cluster, models, config, seed), list(KINDS)
         try:
             for number in range(kills):
                 due += [] if set(due) - {"runner"} else chance.sample(KINDS, len(KINDS))

@@ -49,11 +49,15 @@ def _hints(kind: type) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
 
+def _is_settings(hint: Any) -> bool:
+    return dataclasses.is_dataclass(hint)
+
+
 def _convert(hint: Any, value: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if hasattr(hint, "__dataclass_fields__"):
+    if _is_settings(hint):
         return build(hint, value, key)
-    if origin is dict and dataclasses.is_dataclass(arguments[1]):
+    if origin is dict and _is_settings(arguments[1]):
         return {name: build(arguments[1], v, _join(key, name)) for name, v in as_mapping(value, key).items()}
     if origin is list and not isinstance(value, list):
         value = [] if value is None else [value]
