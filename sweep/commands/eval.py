@@ -84,7 +84,7 @@ def _as_data(answer: "Evaluation") -> dict[str, object]:
 def _as_text(answer: "Evaluation") -> str:
     assert answer.verdict
     known = {name: value for name, value in _as_data(answer).items() if value is not None}
-    lines = [answer.verdict.status]
+    lines: list[str] = [answer.verdict.status]
     if answer.verdict.error and answer.verdict.status != "rejected":
         lines.append(answer.verdict.error)
     for label, template in _LINES:
