@@ -4,8 +4,8 @@
     python -m benchmarks.tool_speed --rows cpp
 
 FOLDER holds problem.py and attempt_1.py to attempt_5.py. Both sides start with empty caches and run five
-correctness trials. Start-up is left out on both: the peer's imports and CUDA context, and our precompiled
-headers and one evaluation of another problem.
+correctness trials, and neither times `torch.compile`. Start-up is left out on both: the peer's imports and
+CUDA context, and our precompiled headers and one evaluation of another problem.
 
 Each of the peer's evaluations is a process of its own, and uses two cores at most. To save GPU time, one
 runs for every three cores, and ours start when two are left. `--peer-jobs 1` runs everything in turn.
@@ -53,6 +53,10 @@ class Work:
     backend: str
     sources: list[str]
     actions: tuple[Action, ...]
+
+
+def settings_for(backend: str) -> EvalSettings:
+    return EvalSettings(backend=backend, compile_baseline=False)
 
 
 def plan(args: argparse.Namespace) -> dict[str, Work]:
@@ -116,7 +120,7 @@ class Workers(LocalWorkers):
         return build
 
     def measure(self, work: Work) -> tuple[float, str]:
-        evaluator = self.evaluator(work.problem, EvalSettings(backend=work.backend))
+        evaluator = self.evaluator(work.problem, settings_for(work.backend))
         self.steps.clear()
         start = time.perf_counter()
         answers = [
@@ -140,7 +144,7 @@ def warm_up(workers: Workers, backends: set[str], arch: str | None) -> None:
     print(f"One-time cost of the headers: {time.perf_counter() - start:.1f} s", flush=True)
     if arch:
         other = TRITON_RELU.replace("2048", "256")
-        workers.call("submit", SMALL_RELU, other, EvalSettings(backend="triton"))
+        workers.call("submit", SMALL_RELU, other, settings_for("triton"))
 
 
 def compare(args: argparse.Namespace, work: dict[str, Work], workers: Workers, folder: Path) -> None:
