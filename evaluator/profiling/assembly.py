@@ -42,4 +42,4 @@ def with_counters(kernel: KernelProfile, launches: Sequence[Launch], ceilings: C
         return diagnose(kernel, ceilings.bandwidth_gb_s, None)
     longest = max(own, key=lambda launch: launch.figures["profiled_time_us"])
     kernel = KernelProfile(**kernel.model_dump() | longest.figures)
-    return diagnose(kernel, ceilings.bandwidth_gb_s, ceilings.gflops.get(longest.arithmetic or ""))
+    return diagnose(kernel, ceilings.bandwidth_gb_s, ceilings.gflops.get(longest.arithmetic))

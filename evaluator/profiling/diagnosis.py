@@ -52,7 +52,7 @@ def _uncoalesced(kernel: KernelProfile) -> bool:
 
 
 def _placement(kernel: KernelProfile, bandwidth_gb_s: float, gflops: float | None) -> dict[str, float]:
-    if not (gflops and kernel.dram_bytes and kernel.profiled_time_us) or kernel.flops is None:
+    if not (gflops and kernel.profiled_time_us) or kernel.dram_bytes is None or kernel.flops is None:
         return {}
     roof_us = max(kernel.dram_bytes / bandwidth_gb_s, kernel.flops / gflops) / 1000
     return {

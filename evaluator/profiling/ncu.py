@@ -58,7 +58,7 @@ _TENSOR = r"sm__ops_path_tensor_src_(fp16|bf16|tf32|fp64|fp8|int8)(_dst_fp16|_ds
 class Launch(NamedTuple):
     name: str
     figures: dict[str, Any]  # fields of KernelProfile
-    arithmetic: str | None  # the ceiling that applies to most of its operations, if we measure one
+    arithmetic: str  # the kind of most of its operations; not every kind has a measured ceiling
 
 
 def command(only: Sequence[str] = ()) -> list[str]:
@@ -116,7 +116,8 @@ def _launch(row: dict[str, str]) -> Launch:
     }
     if not (got["loads"] or got["stores"]):
         figures["sector_use_pct"] = None
-    return Launch(demangle(row["Kernel Name"]), figures, max(flops, key=flops.__getitem__, default=None))
+    arithmetic = max(flops, key=flops.__getitem__) if any(flops.values()) else "fp32"
+    return Launch(demangle(row["Kernel Name"]), figures, arithmetic)
 
 
 def _stalls(numbers: dict[str, float]) -> list[Stall]:

@@ -72,6 +72,15 @@ def test_counters_are_of_one_launch_and_never_summed():
     assert with_counters(kernel("another"), launches, CARD).profiled_time_us is None
 
 
+@pytest.mark.parametrize(("dram_bytes", "share"), [("5000000", 50), ("0", 0)])
+def test_a_copy_lies_under_the_bandwidth_roof(dram_bytes, share):
+    counters = {f"smsp__sass_thread_inst_executed_op_{op}_pred_on.sum": "0" for op in ("dadd", "ffma")}
+    counters |= {f"dram__bytes_{way}.sum": dram_bytes for way in ("read", "write")}
+    copy = {name: value for name, value in row().items() if "_op" not in name} | counters
+    found = with_counters(kernel("void add<4>(float*)"), ncu.read_launches(table(copy)), CARD)
+    assert f"under the bandwidth roof, at {share}% of it" in render(profile(found))
+
+
 def test_no_reading_gives_a_share_outside_0_to_100(monkeypatch):
     monkeypatch.setattr(ncu, "find_tool", str)
     metrics = [name for name in ncu.command()[-1].split(",") if not name.startswith("regex:")]
