@@ -192,7 +192,7 @@ class _Job:
         return self.answers[request.key]
 
     def _death(self, child: Child) -> _Ending:
-        ended = child.stop()
+        ended = child.cause_of_death()
         self.effort.workshop.check_open()
         if ended.lost or not self.submission_started:
             raise HarnessError(

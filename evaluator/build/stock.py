@@ -84,6 +84,6 @@ def _ask_torch(
             child.channel.send(question)
             reply = child.channel.receive(timeout_s + _GRACE_S)
         except (ChannelClosed, ChannelGarbled, TimeoutError):
-            ended = effort.judge(child.stop())
+            ended = effort.judge(child.cause_of_death())
             raise HarnessError(f"torch's build {ended.describe()}: {ended.output[-1000:]}") from None
         return reply, child.stop()

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, Self
@@ -33,6 +34,7 @@ _FOR_RUNNERS = (
 )
 _START_TIMEOUT_S = 600.0  # importing torch from a network file system can take minutes
 _STOP_TIMEOUT_S = 120.0
+_DYING_S = 5.0
 
 
 class Child:
@@ -55,6 +57,13 @@ class Child:
         """Returns once every descendant is gone."""
         self.kill()
         return self.wait(_STOP_TIMEOUT_S)
+
+    def cause_of_death(self) -> Exit:
+        """Its channel closes a moment before it is gone, and stopping it in between would hide the cause."""
+        deadline = time.monotonic() + _DYING_S
+        while os.path.exists(f"/proc/{self.pid}") and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self.stop()
 
     def wait(self, timeout_s: float | None = None) -> Exit:
         """For a child with a time limit, which ends by itself."""

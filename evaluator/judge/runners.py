@@ -1,7 +1,6 @@
 """Runner processes as the judge sees them: started ahead of need, asked things, and not simply believed."""
 
 import contextlib
-import os
 import secrets
 import shutil
 import signal
@@ -127,20 +126,13 @@ class RunnerHandle:
         return RunnerFailed("rejected", f"It {what}.")
 
     def _death(self) -> Exception:
-        self._await_exit()
-        ending = self._child.stop()
+        ending = self._child.cause_of_death()
         if ending.lost:
             return HarnessError("a runner's warden was killed")
         printed = ending.output.strip()[-_OUTPUT_SHOWN:]
         message = f"The process {ending.describe()}." + (f" Its last output:\n{printed}" if printed else "")
         from_outside = ending.signal in (signal.SIGKILL, signal.SIGTERM) and not ending.limit
         return (RunnerKilled if from_outside else RunnerFailed)("crashed", message)
-
-    def _await_exit(self) -> None:
-        """Its channel closes a moment before it is gone, and stopping it in between would hide the cause."""
-        deadline = time.monotonic() + 3
-        while os.path.exists(f"/proc/{self._child.pid}") and time.monotonic() < deadline:
-            time.sleep(0.01)
 
 
 class RunnerPool:
