@@ -30,7 +30,7 @@ def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> N
 def _run(examiner: Examiner, trial: Trial, public: bool) -> Comparison:
     evidence = examiner.evidence
     evidence.trials += 1
-    result = examiner.judge(trial, examiner.call(trial), public)
+    result = examiner.judge(trial, examiner.call(trial, "untimed_call"), public)
     if result.mismatch and not evidence.failure:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(trial.inputs)[:_SHAPES_SHOWN])
         altered = f" {trial.transform}" if trial.transform else ""

@@ -105,6 +105,10 @@ class Runner:
         output, read_us = self._stopwatch.measure(self._run)
         return self._hand_over(output) | {"time_us": read_us()}
 
+    def untimed_call(self) -> _Fields:
+        with memory.poisoning_allocations(self._device):
+            return self.call()
+
     def trace(self) -> _Fields:
         self._stopwatch.flush()
         output, trace = trace_call(self._run, self._device, loaded_module_names())

@@ -1,14 +1,16 @@
 """Poisons freed memory, so that an output which was never written holds NaNs and no earlier answer."""
 
 import contextlib
-from collections.abc import Sequence
-from ctypes import c_size_t, c_ubyte, c_uint64
+from collections.abc import Iterator, Sequence
+from ctypes import CDLL, c_size_t, c_ubyte, c_uint64
 
 import torch
 
 from kernelsweep.evaluator.transfer.cuda_driver import call
 
 _POISON = 0xFF  # NaN in every floating type, and -1 in every signed integer
+_M_PERTURB = -6
+_PERTURB_WITH_POISON = 0x100  # not zero, so it is on; new blocks get the complement of its low byte
 
 
 def poison(device: torch.device, sizes: Sequence[int]) -> None:
@@ -29,6 +31,17 @@ def poison(device: torch.device, sizes: Sequence[int]) -> None:
             if block["state"] == "inactive":
                 call("cuMemsetD8_v2", c_uint64(block["address"]), c_ubyte(_POISON), c_size_t(block["size"]))
     call("cuCtxSynchronize")
+
+
+@contextlib.contextmanager
+def poisoning_allocations(device: torch.device) -> Iterator[None]:
+    """Nobody can say which free block malloc will pick, so it fills each itself. That takes time."""
+    mallopt = getattr(CDLL(None), "mallopt", None) if device.type == "cpu" else None
+    with contextlib.ExitStack() as stack:
+        if mallopt:
+            mallopt(_M_PERTURB, _PERTURB_WITH_POISON)
+            stack.callback(mallopt, _M_PERTURB, 0)
+        yield
 
 
 def release(device: torch.device) -> list[int]:
