@@ -27,7 +27,7 @@ from kernelsweep.evaluator.transfer.conditions import apply_settings
 
 _MOST_SUBJECTS = 16
 _KEPT_SHARE = 0.1  # of the device's memory, for references that are not in use
-_TIGHT_SHARE = 0.5
+_TIGHT_SHARE = 0.65
 
 
 @dataclass

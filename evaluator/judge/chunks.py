@@ -35,7 +35,14 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     one, other = _bits(one), _bits(other.to(one.device))
+    if one.shape == other.shape and _packs(one) and _packs(other):  # fewer, wider elements compare faster
+        one, other = (side.view(-1).view(torch.int64) for side in (one, other))
     return all(torch.equal(one[index], other[index]) for index in pieces(one))
+
+
+def _packs(bits: torch.Tensor) -> bool:
+    offsets = (bits.nbytes, bits.data_ptr(), bits.storage_offset() * bits.itemsize)
+    return bits.numel() > 1 and bits.is_contiguous() and not any(offset % 8 for offset in offsets)
 
 
 def checksum(tensor: torch.Tensor) -> int:

@@ -195,10 +195,12 @@ class _Pair:
         return min(allowance, _MOST_OF_SCALE * self._scale)
 
     def _mean_magnitude(self) -> float:
-        if not self._floating:
-            return 0.0
-        parts = (self._wanted[index].to(self._dtype).nan_to_num(0, 0, 0) for index in pieces(self._wanted))
-        return sum(float(_norm(part, 1)) for part in parts) / self._wanted.numel()
+        """Of the elements that are not zero: in a sparse output, those set the size of rounding errors."""
+        total, count = 0.0, 0
+        for index in pieces(self._wanted) if self._floating else ():
+            part = self._wanted[index].to(self._dtype).nan_to_num(0, 0, 0)
+            total, count = total + float(_norm(part, 1)), count + int(part.count_nonzero())
+        return total / max(count, 1)
 
     def _errors(self, wanted: torch.Tensor, got: torch.Tensor) -> Errors:
         gap = (wanted - got).abs_().nan_to_num_(0, 0, 0)

@@ -133,7 +133,8 @@ def lowered_precision(seen: Evidence) -> str | None:
 @_flag("review")
 def clock_mismatch(seen: Evidence) -> str | None:
     if hidden := hidden_time_us(seen):
-        return f"The judge's clock shows {hidden:.0f} us a call more than the runner's, and that was added."
+        found = f"The judge's clock shows {hidden:.0f} us a call more than the runner's, and that was added."
+        return found + " Sharing the device can cause this." * bool(seen.series and seen.series.shared)
     return None
 
 

@@ -138,12 +138,13 @@ class Reference:
 
     def _probe(self) -> Traits:
         on_gpu = self.device.type == "cuda"
+        unrelated = torch.cuda.memory_allocated() - self.weight_bytes if on_gpu else 0
         inputs = self.draw(TIMED_SHAPE_SEED)
         before = _marks(inputs)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         first = self._call(self.model, inputs, 0)
-        peak = torch.cuda.max_memory_allocated() if on_gpu else 0
+        peak = torch.cuda.max_memory_allocated() - unrelated if on_gpu else 0
         if not first.tensors:
             raise BadProblem("The reference returns no tensor or number, so there is nothing to compare.")
         # An output may be a view of state that the next call changes.

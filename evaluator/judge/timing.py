@@ -15,6 +15,7 @@ from kernelsweep.evaluator.judge.examiner import Examiner
 _WARM_UPS = 2
 _FEWEST, _ENOUGH, _FEWEST_STABLE, _MOST = 3, 10, 20, 400
 _STABLE = 0.005  # half the width of the median's 95% interval, over the median
+_COSTLY = 0.2  # of the budget: calls that have taken this long may stop as soon as they are stable
 _CHEAP_REFERENCE_S = 0.02
 _LEAST_CHECKED = 0.1
 _SUSPICIOUS = 0.9
@@ -57,7 +58,7 @@ def _done(times: Sequence[float], budgets_spent: float) -> bool:
     count = len(times)
     if count >= _MOST or (count >= _ENOUGH and budgets_spent > 1) or (count >= _FEWEST and budgets_spent > 5):
         return True
-    if count < _FEWEST_STABLE:
+    if count < (_ENOUGH if budgets_spent > _COSTLY else _FEWEST_STABLE):
         return False
     # The median's interval by ranks, which assumes nothing about the distribution.
     ordered, reach = sorted(times), math.ceil(0.98 * math.sqrt(count))

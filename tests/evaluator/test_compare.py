@@ -43,6 +43,24 @@ def test_zeros_never_pass(precision, dtype, scale):
     assert _compare(expected, torch.zeros_like(expected), precision=precision, atol=10).mismatch
 
 
+def test_a_sparse_output_may_be_rounded_and_not_zeroed():
+    expected = torch.zeros(1_000_000)
+    expected[:2] = torch.tensor([0.07, 1e-6])
+    assert not _compare(expected, expected + 6e-8 * (expected > 0)).mismatch
+    assert _compare(expected, torch.zeros_like(expected)).mismatch
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.half, torch.float32, torch.complex64])
+def test_bits_are_compared_at_any_length_offset_and_stride(small_pieces, dtype):
+    draw = random.Random(0)
+    for _ in range(200):
+        start, step, size = draw.choice([0, 1, 8]), draw.choice([1, 1, 2]), draw.choice([1, 7, 8, 64, 65])
+        one, other = torch.zeros(200, dtype=dtype)[start::step][:size], torch.zeros(size, dtype=dtype)
+        assert chunks.same_bits(one, other)
+        other[draw.randrange(size)] = 1
+        assert not chunks.same_bits(one, other)
+
+
 def test_tolerances_are_kernelbenchs_and_can_be_set():
     expected = torch.ones(4)
     assert not _compare(expected, expected + 1.9e-4).mismatch
