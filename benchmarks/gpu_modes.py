@@ -74,7 +74,7 @@ def compare(backend="cuda", lease=32, pinned=3, turn_s=TURN_S):
         device = station.info()
         builder.warm(backend, device.arch).join()
     rates = {
-        mode: rate(mode, count, backend, turn_s) for mode, count in (("lease", lease), ("pinned", pinned))
+        mode: rate(mode, count, backend, turn_s) for mode, count in (("pinned", pinned), ("lease", lease))
     }
     ratio = rates["lease"]["episodes_an_hour"] / rates["pinned"]["episodes_an_hour"]
     return {"device": device.name, **rates, "ratio": round(ratio, 1)}

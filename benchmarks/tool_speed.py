@@ -8,7 +8,7 @@ correctness trials, and neither times `torch.compile`. Start-up is left out on b
 CUDA context, and our precompiled headers and one evaluation of another problem.
 
 Each of the peer's evaluations is a process of its own, and uses two cores at most. To save GPU time, one
-runs for every three cores, and ours start when two are left. `--peer-jobs 1` runs everything in turn.
+runs for every three cores, and our builds start when two are left. `--peer-jobs 1` runs everything in turn.
 """
 
 import argparse
@@ -137,35 +137,35 @@ class Workers(LocalWorkers):
         )
 
 
-def warm_up(workers: Workers, backends: set[str], arch: str | None) -> None:
-    start = time.perf_counter()
-    for backend in backends:
-        workers.builder.warm(backend, arch if BACKENDS[backend] == "cuda" else None).join()
-    print(f"One-time cost of the headers: {time.perf_counter() - start:.1f} s", flush=True)
-    if arch:
-        other = TRITON_RELU.replace("2048", "256")
-        workers.call("submit", SMALL_RELU, other, settings_for("triton"))
+def measure_ours(work: dict[str, Work], workers: Workers) -> dict[str, float]:
+    warm, seconds = set(Cache().path("").glob("*")), {}
+    for row, one in work.items():
+        for entry in set(Cache().path("").glob("*")) - warm if row != "edit" else ():
+            entry.unlink()
+        seconds[row], details = workers.measure(one)
+        print(f"  ours, {row}: {seconds[row]:.2f} s; {details}", flush=True)
+    return seconds
 
 
 def compare(args: argparse.Namespace, work: dict[str, Work], workers: Workers, folder: Path) -> None:
-    backends = {one.backend for one in work.values()}
-    device = workers.station("cpu" if backends == {"cpp"} else "cuda").info()
+    compiled = {row: one for row, one in work.items() if one.backend != "triton"}
+    device = workers.station("cpu" if set(work) == {"cpp"} else "cuda").info()
     print(f"{device.name}, {len(os.sched_getaffinity(0))} cores, torch {device.torch_version}", flush=True)
+    if device.arch:
+        workers.call("submit", SMALL_RELU, TRITON_RELU.replace("2048", "256"), settings_for("triton"))
+    # Before the peer opens the card: on a shared one we would skip the energy reading, and finish early.
+    ours = measure_ours({row: work[row] for row in work.keys() - compiled.keys()}, workers)
     peer = Peer(args.kernelbench, folder, args.peer_jobs, device.arch)
     peer.start(work)
-    in_turn = args.peer_jobs == 1
-    wait(peer.runs.values() if in_turn else [])
-    warm_up(workers, backends, device.arch)
-    warm = set(Cache().path("").iterdir())
+    wait(peer.runs.values() if args.peer_jobs == 1 else [])
+    start = time.perf_counter()
+    for backend in {one.backend for one in compiled.values()}:
+        workers.builder.warm(backend, device.arch if BACKENDS[backend] == "cuda" else None).join()
+    print(f"One-time cost of the headers: {time.perf_counter() - start:.1f} s", flush=True)
     wait([peer.runs[TRITON_RELU]] if "triton" in work else [])  # the only one that keeps the GPU busy
     while sum(not run.done() for run in peer.runs.values()) > 2:
         time.sleep(0.5)
-    ours = {}
-    for row, one in work.items():
-        for entry in set(Cache().path("").iterdir()) - warm if row != "edit" else ():
-            entry.unlink()
-        ours[row], details = workers.measure(one)
-        print(f"  ours, {row}: {ours[row]:.2f} s; {details}", flush=True)
+    ours |= measure_ours(compiled, workers)
     for row in sorted(work, key=lambda row: row == "edit"):
         theirs = sum(peer.runs[source].result()["seconds"] for source in work[row].sources)
         print_row(row, f"{theirs:.1f} s", f"{ours[row]:.2f} s", theirs / ours[row])
