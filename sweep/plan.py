@@ -38,6 +38,12 @@ class Plan:
     prompt_version: int = PROMPT_VERSION
     config_dir: str | None = None  # where a resume looks for the user's own config groups
 
+    def label(self, model: str) -> str:
+        """Its name as it stands beside a result."""
+        return (
+            f"{model} (scripted)" if self.config.models[model].scripted and "scripted" not in model else model
+        )
+
     def problems_by_variant(self) -> dict[str, list[Problem]]:
         found: dict[str, dict[Problem, None]] = {name: {} for name in self.config.variants}
         for episode in self.episodes:

@@ -36,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
     tokens = sum(each.tokens for each in state.standings.values())
     if args.json:
         figures = {"episodes": len(plan.episodes), "done": done, "statuses": counts, "models": by_model}
+        figures["scripted"] = [model for model in by_model if plan.config.models[model].scripted]
         effort = {"cost_usd": state.cost_usd, "tokens": tokens, "elapsed_s": state.elapsed_s}
         trouble = {
             "errors": standing.errors_by_cause(plan, state),
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         f"{directory.path}: {condition}{f' ({detail})' if detail else ''}",
         f"{done}/{len(plan.episodes)} episodes done in {duration(state.elapsed_s)}, "
         f"{tokens:,} tokens, cost {standing.cost(state)}",
-        *(f"  {model}: {_listed(own)}" for model, own in by_model.items()),
+        *(f"  {plan.label(model)}: {_listed(own)}" for model, own in by_model.items()),
         *standing.trouble_lines(plan, state),
         *(f"  {model}: {reason}" for model, reason in state.paused.items()),
     ]

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from kernelsweep.sweep.plan import Episode
+from kernelsweep.sweep.plan import Episode, Plan
 from kernelsweep.sweep.standing import cost
 from kernelsweep.sweep.store.state import RunState, Standing
 from kernelsweep.sweep.wording import duration, printable
@@ -26,8 +26,8 @@ def plain_console() -> Console:
 
 
 class Display:
-    def __init__(self, console: Console, state: RunState, todo: int) -> None:
-        self._console, self._state, self._todo = console, state, todo
+    def __init__(self, console: Console, plan: Plan, state: RunState, todo: int) -> None:
+        self._console, self._plan, self._state, self._todo = console, plan, state, todo
         self._live = (
             Live(console=console, auto_refresh=False, transient=True) if console.is_terminal else None
         )
@@ -53,7 +53,8 @@ class Display:
             return
         self._ended[episode.episode_id] = standing.status
         if self._todo <= MAX_LISTED_EPISODES:
-            cell = f"{episode.model}  {episode.problem.name}  {episode.variant} #{episode.sample}"
+            model = self._plan.label(episode.model)
+            cell = f"{model}  {episode.problem.name}  {episode.variant} #{episode.sample}"
             self.notify(f"  {standing.status:<14}{cell}")
 
     def update(self, running: int) -> None:
@@ -79,6 +80,7 @@ class Display:
         ]
         parts += [f"{errors} with errors"] if errors else []
         parts.append(f"cost {cost(self._state)}")
-        if self._ended and running and self._began:
+        # The first to end are the quickest, and say little about the rest.
+        if 0 < running <= len(self._ended) and self._began:
             parts.append(f"about {duration((time.monotonic() - self._began) / len(self._ended) * left)} left")
         return ", ".join(parts)

@@ -63,7 +63,7 @@ def _play(run: RunDirectory, state: RunState, todo: Sequence[Episode], console: 
     with connected(config.cluster.address, any(v.device_type == "cuda" for v in config.variants.values())):
         from kernelsweep.sweep.driver.sweep import Sweep
 
-        with Display(console, state, len(todo)) as display:
+        with Display(console, run.plan, state, len(todo)) as display:
             sweep = Sweep(run, state, todo, display)
             sweep.recorder.open()
             try:

@@ -9,7 +9,7 @@ from rich.console import Console
 from kernelsweep.agents.outcome import Outcome
 from kernelsweep.analysis.output.sheets import Cell, Sheet
 from kernelsweep.analysis.output.terminal import print_notes, print_sheet
-from kernelsweep.analysis.output.wording import MISSING, one_line
+from kernelsweep.analysis.output.wording import MISSING, model_name, one_line
 from kernelsweep.sweep.exchange.regrading import Change
 
 SPEEDUP_NOISE = 1.1
@@ -23,9 +23,9 @@ def as_json(change: Change) -> dict[str, Any]:
 
 
 def progress_line(change: Change, done: int, total: int) -> str:
-    planned = change.episode.planned
+    model, problem = model_name(change.episode.identity()), change.episode.planned.problem
     result = change.after.status if change.after else f"not judged: {change.fault}"
-    return one_line(f"[{done}/{total}] {planned.model}, {planned.problem.name}: {result}")
+    return one_line(f"[{done}/{total}] {model}, {problem.name}: {result}")
 
 
 def print_changes(changes: Sequence[Change], console: Console) -> None:
@@ -70,7 +70,7 @@ def _row(change: Change) -> list[Cell]:
     reason = one_line(new.error or ", ".join(_doubts(new)) or MISSING)
     if len(reason) > _REASON_CHARS:
         reason = reason[:_REASON_CHARS] + "..."
-    texts = [planned.episode_id[:8], planned.model, planned.problem.name]
+    texts = [planned.episode_id[:8], model_name(change.episode.identity()), planned.problem.name]
     return list(map(Cell, [*texts, _summary(change.episode.outcome), _summary(new), reason]))
 
 

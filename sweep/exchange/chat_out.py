@@ -30,7 +30,6 @@ def _chat(episode: StoredEpisode) -> dict[str, object]:
         "messages": [_portable(message) for message in transcript.messages(whole)],
         "tools": next(event.tools for event in whole if isinstance(event, Started)),
         **episode.identity(),
-        "scripted": episode.planned.scripted,
         "status": episode.status,
         "speedup": outcome.verdict.speedup if outcome.verdict and episode.status == "correct" else None,
         "flags": episode.flags,

@@ -43,6 +43,7 @@ class StoredEpisode:
             "level": planned.problem.level,
             "variant": planned.variant,
             "sample": planned.sample,
+            "scripted": planned.scripted,
         }
 
 

@@ -33,7 +33,8 @@ def test_the_embedded_default_builds_checks_and_times_real_kernels(demo):
         else:
             assert row["status"] == "correct" and row["kernel_time_us"] > 0 < row["speedup"], row
     assert rows(run_dir, "turns") and rows(run_dir, "evaluations")
-    assert "scripted" in report["demo"] and "\x1b" not in report["demo"]
+    assert "careful (scripted): 3 correct" in kernelsweep("status", run_dir)
+    assert "careful (scripted)  1_swiglu" in report["demo"] and "\x1b" not in report["demo"]
     assert "kernelsweep run 'models=" in report["demo"].splitlines()[-1]
 
 
