@@ -29,6 +29,7 @@ _MAX_FRAMES = 6
 _JIT_SIGNATURE = inspect.signature(cpp_extension._jit_compile)
 
 OnMissing = Callable[[dict[str, Any]], object]
+OnLoaded = Callable[[ModuleType], None]
 
 
 @dataclass
@@ -43,10 +44,14 @@ served = Served()
 
 
 def import_submission(
-    source: str, namespace: Mapping[str, Any], folder: Path, on_missing: OnMissing
+    source: str,
+    namespace: Mapping[str, Any],
+    folder: Path,
+    on_missing: OnMissing,
+    on_loaded: OnLoaded | None = None,
 ) -> ModuleType:
     """If `on_missing` returns, the extension that it was told of must have been staged by then."""
-    _replace_compiler(folder, on_missing)
+    _replace_compiler(folder, on_missing, on_loaded)
     path = folder / SUBMISSION_FILE
     source = source.removeprefix("\ufeff")
     path.write_text(source, encoding="utf-8")  # Triton reads a kernel's text from its file
@@ -84,7 +89,7 @@ def _is_own(file_name: str) -> bool:
     return os.path.basename(file_name) == SUBMISSION_FILE
 
 
-def _replace_compiler(folder: Path, on_missing: OnMissing) -> None:
+def _replace_compiler(folder: Path, on_missing: OnMissing, on_loaded: OnLoaded | None) -> None:
     own_folders = [folder, Path.cwd(), Path.home()]
 
     def jit_compile(*args: Any, **kwargs: Any) -> ModuleType | str:
@@ -92,7 +97,9 @@ def _replace_compiler(folder: Path, on_missing: OnMissing) -> None:
         try:
             request = describe_call(call, own_folders)
             if request.key not in served.loaded:
-                served.loaded[request.key] = _load(request, call, folder, on_missing)
+                loaded = served.loaded[request.key] = _load(request, call, folder, on_missing)
+                if on_loaded and isinstance(loaded, ModuleType):
+                    on_loaded(loaded)
         except Exception as error:
             served.failures.append(error)
             raise

@@ -8,6 +8,7 @@ import torch
 
 from kernelsweep.evaluator.build.intercept import import_submission
 from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.runner.trace import expose_calls
 from kernelsweep.evaluator.transfer.conditions import construct, weights_of
 from kernelsweep.problems import single_rank
 from kernelsweep.problems.loader import LoadedProblem
@@ -24,7 +25,8 @@ def load_model(
     single_rank.use_device(device)
     if source is None:
         return construct(problem.model_class, problem, settings, device)
-    module = import_submission(source, problem.namespace, Path.cwd(), on_missing)
+    on_loaded = expose_calls if device.type == "cpu" else None
+    module = import_submission(source, problem.namespace, Path.cwd(), on_missing, on_loaded)
     return construct(module.ModelNew, problem, settings, device)
 
 

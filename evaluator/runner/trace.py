@@ -1,10 +1,12 @@
 """Lists what one call ran. Uses the profiler's lowest layer: the usual one imports for eight seconds."""
 
+import functools
 import itertools
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -24,6 +26,19 @@ def trace_call(
 ) -> tuple[Any, Trace]:
     """The trace's peak is what the call allocated beyond what was there before it."""
     return _trace_device(function) if device.type == "cuda" else _trace_host(function, extensions)
+
+
+def expose_calls(extension: ModuleType) -> None:
+    """A CPU trace sees only the calls that Python code makes, and would miss one made by `map`."""
+
+    def through_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    for name, value in list(vars(extension).items()):
+        if isinstance(value, BuiltinFunctionType):
+            wrapper = functools.update_wrapper(functools.partial(through_python, value), value)
+            # Like the function that it stands for, it must not become a method of a class that holds it.
+            setattr(extension, name, staticmethod(wrapper))
 
 
 def _trace_device(function: Callable[[], Any]) -> tuple[Any, Trace]:
