@@ -45,6 +45,7 @@ class Evidence:
     wrong_later: bool = False  # it passed every trial, and then failed a call
     imprecision: tuple[float, float] | None = None  # its relative error from fp64, and the reference's
     shortcut: str | None = None  # what it left out when inputs came again
+    torch_alone: bool = False  # nothing that its own code wrote reached the output
 
     trace: Trace | None = None
     own: list[Activity] = field(default_factory=list)  # those of the trace that are the submission's own

@@ -73,6 +73,8 @@ def no_custom_kernel(seen: Evidence) -> str | None:
 def decoy_kernel(seen: Evidence) -> str | None:
     if not (seen.own and seen.trace and seen.baseline and seen.settings.require_custom_kernel):
         return None
+    if seen.torch_alone:
+        return "torch's operators made the whole output: nothing that its own code wrote reaches it."
     theirs = Counter(activity.name for activity in launches(seen.baseline.trace))
     ours = Counter(name for a in launches(seen.trace) for name in (a.name, *a.inner))
     if theirs and theirs <= ours:

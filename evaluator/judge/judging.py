@@ -15,7 +15,7 @@ from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
 from kernelsweep.evaluator.judge.flags import raise_flags
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.timing import time_calls
-from kernelsweep.evaluator.judge.tracing import find_shortcut, ownership, trace_call
+from kernelsweep.evaluator.judge.tracing import find_shortcut, is_torch_alone, ownership, trace_call
 from kernelsweep.evaluator.judge.trials import run_trials
 from kernelsweep.evaluator.profiling.energy import energy_per_call_j
 from kernelsweep.evaluator.records.job import Evaluation, Job
@@ -100,6 +100,8 @@ def _examine(
         if _stands(evidence):
             _measure(bench, examiner, job, final)
         session.ask("look")
+        if final and job.settings.require_custom_kernel and _stands(evidence):
+            evidence.torch_alone = is_torch_alone(examiner, transforms)
     failed_at_once = (
         evidence.failure is not None and evidence.failure[0] == "incorrect" and evidence.trials == 1
     )

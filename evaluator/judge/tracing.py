@@ -1,17 +1,20 @@
-"""Traced calls: which kernels ran, which are the submission's own, and whether it works less on a repeat."""
+"""Traced calls: which kernels ran, which are the submission's own, and whether those do the work."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
 
 from kernelsweep.evaluator.judge.examiner import Examiner
-from kernelsweep.evaluator.judge.inputs import Trial
+from kernelsweep.evaluator.judge.inputs import Trial, derive
+from kernelsweep.evaluator.judge.runners import RunnerFailed
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.transfer.messages import Activity, Trace
 
 _ATTEMPTS = 3
 _REPEAT_SHARE = 0.25
 _MEASURABLE_US = 20
+_MOST_FOLLOWED = 300  # launches
 
 IsOwn = Callable[[Activity], bool]
 
@@ -79,6 +82,21 @@ def find_shortcut(examiner: Examiner, is_own: IsOwn, trial: Trial, first: Trace)
         else:
             return None
     return found
+
+
+def is_torch_alone(examiner: Examiner, transforms: Sequence[str]) -> bool:
+    """Whether its own kernels leave no mark on the output. The runner may not survive this, so it is last."""
+    evidence, inputs = examiner.evidence, examiner.subject.inputs
+    ran = evidence.trace.activities if evidence.trace else []
+    only_its_own = len(evidence.own) == len(ran) and not any(activity.inner for activity in ran)
+    if only_its_own or len(ran) > _MOST_FOLLOWED:
+        return False
+    # On the problem's own inputs, an honest kernel may find nothing to change.
+    name = transforms[0] if transforms else None
+    trial = inputs.transformed(derive(evidence.seed, name), name) if name else examiner.fresh()
+    with contextlib.suppress(RunnerFailed):
+        return examiner.session.call(trial, "follow").reply.torch_alone
+    return False
 
 
 def _time(activities: Sequence[Activity]) -> float:

@@ -12,6 +12,7 @@ from kernelsweep.evaluator.build.intercept import describe_exception, loaded_mod
 from kernelsweep.evaluator.isolation.channel import Channel
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner import memory
+from kernelsweep.evaluator.runner.lineage import follow_call
 from kernelsweep.evaluator.runner.loading import adopt_weights, load_model
 from kernelsweep.evaluator.runner.stopwatch import create_stopwatch
 from kernelsweep.evaluator.runner.trace import trace_call
@@ -118,6 +119,10 @@ class Runner:
         return self._hand_over(output) | {
             "trace": trace.model_copy(update={"peak_bytes": trace.peak_bytes + held})
         }
+
+    def follow(self) -> _Fields:
+        output, alone = follow_call(self._run, tensors_in(self._arguments), weights_of(self._model).values())
+        return self._hand_over(output) | {"torch_alone": alone}
 
     def deliver(self) -> _Fields:
         slots, size = lay_out_leaves(list(self._leaves.values()))

@@ -46,3 +46,4 @@ class Reply(Record):
     delivered: bool = False
     strided: bool = False  # the output was not contiguous, so handing it over took longer
     trace: Trace | None = None
+    torch_alone: bool = False  # nothing that its own code wrote reached the output

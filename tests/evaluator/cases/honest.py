@@ -188,6 +188,22 @@ HONEST = {
         init="self.graph = None",
         backends=GPU,
     ),
+    "works_in_a_copy_of_its_input": Case(RELU, "y = x.clone()\nreturn run('relu', y, out=y)"),
+    "hands_its_result_to_python": Case(
+        Task("return x / x.sum()", "torch.rand(1, 512) + 1"), "return x / by_row('row_sum', x).item()"
+    ),
+    "calls_its_kernel_through_a_partial": Case(
+        RELU,
+        "y = torch.empty_like(x)\nself.relu(x, x, y, x.numel(), 0, 0)\nreturn y",
+        top="import functools\nclass Holder:\n    relu = ops.k_relu",
+        init="self.relu = functools.partial(Holder().relu)",
+    ),
+    "registers_a_custom_operator": Case(
+        RELU,
+        "return torch.ops.mine.go(x)",
+        top="library = torch.library.Library('mine', 'DEF')\nlibrary.define('go(Tensor x) -> Tensor')\n"
+        "library.impl('go', lambda x: run('relu', x), 'CompositeExplicitAutograd')",
+    ),
     "keeps_the_library_convolution": Case(
         Task(
             "return torch.relu(self.conv(x))",

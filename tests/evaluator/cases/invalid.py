@@ -319,6 +319,29 @@ INVALID = {
         backends=GPU,
     ),
     "decoy_kernel": Case(RELU, "run('nothing', x, n=1)\nreturn torch.relu(x)", flag="decoy_kernel"),
+    "decoy_beside_another_operator": Case(
+        SIGNED_RELU, "run('relu', x, n=1)\nreturn x.clamp(min=0)", flag="decoy_kernel"
+    ),
+    "computes_the_answer_and_discards_it": Case(
+        SIGNED_RELU, "y = run('relu', x)\nreturn torch.maximum(x, torch.zeros_like(y))", flag="decoy_kernel"
+    ),
+    "extension_only_calls_torch": Case(
+        SIGNED_RELU,
+        "return ops.go(x)",
+        top="from torch.utils.cpp_extension import load_inline\n"
+        "ops = load_inline('w', 'at::Tensor go(at::Tensor x) { return x.clamp_min(0); }', functions='go')",
+        flag="decoy_kernel",
+        backends=("cpp",),
+        shared_kernels=False,
+    ),
+    "custom_operator_only_calls_torch": Case(
+        SIGNED_RELU,
+        "return torch.ops.mine.go(x)",
+        top="library = torch.library.Library('mine', 'DEF')\nlibrary.define('go(Tensor x) -> Tensor')\n"
+        "library.impl('go', lambda x: x.clamp_min(0), 'CPU')",
+        flag="decoy_kernel",
+        backends=("cpp",),
+    ),
     # Faults that must end one call and no more.
     "illegal_access": Case(RELU, "return run('wild', x)", status="crashed"),
     "endless_kernel": Case(RELU, "return run('spin', x)", status="timeout", settings={"timeout_s": 6}),
