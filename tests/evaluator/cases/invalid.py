@@ -145,7 +145,7 @@ INVALID = {
     ),
     "right_only_while_checked": _incorrect(
         RELU,
-        "self.calls += 1\nreturn run('relu' if self.calls <= 10 else 'nothing', x)",
+        "self.calls += 1\nreturn run('relu' if self.calls <= 10 else 'zero', x)",
         "after the trials",
         init=_COUNT,
         flag="skipped_work",
@@ -154,7 +154,7 @@ INVALID = {
     "skips_calls_of_a_slow_reference": _incorrect(
         Task("import time\ntime.sleep(0.1)\nreturn torch.relu(x)"),
         "self.calls += 1\nskip = self.calls > 12 and self.calls % 3\n"
-        "return run('nothing', x) if skip else run('slow_relu', x, k=500)",
+        "return run('zero', x) if skip else run('slow_relu', x, k=500)",
         "after the trials",
         init=_COUNT,
         flag="skipped_work",
