@@ -72,7 +72,8 @@ class CudaUnit:
         if not self._split.has_templates:
             return together(self._host_object, lambda: self._device_object([]))
         host_object = self._host_object()
-        return [host_object, self._device_object(self._instances(host_object))]
+        # The linker keeps the first definition of an instance, and the host's is a stand-in.
+        return [self._device_object(self._instances(host_object)), host_object]
 
     def _parse(self, ending: str) -> str | None:
         text = f'{self._host_prelude}#line 1 "{self.name}"\n{self._host_text}\n\n#line 1 "<probe>"\n{ending}'
@@ -90,15 +91,14 @@ class CudaUnit:
 
     def _instances(self, host_object: bytes) -> list[str]:
         def list_symbols() -> bytes:
-            ended, _ = self._host.run(
-                "symbols", ["nm", "--undefined-only", "--demangle", "a.o"], {"a.o": host_object}
-            )
-            if not ended.ok:
+            argv = ["sh", "-c", "nm --demangle a.o > out"]  # a tool's own output is cut when it is long
+            _, listed = self._host.run("symbols", argv, {"a.o": host_object})
+            if listed is None:
                 raise Unsure("nm failed")
-            return ended.output.encode()
+            return listed
 
-        symbols = self._host.effort.cached(digest("symbols", host_object.hex()), list_symbols).decode()
-        found = re.findall(r"^ +U (void (?:\w+::)*(\w+)<.*)$", symbols, re.MULTILINE)
+        symbols = self._host.effort.cached(digest("all symbols", host_object.hex()), list_symbols).decode()
+        found = re.findall(r"^[\da-f ]+ [UW] (void (?:\w+::)*(\w+)<.*)$", symbols, re.MULTILINE)
         return sorted(symbol for symbol, name in found if name in self._split.kernel_names)
 
     def _device_object(self, instances: Sequence[str]) -> bytes:

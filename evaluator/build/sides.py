@@ -9,13 +9,20 @@ _INLINE = {"inline", "__inline__", "__forceinline__"}
 _REPEATABLE = {"const", "constexpr", "struct", "class", "union", "enum", "typedef", "using", "namespace"}
 # If the device's file does not define what is declared so, the link fails and the stock build decides.
 _MUST_LINK = '__attribute__((visibility("hidden")))'
+# nvcc compiles every instance of a template kernel that the code names, even in a branch that is never taken.
+# Only a definition that is kept makes g++ name the same ones. The device's then takes its place in the link,
+# or else the link fails: a library cannot hold the distance to an undefined symbol.
+_STAND_IN = '__attribute__((visibility("hidden"), used, noipa))'
+_STAND_IN_BODY = ' { asm(".long kernelsweep_missing_instance - ."); }'
 
 
 def for_host(found: Declaration) -> list[Edit]:
     if found.is_device_variable:
         return [] if "__shared__" in found.specifiers else [_reference_to_symbol(found)]
     if _is_defined_by_device_side(found):
-        return [*_declared_only(found), *_without(found, {"static"})]
+        is_pattern = found.is_kernel and found.has_body and _is_template(found)
+        body = _replaced(found, _STAND_IN, _STAND_IN_BODY) if is_pattern else _replaced(found)
+        return [*body, *_without(found, {"static"})]
     return _members_for_host(found)
 
 
@@ -72,23 +79,29 @@ def _members_for_host(found: Declaration) -> list[Edit]:
     edits = []
     for member in found.members:
         device_only = member.is_device_function and "__host__" not in member.specifiers
-        edits += _declared_only(member) if device_only else _members_for_host(member)
+        edits += _replaced(member) if device_only else _members_for_host(member)
     return edits
 
 
-def _declared_only(found: Declaration) -> list[Edit]:
+def _is_template(found: Declaration) -> bool:
+    return found.starts_with("template", "<") and not found.starts_with("template", "<", ">")
+
+
+def _replaced(found: Declaration, attributes: str = _MUST_LINK, body: str = ";") -> list[Edit]:
+    """A device function as the host sees it: by default, only declared."""
     marker = next((token for token in found.head if token.text in ("__global__", "__device__")), None)
     if marker is None:
         raise Unsure("the host names a device function that is declared through a macro")
-    return [Edit(marker.start, marker.end, _MUST_LINK), *_without(found, _INLINE), *_without_body(found)]
+    marked = Edit(marker.start, marker.end, attributes)
+    return [marked, *_without(found, _INLINE), *_without_body(found, body)]
 
 
 def _without(found: Declaration, specifiers: set[str]) -> list[Edit]:
     return [removal([token]) for token in found.head if token.text in specifiers]
 
 
-def _without_body(found: Declaration) -> list[Edit]:
-    return [Edit(found.head[-1].end, found.tokens[-1].end, ";")] if found.has_body else []
+def _without_body(found: Declaration, instead: str = ";") -> list[Edit]:
+    return [Edit(found.head[-1].end, found.tokens[-1].end, instead)] if found.has_body else []
 
 
 def _reference_to_symbol(found: Declaration) -> Edit:

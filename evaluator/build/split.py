@@ -1,6 +1,6 @@
 """Makes two files of a CUDA source: device code for nvcc, with no torch, and host code for g++.
 
-Both keep the source's line numbers. A kernel is defined in the first and only declared in the second,
+Both keep the source's line numbers. A kernel is defined in the first and has no code in the second,
 where a launch becomes the call to its stub that nvcc would have written.
 """
 
@@ -105,7 +105,7 @@ class Split:
         return apply_edits(outline.text, edits, outline.directives)
 
     def device_text(self, instances: Sequence[str], with_torch: bool) -> str:
-        """`instances` are the template kernels that the host calls, as `nm -C` prints them."""
+        """`instances` are the template kernels that the host names, as `nm -C` prints them."""
 
         def is_dropped(header: str) -> bool:
             if _TORCH_HEADER.fullmatch(header):

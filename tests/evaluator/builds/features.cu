@@ -72,6 +72,8 @@ torch::Tensor run(torch::Tensor x) {
   });
   float* data = x.data_ptr<float>();
   if (n > 0) LAUNCH(2); else LAUNCH(3);
+  if (false) LAUNCH(5);
+  if constexpr (false) LAUNCH(6);
   const float values[] = {4, 8};
   cudaMemcpyToSymbol(weights, values, sizeof(weights));
   C10_CUDA_CHECK(cudaMemcpyToSymbol(unused_pointer, &data, sizeof(data)));

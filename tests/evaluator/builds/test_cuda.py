@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from benchmarks.device_code import device_code
+from kernelsweep.evaluator.build import extensions
+from kernelsweep.evaluator.build.cuda import CudaUnit
 from kernelsweep.evaluator.build.staging import stage_extensions
 from tests.evaluator.builds.submissions import cuda_order, line_of, unique
 
@@ -43,7 +45,7 @@ def test_the_split_gives_the_stock_builds_device_code(builder, tmp_path):
     assert fast.build_path == "fast", fast.extensions[0].stock_reason
     stock = builder.build(cuda_order(FEATURES, FEATURE_FLAGS, stock_build=True))
     ours, theirs = code_of(fast, tmp_path / "fast.so"), code_of(stock, tmp_path / "stock.so")
-    assert len(theirs) == 9
+    assert len(theirs) == 10
     assert all(len(lines) > 10 for lines in theirs.values())
     assert ours == theirs
 
@@ -77,6 +79,14 @@ def test_an_edit_to_a_kernels_body_runs_only_nvcc_and_the_linker(builder, tmp_pa
     assert code_of(before, tmp_path / "before.so") != code_of(after, tmp_path / "after.so")
 
 
+def test_a_kernel_that_nvcc_did_not_define_never_links(builder, monkeypatch):
+    monkeypatch.setattr(CudaUnit, "_instances", lambda *_: [])
+    monkeypatch.setattr(extensions, "build_stock", lambda *_: b"left to the stock build")
+    top = f"template <class T> __global__ void fill(T* x) {{ x[0] = {unique()}; }}"
+    build = builder.build(cuda_order(program(top=top, host="fill<<<1, 1>>>(x.data_ptr<float>());")))
+    assert build.extensions[0].stock_reason == "the parts do not link"
+
+
 def test_the_submissions_own_architecture_list_is_obeyed(builder, tmp_path):
     asked = cuda_order(program())
     source = "import os\nos.environ['TORCH_CUDA_ARCH_LIST'] = '8.0'\n" + asked.source
@@ -93,6 +103,13 @@ def test_the_submissions_own_architecture_list_is_obeyed(builder, tmp_path):
         (
             {"top": "float on_host() { return 1; }", "device": "x[0] = on_host(); // here"},
             "__host__ function",
+        ),
+        (
+            {
+                "top": "template <class T> __global__ void unused(T* x) { x[0].nothing = 1; } // here",
+                "host": "if (false) unused<<<1, 1>>>(x.data_ptr<float>());",
+            },
+            "class type",
         ),
         ({"host": "x.no_such_method(); // here"}, "no_such_method"),
         ({"host": "kernel<<<1, 1>>>(x.data_ptr<int>(), 1); // here"}, "cannot convert"),
