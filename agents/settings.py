@@ -25,6 +25,11 @@ _VARIABLE_NAME = re.compile(r"(?!(?=.*[a-z])(?=.*\d).*[A-Za-z\d]{20})[A-Za-z_]\w
 _RESULT_FIELDS = ("id", "temperature", "max_tokens", "reasoning_effort", "tool_calling", "params")
 
 
+def model_label(name: str, scripted: bool) -> str:
+    """A model's name as it stands beside a result."""
+    return f"{name} (scripted)" if scripted and "scripted" not in name else name
+
+
 @dataclass
 class ModelSettings:
     id: str = ""  # any litellm model id, or scripted/NAME

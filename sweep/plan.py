@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from kernelsweep.agents.settings import PROMPT_VERSION
+from kernelsweep.agents.settings import PROMPT_VERSION, model_label
 from kernelsweep.problems.discovery import find_problems
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.config.schema import Config, Variant
@@ -39,10 +39,7 @@ class Plan:
     config_dir: str | None = None  # where a resume looks for the user's own config groups
 
     def label(self, model: str) -> str:
-        """Its name as it stands beside a result."""
-        return (
-            f"{model} (scripted)" if self.config.models[model].scripted and "scripted" not in model else model
-        )
+        return model_label(model, self.config.models[model].scripted)
 
     def problems_by_variant(self) -> dict[str, list[Problem]]:
         found: dict[str, dict[Problem, None]] = {name: {} for name in self.config.variants}

@@ -4,6 +4,7 @@ import math
 import re
 from typing import Any
 
+from kernelsweep.agents.settings import model_label
 from kernelsweep.analysis.stats.metrics import Unit
 
 MISSING = "-"
@@ -73,5 +74,4 @@ def plain(value: Any) -> str:
 
 
 def model_name(row: dict[str, Any]) -> str:
-    name = plain(row["model"])
-    return f"{name} (scripted)" if row.get("scripted") and "scripted" not in name else name
+    return model_label(plain(row["model"]), bool(row.get("scripted")))
