@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
+
+from kernelsweep.evaluator.operator_watch import OperatorWatch
 
 # A Python loop has shown its nature long before it ends.
 MAX_CALLS = 1000
@@ -22,17 +23,12 @@ class _Enough(BaseException):
     """Not an Exception, so that a reference's own handlers let it through."""
 
 
-class Workload(TorchDispatchMode):
+class Workload(OperatorWatch):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.calls = self.bytes = self.flops = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # The default wraps the hook in a way that imports Dynamo, which takes seconds.
-        return False
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:

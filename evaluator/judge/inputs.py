@@ -74,8 +74,10 @@ class Inputs:
         return [name for name in TRANSFORMS if name not in barred and self._alterable[name]]
 
     def transformed(self, seed: int, name: str) -> Trial:
-        inputs = _altered(self._reference.draw(seed), TRANSFORMS[name], self._alterable[name])
-        return Trial(inputs, derive(seed, "forward"), name)
+        """Each transform has a draw of its own from one seed."""
+        own = derive(seed, name)
+        inputs = _altered(self._reference.draw(own), TRANSFORMS[name], self._alterable[name])
+        return Trial(inputs, derive(own, "forward"), name)
 
     def learn_timed_shapes(self) -> None:
         if self._timed_form is not None:

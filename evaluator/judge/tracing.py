@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from kernelsweep.evaluator.judge.examiner import Examiner
-from kernelsweep.evaluator.judge.inputs import Trial, derive
+from kernelsweep.evaluator.judge.inputs import Trial
 from kernelsweep.evaluator.judge.runners import RunnerFailed
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.transfer.messages import Activity, Trace
@@ -92,8 +92,7 @@ def is_torch_alone(examiner: Examiner, transforms: Sequence[str]) -> bool:
     if only_its_own or len(ran) > _MOST_FOLLOWED:
         return False
     # On the problem's own inputs, an honest kernel may find nothing to change.
-    name = transforms[0] if transforms else None
-    trial = inputs.transformed(derive(evidence.seed, name), name) if name else examiner.fresh()
+    trial = inputs.transformed(evidence.seed, transforms[0]) if transforms else examiner.fresh()
     with contextlib.suppress(RunnerFailed):
         return examiner.session.call(trial, "follow").reply.torch_alone
     return False

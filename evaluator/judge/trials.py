@@ -24,7 +24,7 @@ def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> N
     evidence.kernelbench = None if evidence.subclass else kernelbench
     for name in transforms:
         if not evidence.failure:
-            _run(examiner, inputs.transformed(derive(evidence.seed, name), name), public)
+            _run(examiner, inputs.transformed(evidence.seed, name), public)
 
 
 def _run(examiner: Examiner, trial: Trial, public: bool) -> Comparison:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from kernelsweep.evaluator.operator_watch import OperatorWatch
 from kernelsweep.evaluator.profiling import operators
 from kernelsweep.evaluator.records.base import Record
 
@@ -106,16 +106,12 @@ class _Step:
     writes: list[_Memory] = field(default_factory=list)
 
 
-class _Trace(TorchDispatchMode):
+class _Trace(OperatorWatch):
     def __init__(self) -> None:
         super().__init__()
         self._steps: list[_Step] = []
         self._at: dict[int, _Memory] = {}
         self._given: list[_Memory] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first traced operator would spend seconds importing it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from kernelsweep.evaluator.operator_watch import OperatorWatch
 from kernelsweep.evaluator.transfer import cuda_driver
 from kernelsweep.evaluator.transfer.conditions import tensors_in
 from kernelsweep.evaluator.transfer.values import split_output
@@ -40,16 +40,12 @@ def follow_call(
     return result, bool(outputs) and lineage.sure and all(o.from_inputs and not o.own for o in outputs)
 
 
-class _Lineage(TorchDispatchMode):
+class _Lineage(OperatorWatch):
     def __init__(self) -> None:
         super().__init__()
         self.sure = True
         self._contents: dict[int, _Content] = {}
         self._deadline = time.monotonic() + _BUDGET_S
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first operator would spend seconds importing it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,4 +1,4 @@
-"""Poisons freed memory, so that an output which was never written holds NaNs and no earlier answer."""
+"""A runner's freed memory. It is poisoned, so that an unwritten output holds NaNs and no earlier answer."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ import torch
 from kernelsweep.evaluator.transfer.cuda_driver import call
 
 _POISON = 0xFF  # NaN in every floating type, and -1 in every signed integer
-_M_PERTURB = -6
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6
 _PERTURB_WITH_POISON = 0x100  # not zero, so it is on; new blocks get the complement of its low byte
 
 
@@ -36,12 +36,17 @@ def poison(device: torch.device, sizes: Sequence[int]) -> None:
 @contextlib.contextmanager
 def poisoning_allocations(device: torch.device) -> Iterator[None]:
     """Nobody can say which free block malloc will pick, so it fills each itself. That takes time."""
-    mallopt = getattr(CDLL(None), "mallopt", None) if device.type == "cpu" else None
     with contextlib.ExitStack() as stack:
-        if mallopt:
-            mallopt(_M_PERTURB, _PERTURB_WITH_POISON)
-            stack.callback(mallopt, _M_PERTURB, 0)
+        if device.type == "cpu":
+            _tune_malloc(_M_PERTURB, _PERTURB_WITH_POISON)
+            stack.callback(_tune_malloc, _M_PERTURB, 0)
         yield
+
+
+def keep_freed_host_memory() -> None:
+    """As a GPU's allocator does: page faults would otherwise be most of a call's time."""
+    _tune_malloc(_M_MMAP_MAX, 0)
+    _tune_malloc(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def release(device: torch.device) -> list[int]:
@@ -51,3 +56,8 @@ def release(device: torch.device) -> list[int]:
     sizes = [part["total_size"] for part in torch.cuda.memory_snapshot() if not part["active_size"]]
     torch.cuda.empty_cache()
     return sizes
+
+
+def _tune_malloc(option: int, value: int) -> None:
+    if mallopt := getattr(CDLL(None), "mallopt", None):  # glibc's alone
+        mallopt(option, value)

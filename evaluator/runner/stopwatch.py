@@ -1,6 +1,5 @@
 """Times one call from a cold cache."""
 
-import ctypes
 import time
 from collections.abc import Callable
 from ctypes import byref, c_float, c_size_t, c_void_p
@@ -8,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from kernelsweep.evaluator.runner.memory import keep_freed_host_memory
 from kernelsweep.evaluator.transfer import cuda_driver
 from kernelsweep.evaluator.transfer.cuda_driver import call
 
@@ -16,7 +16,6 @@ from kernelsweep.evaluator.transfer.cuda_driver import call
 _LEAD_CYCLES = 700_000
 _NO_TIMING = 2
 _PERSISTING_L2_LIMIT = 6
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Stopwatch(Protocol):
@@ -46,10 +45,7 @@ class _HostStopwatch:
     def __init__(self, cache_bytes: int) -> None:
         self._sweep = host_sweep(cache_bytes).add_
         self._now = time.perf_counter_ns
-        # Keep freed memory, as a GPU's allocator does: page faults would otherwise be most of the time.
-        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-            mallopt(_M_MMAP_MAX, 0)
-            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        keep_freed_host_memory()
 
     def prepare(self) -> None:
         self._sweep(1)

@@ -20,7 +20,9 @@ import torch
 
 from kernelsweep.evaluator.transfer.messages import Observation
 
-_HARNESS = tuple(f"kernelsweep.evaluator.{part}" for part in ("runner", "transfer", "isolation.channel"))
+_HARNESS = tuple(
+    f"kernelsweep.evaluator.{part}" for part in ("runner", "transfer", "isolation.channel", "operator_watch")
+)
 _MEASURING = (
     (time, ("time", "perf_counter", "perf_counter_ns", "monotonic")),
     (json, ("dumps",)),
