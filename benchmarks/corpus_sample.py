@@ -21,7 +21,8 @@ from kernelsweep.evaluator.build.toolchain import find_toolchain
 
 SEED = 2026
 # The first this many of the shuffled corpus were never looked at while the fast path was tuned.
-HELD_OUT = 100
+HELD_OUT = 99
+_TUNED_ON = "gemini_level2_run-75"
 _BUILT_FOR_THE_WRONG_GPU = "qwen3_level1_run"
 
 
@@ -44,7 +45,7 @@ def shuffled_corpus(checkout: Path) -> list[Sample]:
     if not samples:
         raise SystemExit(f"{checkout} holds no runs/*/*_kernel.py")
     random.Random(SEED).shuffle(samples)
-    return samples
+    return [sample for sample in samples if sample.name != _TUNED_ON]
 
 
 def stored_stock_build(sample: Sample, work: Path) -> dict[str, Any] | None:

@@ -181,6 +181,7 @@ class HostCompiler:
             *flags,
             "-I.",
             "-w",
+            "-Wfatal-errors",  # a standard that torch refuses would otherwise cost a whole pass
             "-x",
             "c++-header",
             str(OWN_HEADERS / header),
