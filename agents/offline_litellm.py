@@ -14,6 +14,8 @@ os.environ.setdefault("NO_GCE_CHECK", "true")
 import litellm
 
 litellm.disable_hf_tokenizer_download = True
+# No setting stops it from fetching a `huggingface/` model's config file for a length that we never use.
+litellm.utils._get_max_position_embeddings = lambda model_name: None
 litellm.suppress_debug_info = True
 # A parameter that is dropped silently would change an experiment behind its author's back.
 litellm.drop_params = False

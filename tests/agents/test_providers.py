@@ -265,7 +265,8 @@ def refuse(event, arguments):
 sys.addaudithook(refuse)
 from kernelsweep.agents.models import is_priced, probe
 from kernelsweep.agents.settings import ModelSettings
-for name in ("openai/gpt-4o", "openai/llama-3", "hosted_vllm/meta/Llama-3", "anthropic/claude-sonnet-4-5"):
+open_weights = (f"{provider}/meta/Llama-3" for provider in ("openai", "hosted_vllm", "huggingface"))
+for name in ("openai/gpt-4o", "anthropic/claude-sonnet-4-5", *open_weights):
     settings = ModelSettings(id=name, api_base=sys.argv[1], max_retries=0)
     is_priced(settings)
     asyncio.run(probe(settings))
@@ -277,4 +278,4 @@ def test_litellm_contacts_nothing_but_the_endpoint():
         done = subprocess.run(
             [sys.executable, "-c", ONLY_LOOPBACK, provider.api_base], capture_output=True, text=True
         )
-    assert (done.returncode, done.stdout, done.stderr, len(provider.probes)) == (0, "", "", 4)
+    assert (done.returncode, done.stdout, done.stderr, len(provider.probes)) == (0, "", "", 5)
