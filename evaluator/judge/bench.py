@@ -95,6 +95,7 @@ class Bench:
             keep_triton_cache(job.source, session.runner.scratch / "triton")
 
     def watch_neighbours(self) -> Neighbours:
+        """Comes before every measurement: it also waits until our own processes leave the device alone."""
         self.runners.settle()
         return Neighbours(self.device, 1 + self._sessions + self.runners.spares)
 

@@ -70,7 +70,9 @@ def profile(bench: Bench, job: Job) -> Evaluation:
     subject = bench.subject(job)
     with bench.submission_session(subject.reference, job) as session:
         _warm_up(session, subject, job)
+        neighbours = bench.watch_neighbours()
         replies = [session.call(subject.inputs.timed(seed), "trace").reply for seed in range(_TRACES)]
+        shared = neighbours.seen()
     traces = [reply.trace for reply in replies if reply.trace]
     complete = [trace for trace in traces if trace.complete]
     kernels = kernels_of(complete or traces, ownership(job))
@@ -78,6 +80,8 @@ def profile(bench: Bench, job: Job) -> Evaluation:
     counted, missing = _counters(bench, job, kernels)
     if not complete:
         missing.append("torch's profiler dropped events, so kernels may be missing.")
+    if shared:
+        missing.append("Another program was using the device, so these figures may be off.")
     result = Profile(
         source="ncu" if counted else "torch",
         kernels=[with_counters(kernel, counted, roof) for kernel in kernels[:_LISTED_KERNELS]],

@@ -68,4 +68,4 @@ class Profile(Record):
     time_us: float | None = None  # of all kernels, listed or not
     launches: int | None = None
     floor_us: float | None = None
-    missing: str | None = None  # which figures could not be had, and why
+    missing: str | None = None  # which figures could not be had or are in doubt, and why

@@ -138,7 +138,7 @@ def test_bad_usage(capsys, words, says):
 
 
 @pytest.mark.gpu
-def test_another_program_on_the_card_is_noticed(judge):
+def test_another_program_on_the_card_is_noticed(judge, workers):
     hold = "import torch; torch.ones(1, device='cuda'); print(flush=True); input()"
     case = HONEST["triton"]
     with subprocess.Popen(
@@ -146,7 +146,9 @@ def test_another_program_on_the_card_is_noticed(judge):
     ) as other:
         other.stdout.readline()
         verdict = judge(case.task.problem, case.source("triton"), backend="triton")
+        looked = workers.call("profile", case.task.problem, case.source("triton"), EvalSettings("triton"))
         other.communicate(b"\n")
+    assert "Another program" in looked.report
     assert verdict.device_shared
     assert "device_shared" in verdict.flags
 
