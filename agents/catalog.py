@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.offline_litellm import litellm
-from kernelsweep.agents.settings import ModelSettings
 
 
 def provider_of(settings: ModelSettings) -> str | None:

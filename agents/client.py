@@ -8,11 +8,11 @@ from typing import Any
 
 from kernelsweep.agents import catalog, keys
 from kernelsweep.agents.events import Message, Reply
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.offline_litellm import litellm
 from kernelsweep.agents.prices import configured_cost
 from kernelsweep.agents.protocols import ProviderError
 from kernelsweep.agents.provider_errors import classify
-from kernelsweep.agents.settings import ModelSettings
 
 # Claude caches only up to a mark. One after the task serves every sample, one at the end the next turn.
 _CACHE_MARKS = [{"location": "message", "index": 1}, {"location": "message", "index": -1}]

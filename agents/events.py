@@ -54,6 +54,7 @@ class Reply(_Event):
     type: Literal["reply"] = "reply"
     turn: int = 0
     message: Message
+    # The provider's word, except "refusal" (a refusal or a content filter) and "malformed_call".
     finish_reason: str | None = None
     tokens_in: int | None = None  # cached ones included
     tokens_out: int | None = None  # reasoning included
@@ -63,6 +64,9 @@ class Reply(_Event):
     llm_s: float = 0.0  # the request that succeeded
     wait_s: float = 0.0  # rate limits, failed requests and backoff before it
     retries: int = 0
+    # As they reached the provider. None where the request left them to the provider's default.
+    reasoning_effort: str | None = None
+    max_tokens: int | None = None
 
     @property
     def text(self) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from kernelsweep.agents.settings import ModelSettings
+from kernelsweep.agents.model_settings import ModelSettings
 
 REDACTED = "[redacted]"
 # Anything shorter is a placeholder such as "EMPTY", and replacing it would damage a model's code.

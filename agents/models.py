@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from kernelsweep.agents.events import Message
 from kernelsweep.agents.keys import missing_key, read_key
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.prices import episode_cost_bound, is_priced
 from kernelsweep.agents.protocols import Model, OpenGate, ProviderError
 from kernelsweep.agents.retry import request_reply
-from kernelsweep.agents.settings import ModelSettings
 from kernelsweep.agents.tools import SUBMIT
 
 __all__ = ["create_model", "episode_cost_bound", "is_priced", "missing_key", "probe", "read_key"]

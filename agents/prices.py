@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 
 from kernelsweep.agents.dispatch import MAX_OUTPUT_CHARS
-from kernelsweep.agents.settings import AgentSettings, ModelSettings
+from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.agents.settings import AgentSettings
 
 _CHARS_PER_TOKEN = 2.5  # low for code, so that a bound errs upwards
 _PROMPT_CHARS = 12_000  # the packaged prompt and every tool's schema

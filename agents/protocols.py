@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from kernelsweep.agents.events import Event, Message, Reply
-from kernelsweep.agents.settings import ModelSettings
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Action, Evaluation
 from kernelsweep.evaluator.records.settings import EvalSettings

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kernelsweep.agents.events import Message, Reply
-from kernelsweep.agents.settings import SCRIPTED_PREFIX, ModelSettings
+from kernelsweep.agents.model_settings import SCRIPTED_PREFIX, ModelSettings
 from kernelsweep.agents.templating import render
 
 PROBLEMS = ("swiglu", "rms_norm", "softmax")

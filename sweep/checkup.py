@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import missing_key, probe
-from kernelsweep.agents.settings import ModelSettings
 from kernelsweep.evaluator.build.cache import cache_root
 from kernelsweep.evaluator.build.toolchain import find_toolchain, require_toolchain
 from kernelsweep.evaluator.isolation.level import containment_level, weakness

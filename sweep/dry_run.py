@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kernelsweep.agents.models import episode_cost_bound, missing_key
+from kernelsweep.evaluator.text import printable
 from kernelsweep.sweep.plan import Episode, Plan
-from kernelsweep.sweep.wording import money, printable
+from kernelsweep.sweep.wording import money
 
 _LISTED_PROBLEMS = 20
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kernelsweep.agents.settings import PROMPT_VERSION
+from kernelsweep.conf.identity import affecting
 from kernelsweep.problems.record import Problem
-from kernelsweep.sweep.config.schema import Config
+from kernelsweep.sweep.config.schema import Config, Variant
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.plan import Episode, Plan, discover, make_plan, problem_kind
 from kernelsweep.sweep.store.state import RunState
@@ -69,7 +70,9 @@ def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
     if new is None:
         yield f"{key}: removed"
         return
-    before, after = old.identity(), new.identity()
+    before, after = (
+        affecting(each.spelt_out() if isinstance(each, Variant) else each) for each in (old, new)
+    )
     for name in before:
         if before[name] != after[name]:
             yield f"{key}.{name}: {before[name]!r} -> {after[name]!r}"

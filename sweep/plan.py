@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from kernelsweep.agents.settings import PROMPT_VERSION, model_label
+from kernelsweep.agents.model_settings import model_label
+from kernelsweep.agents.settings import PROMPT_VERSION
+from kernelsweep.conf.identity import identity
 from kernelsweep.problems.discovery import find_problems
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.config.schema import Config, Variant
@@ -52,8 +54,10 @@ class EpisodeMaker:
     """An id hashes what affects the result, and the names that tell two rows with equal settings apart."""
 
     def __init__(self, config: Config) -> None:
-        self._models = {name: _digest(model.identity()) for name, model in config.models.items()}
-        self._variants = {name: _digest(variant.identity()) for name, variant in config.variants.items()}
+        self._models = {name: _digest(identity(model)) for name, model in config.models.items()}
+        self._variants = {
+            name: _digest(identity(variant.spelt_out())) for name, variant in config.variants.items()
+        }
         self._problems: dict[Problem, str] = {}
 
     def make(self, model: str, problem: Problem, variant: str, sample: int) -> Episode:

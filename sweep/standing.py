@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernelsweep.evaluator.text import one_line
 from kernelsweep.sweep.plan import Plan
 from kernelsweep.sweep.store.state import RunState
 from kernelsweep.sweep.wording import money
@@ -48,10 +49,11 @@ def trouble_lines(plan: Plan, state: RunState) -> Iterator[str]:
     if errors := errors_by_cause(plan, state):
         yield "\nErrors by cause (ours or the provider's; `resume` retries them):"
         for group in errors:
-            yield f"  {group['cause']}: {group['count']} of {group['model']}: {_one_line(group['example'])}"
+            example = one_line(str(group["example"]))
+            yield f"  {group['cause']}: {group['count']} of {group['model']}: {example}"
     if bad := bad_problems(plan, state):
         yield f"\nBad problems ({len(bad)}), left out of every figure:"
-        yield from (f"  {name}: {_one_line(why)}" for name, why in list(bad.items())[:_LISTED_PROBLEMS])
+        yield from (f"  {name}: {one_line(why)}" for name, why in list(bad.items())[:_LISTED_PROBLEMS])
     if state.paused:
         yield f"\nPaused models: {', '.join(state.paused)}"
 
@@ -59,7 +61,3 @@ def trouble_lines(plan: Plan, state: RunState) -> Iterator[str]:
 def resume_hint(run_dir: Path, stop_reason: str | None) -> str:
     cap = re.search(r"budget\.max_\w+=", stop_reason or "")
     return f"To go on: kernelsweep resume {shlex.quote(str(run_dir))}{f' {cap[0]}HIGHER' if cap else ''}"
-
-
-def _one_line(text: object) -> str:
-    return " ".join(str(text).split())

@@ -1,11 +1,6 @@
-"""Money, time and untrusted text, as a terminal shows them."""
+"""Money and time, as a terminal shows them."""
 
 from datetime import timedelta
-
-
-def printable(text: str) -> str:
-    """With no control characters, which a terminal would obey."""
-    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
 
 
 def money(cost_usd: float | None) -> str:

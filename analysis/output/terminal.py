@@ -13,7 +13,8 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 from kernelsweep.analysis.output.sheets import Cell, Sheet
-from kernelsweep.analysis.output.wording import MISSING, TIMES, one_line
+from kernelsweep.analysis.output.wording import MISSING, TIMES
+from kernelsweep.evaluator.text import one_line
 
 _PIPED_WIDTH = 160
 _GAP = 2

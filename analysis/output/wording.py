@@ -1,27 +1,13 @@
 """How numbers and names are written for people."""
 
 import math
-import re
 from typing import Any
 
-from kernelsweep.agents.settings import model_label
+from kernelsweep.agents.model_settings import model_label
 from kernelsweep.analysis.stats.metrics import Unit
 
 MISSING = "-"
 TIMES = "\N{MULTIPLICATION SIGN}"
-
-# Control characters, which steer terminals, and the marks that reverse the direction of text.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    if text.isprintable() or (text.isascii() and text.replace("\n", "").isprintable()):
-        return text
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
-
-
-def one_line(text: str) -> str:
-    return " ".join(printable(text).split())
 
 
 def number(value: float | None) -> str:

@@ -1,10 +1,10 @@
 """The report's folder. Files are replaced in one step, since a browser may be reading them."""
 
 import json
-import os
 from pathlib import Path
 
 from kernelsweep.analysis.errors import AnalysisError
+from kernelsweep.evaluator.files import write_atomically
 
 _MANIFEST = ".kernelsweep-report.json"
 _OURS = ("index.html", "episodes.html", "flagged.html", "assets", "code", "episodes", "figures")
@@ -56,10 +56,4 @@ class Folder:
         if target.parent not in self._made:
             target.parent.mkdir(parents=True, exist_ok=True)
             self._made.add(target.parent)
-        draft = target.with_name(f".draft-{os.getpid()}")
-        try:
-            draft.write_bytes(content)
-            draft.replace(target)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
+        write_atomically(target, content, sync=False)

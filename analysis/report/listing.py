@@ -7,8 +7,9 @@ import numpy as np
 
 from kernelsweep.analysis.episodes import numbers, truths
 from kernelsweep.analysis.grouping import key_column
-from kernelsweep.analysis.output.wording import plain, printable
+from kernelsweep.analysis.output.wording import plain
 from kernelsweep.analysis.report.catalog import Catalog
+from kernelsweep.evaluator.text import printable
 
 _TEXTS = ("episode_id", "run", "model", "variant", "device", "level", "outcome", "cause", "flags", "review")
 _SCORES = ("speedup", "speedup_vs_compile", "sol_score", "fusion_ratio")

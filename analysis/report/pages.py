@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from kernelsweep import __version__
 from kernelsweep.analysis.output import wording
+from kernelsweep.evaluator.text import printable
 
 _FILES = resources.files("kernelsweep.analysis.report")
 
@@ -56,7 +57,7 @@ def size(value: float | None) -> str:
 def _shown(value: Any) -> Any:
     if isinstance(value, Markup):
         return value
-    return wording.printable(value) if isinstance(value, str) else wording.MISSING if value is None else value
+    return printable(value) if isinstance(value, str) else wording.MISSING if value is None else value
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kernelsweep.evaluator.files import write_atomically
+
 _NAME = re.compile(r"part-(\d{5,})\.parquet")
 
 
@@ -38,12 +40,7 @@ def write_part(path: Path, table: pa.Table) -> int:
     pq.write_table(table, sink, compression="zstd", write_page_checksum=True, write_statistics=False)
     data = sink.getvalue()
     # Outside the table's folder, so that no reader's listing holds a file that is about to vanish.
-    draft = path.parent.with_name(f".{path.parent.name}.draft")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, data, sync=False, drafts=path.parent.parent)
     return zlib.crc32(data)
 
 

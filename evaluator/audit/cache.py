@@ -3,11 +3,11 @@
 import contextlib
 import hashlib
 import json
-import os
 from pathlib import Path
 
 from kernelsweep import __version__
 from kernelsweep.evaluator.build.cache import cache_root
+from kernelsweep.evaluator.files import write_atomically
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -38,8 +38,6 @@ def remember(entry: Path, audit: Audit) -> None:
     """A cache that cannot be written only costs time."""
     if any(finding.name in CIRCUMSTANTIAL for finding in audit.findings):
         return
-    draft = entry.with_suffix(f".{os.getpid()}.tmp")
     with contextlib.suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(audit.model_dump_json(), encoding="utf-8")
-        draft.replace(entry)
+        write_atomically(entry, audit.model_dump_json().encode(), sync=False)

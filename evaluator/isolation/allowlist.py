@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernelsweep.conf.registry import PROJECT_FILE
 from kernelsweep.evaluator.isolation.environment import SEARCH_PATHS, folders_in
 
 # /etc, /opt and /usr/src are not allowed whole: people keep credentials and projects there.
@@ -30,7 +31,7 @@ def default_readable() -> list[str]:
     searched = [folder for variable in SEARCH_PATHS for folder in folders_in(variable)]
     paths += [folder for folder in (*searched, *_linker_folders()) if not _is_personal(folder)]
     paths += [path for entry in sys.path if entry for path in _importable_in(Path(entry))]
-    paths += [*_package_folders(), *folders_in("PYTHONPYCACHEPREFIX")]
+    paths += [*_package_folders(), str(PROJECT_FILE), *folders_in("PYTHONPYCACHEPREFIX")]
     return [path for path in dict.fromkeys(paths) if os.path.exists(path)]
 
 

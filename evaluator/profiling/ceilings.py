@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from kernelsweep.evaluator.build.cache import cache_root
+from kernelsweep.evaluator.files import write_atomically
 from kernelsweep.evaluator.records.base import Record
 from kernelsweep.evaluator.records.device import DeviceInfo
 
@@ -37,9 +37,7 @@ def ceilings(info: DeviceInfo, keep: bool = True) -> Ceilings:
     if keep:
         with contextlib.suppress(OSError):  # without a cache it is only measured again
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_text(measured.model_dump_json())
-            draft.replace(path)
+            write_atomically(path, measured.model_dump_json().encode(), sync=False)
     return measured
 
 

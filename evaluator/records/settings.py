@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from kernelsweep.conf.identity import Affects, setting
+from kernelsweep.conf.validation import require_positive
+
 # Each backend and the kind of device that it runs on.
 BACKENDS = {"cuda": "cuda", "triton": "cuda", "cpp": "cpu"}
 
@@ -24,24 +27,25 @@ _POSITIVE = (
 
 @dataclass
 class EvalSettings:
-    backend: str = "cuda"
-    precision: str = "fp32"
-    trials: int = 5
-    atol: float | None = None
-    rtol: float | None = None
-    tf32: bool = False
-    compile_baseline: bool = True
-    require_custom_kernel: bool = True
-    review_speedup: float = 10.0
-    profile_submission: bool = False
-    timing_budget_s: float = 2.0
-    timeout_s: float = 120.0
-    build_timeout_s: float = 600.0
-    memory_limit_gb: float = 64.0
-    cpu_threads: int = 1
-    stock_build: bool = False
+    backend: str = setting("cuda", Affects.RESULTS)
+    precision: str = setting("fp32", Affects.AUDIT)
+    trials: int = setting(5, Affects.RESULTS)
+    atol: float | None = setting(None, Affects.AUDIT)
+    rtol: float | None = setting(None, Affects.AUDIT)
+    tf32: bool = setting(False, Affects.AUDIT)
+    compile_baseline: bool = setting(True, Affects.RESULTS)
+    require_custom_kernel: bool = setting(True, Affects.RESULTS)
+    review_speedup: float = setting(10.0, Affects.RESULTS)
+    profile_submission: bool = setting(False, Affects.RESULTS)
+    timing_budget_s: float = setting(2.0, Affects.RESULTS)
+    timeout_s: float = setting(120.0, Affects.RESULTS)
+    build_timeout_s: float = setting(600.0, Affects.RESULTS)
+    memory_limit_gb: float = setting(64.0, Affects.RESULTS)
+    cpu_threads: int = setting(1, Affects.AUDIT)
+    # The fast build never changes a verdict.
+    stock_build: bool = setting(False, Affects.NOTHING)
     # Of the final inputs. Left out, each submission gets a secret one, which its verdict records.
-    seed: int | None = None
+    seed: int | None = setting(None, Affects.RESULTS)
 
     def __post_init__(self) -> None:
         self.backend = self.backend.strip().lower()
@@ -49,9 +53,7 @@ class EvalSettings:
         for name, choices in (("backend", BACKENDS), ("precision", TOLERANCES)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        for name in _POSITIVE:
-            if not 0 < getattr(self, name) < math.inf:
-                raise ValueError(f"{name} must be a positive number, not {getattr(self, name)}")
+        require_positive(self, *_POSITIVE)
         for name in ("atol", "rtol"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise ValueError(f"{name} must be zero or more, not {getattr(self, name)}")

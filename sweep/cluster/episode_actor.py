@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from kernelsweep.agents.events import Event
 from kernelsweep.agents.loop import run_episode
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import create_model, probe
 from kernelsweep.agents.protocols import Halted, ProviderError
-from kernelsweep.agents.settings import ModelSettings
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Action, Evaluation

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import ray
 
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import read_key
-from kernelsweep.agents.settings import ModelSettings
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.sweep.cluster import remote
 from kernelsweep.sweep.cluster.episode_actor import Assignment, EpisodeActor, Request

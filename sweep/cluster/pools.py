@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from kernelsweep.agents.settings import ModelSettings
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.sweep.cluster.builders import BuilderPool
 from kernelsweep.sweep.cluster.episodes import EpisodePool

@@ -11,6 +11,7 @@ from typing import Any
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.settings import BACKENDS, TOLERANCES, EvalSettings
+from kernelsweep.evaluator.text import one_line
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.selection import PROBLEM_SETS, ProblemSelection
 from kernelsweep.sweep.errors import FINISHED, UNFINISHED, UsageError
@@ -85,7 +86,7 @@ def _row(problem: Problem, result: Audit | HarnessError) -> Row:
 def _with_progress(rows: Iterable[Row], total: int) -> Iterator[Row]:
     for count, row in enumerate(rows, 1):
         level = "" if row["level"] is None else f"level {row['level']}, "
-        print(f"[{count}/{total}] {level}{_plain(row['problem'])}: {row['status']}", file=sys.stderr)
+        print(f"[{count}/{total}] {level}{one_line(row['problem'])}: {row['status']}", file=sys.stderr)
         yield row
 
 
@@ -116,17 +117,12 @@ def _print_table(rows: list[Row]) -> None:
         )
         table.add_row(
             "" if row["level"] is None else str(row["level"]),
-            Text(_plain(row["problem"])),
+            Text(one_line(row["problem"])),
             Text(row["status"], _COLOURS[row["status"]]),
-            Text("\n".join(map(_plain, findings))),
+            Text("\n".join(map(one_line, findings))),
         )
     # Piped, a finding stays on one line, where grep can find it.
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-def _plain(text: str) -> str:
-    """Names and messages come from problem files, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)

@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 import json
 
+from kernelsweep.evaluator.text import printable
 from kernelsweep.sweep.errors import FINISHED, UNFINISHED
-from kernelsweep.sweep.wording import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

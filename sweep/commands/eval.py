@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelsweep.evaluator.records.settings import BACKENDS, TOLERANCES, EvalSettings
+from kernelsweep.evaluator.text import printable
 from kernelsweep.sweep.errors import FINISHED, UsageError
 
 if TYPE_CHECKING:
@@ -93,6 +94,4 @@ def _as_text(answer: "Evaluation") -> str:
         except KeyError:  # not measured
             continue
     lines += [f"  {flag.severity:<11}{flag.name}: {flag.evidence}" for flag in answer.verdict.flag_details]
-    text = "\n".join([*lines, *(["", answer.report] if answer.report else [])])
-    # A submission's words must not drive the terminal.
-    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
+    return printable("\n".join([*lines, *(["", answer.report] if answer.report else [])]))

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernelsweep.analysis.output.wording import one_line
+    from kernelsweep.evaluator.text import one_line
     from kernelsweep.sweep.config.schema import Variant
     from kernelsweep.sweep.exchange.importing import import_runs
     from kernelsweep.sweep.exchange.kernelbench_in import read_run

@@ -13,11 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from kernelsweep.evaluator.text import printable
     from kernelsweep.sweep import standing
     from kernelsweep.sweep.store.directory import RunDirectory
     from kernelsweep.sweep.store.lock import holder
     from kernelsweep.sweep.store.state import read_state
-    from kernelsweep.sweep.wording import duration, printable
+    from kernelsweep.sweep.wording import duration
 
     directory = RunDirectory(args.directory)
     driver = holder(directory.path)

@@ -7,7 +7,7 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from kernelsweep.agents.settings import ModelSettings
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.sweep.config.schema import Variant
 from kernelsweep.sweep.config.typed import field_names
 from kernelsweep.sweep.errors import UsageError

@@ -1,10 +1,12 @@
 """The typed config. Models, variants and problems are made of their own components' settings."""
 
-import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from kernelsweep.agents.settings import AgentSettings, ModelSettings
+from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.agents.settings import AgentSettings
+from kernelsweep.conf.identity import Affects, setting
+from kernelsweep.conf.validation import choice, require_positive
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.selection import PROBLEM_SETS, ProblemSelection
 
@@ -15,20 +17,15 @@ GPU_MODES = ("lease", "pinned")
 class Variant(AgentSettings, EvalSettings):
     """An experimental condition: the agent's rules, the judge's rules and a problem set, side by side."""
 
-    problem_set: str = "original"
+    problem_set: str = setting("original", Affects.RESULTS)
 
     def __post_init__(self) -> None:
         AgentSettings.__post_init__(self)
         EvalSettings.__post_init__(self)
-        self.problem_set = _choice("problem_set", self.problem_set, PROBLEM_SETS)
+        self.problem_set = choice("problem_set", self.problem_set, PROBLEM_SETS)
 
     def eval_settings(self) -> EvalSettings:
         return EvalSettings(**{each.name: getattr(self, each.name) for each in fields(EvalSettings)})
-
-    def identity(self) -> dict[str, Any]:
-        """The fields that affect results. The fast build never changes a verdict, so it is not one."""
-        judging = {name: value for name, value in vars(self.eval_settings()).items() if name != "stock_build"}
-        return {**AgentSettings.identity(self), **judging, "problem_set": self.problem_set}
 
 
 @dataclass
@@ -41,8 +38,8 @@ class ClusterSettings:
     build_slots: int | None = None  # compilers at once on each node; left out, by its cores and memory
 
     def __post_init__(self) -> None:
-        self.gpu_mode = _choice("gpu_mode", self.gpu_mode, GPU_MODES)
-        _require_positive(self, "max_devices", "concurrency", "build_slots")
+        self.gpu_mode = choice("gpu_mode", self.gpu_mode, GPU_MODES)
+        require_positive(self, "max_devices", "concurrency", "build_slots")
         if self.address and "://" in self.address:
             raise ValueError("address must be HOST:PORT or auto; run kernelsweep on a node of the cluster")
 
@@ -56,7 +53,7 @@ class Budget:
     max_time_s: float | None = None
 
     def __post_init__(self) -> None:
-        _require_positive(self, "max_cost_usd", "max_tokens", "max_time_s")
+        require_positive(self, "max_cost_usd", "max_tokens", "max_time_s")
 
 
 @dataclass
@@ -72,21 +69,7 @@ class Config:
     run_dir: str | None = None
 
     def __post_init__(self) -> None:
-        _require_positive(self, "samples")
+        require_positive(self, "samples")
         for name in ("models", "variants"):
             if not getattr(self, name):
                 raise ValueError(f"{name} is empty, so the grid would hold no episode")
-
-
-def _choice(name: str, value: str, choices: tuple[str, ...]) -> str:
-    chosen = value.strip().lower()
-    if chosen not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-    return chosen
-
-
-def _require_positive(settings: object, *names: str) -> None:
-    for name in names:
-        value = getattr(settings, name)
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be a positive number, not {value}")

@@ -10,10 +10,11 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from kernelsweep.evaluator.text import printable
 from kernelsweep.sweep.plan import Episode, Plan
 from kernelsweep.sweep.standing import cost
 from kernelsweep.sweep.store.state import RunState, Standing
-from kernelsweep.sweep.wording import duration, printable
+from kernelsweep.sweep.wording import duration
 
 LIVE_EVERY_S = 0.5
 LINE_EVERY_S = 10.0

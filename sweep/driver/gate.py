@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.protocols import Halted
-from kernelsweep.agents.settings import ModelSettings
 
 _LOOK_UP_EVERY_S = 0.25  # a long cooldown must not hide a stop
 

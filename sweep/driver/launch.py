@@ -11,6 +11,7 @@ from rich.console import Console
 
 from kernelsweep.evaluator.isolation.level import warn_if_weak
 from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.text import printable
 from kernelsweep.sweep.cluster.connection import connected
 from kernelsweep.sweep.driver.display import Display, plain_console
 from kernelsweep.sweep.errors import FINISHED, UNFINISHED
@@ -18,7 +19,6 @@ from kernelsweep.sweep.plan import Episode, Plan
 from kernelsweep.sweep.standing import resume_hint, trouble_lines
 from kernelsweep.sweep.store.directory import RunDirectory
 from kernelsweep.sweep.store.state import RunState, dump_state, read_state, write_state
-from kernelsweep.sweep.wording import printable
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

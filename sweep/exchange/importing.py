@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelsweep.agents.events import Imported
-from kernelsweep.agents.settings import ModelSettings
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.problems.discovery import find_problems
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.selection import ProblemSelection, problem_id

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import BaseModel
 
+from kernelsweep.conf.identity import Affects, added_since_format_1
+from kernelsweep.evaluator.files import write_atomically
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.plan import Episode, Plan
-from kernelsweep.sweep.store.files import write_atomically
 from kernelsweep.sweep.store.journals import Journals
 from kernelsweep.sweep.store.lock import LOCK_FILE, Busy, holder, locked
 from kernelsweep.sweep.store.manifest import MANIFEST_FILE, read_plan, write_plan
@@ -23,6 +24,12 @@ if TYPE_CHECKING:
     from kernelsweep.sweep.store.tables import Tables
 
 _Record = TypeVar("_Record", bound=BaseModel)
+# Format 1 named an audit by these, in this order. Nothing is ever added here.
+_AUDIT_NAME_FIELDS = (
+    *("backend", "precision", "trials", "atol", "rtol", "tf32", "compile_baseline", "require_custom_kernel"),
+    *("review_speedup", "profile_submission", "timing_budget_s", "timeout_s", "build_timeout_s"),
+    *("memory_limit_gb", "cpu_threads", "stock_build", "seed"),
+)
 
 
 class RunDirectory:
@@ -52,8 +59,12 @@ class RunDirectory:
 
     def audit_name(self, episode: Episode) -> str:
         """Episodes with one problem and one way of judging share an audit."""
-        settings = vars(self.plan.config.variants[episode.variant].eval_settings())
-        return _audit_name(episode.problem.source, tuple((settings | {"stock_build": None}).items()))
+        settings = self.plan.config.variants[episode.variant].eval_settings()
+        named = {
+            name: None if name == "stock_build" else getattr(settings, name) for name in _AUDIT_NAME_FIELDS
+        }
+        named |= sorted(added_since_format_1(settings, Affects.AUDIT).items())
+        return _audit_name(episode.problem.source, json.dumps(list(named.items())))
 
     def tables(self) -> "Tables":
         from kernelsweep.sweep.store.tables import Tables  # pyarrow is slow to import
@@ -108,7 +119,8 @@ def refuse_existing(folder: Path) -> None:
             f"{folder} already holds a run; go on with `kernelsweep resume`, or choose another run directory"
         )
     # A start that died before its manifest was written leaves these, and nothing of value.
-    ours = {LOCK_FILE, "problems", f".{MANIFEST_FILE}.new"} if (folder / LOCK_FILE).exists() else set()
+    drafts = [each.name for pattern in (".*.draft", f".{MANIFEST_FILE}.new") for each in folder.glob(pattern)]
+    ours = {LOCK_FILE, "problems", *drafts} if (folder / LOCK_FILE).exists() else set()
     if folder.exists() and not (folder.is_dir() and {each.name for each in folder.iterdir()} <= ours):
         raise UsageError(f"{folder} exists and is not an empty folder; choose another run directory")
 
@@ -127,5 +139,5 @@ def repair_tables(path: str | Path) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _audit_name(source: str, settings: tuple[tuple[str, object], ...]) -> str:
-    return "audit-" + hashlib.sha256(json.dumps([source, settings]).encode()).hexdigest()[:16]
+def _audit_name(source: str, settings: str) -> str:
+    return "audit-" + hashlib.sha256(f"[{json.dumps(source)}, {settings}]".encode()).hexdigest()[:16]

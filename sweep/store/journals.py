@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from kernelsweep.agents.events import Event, Finished, dump_event, load_event
-from kernelsweep.sweep.store.files import sync_folder, write_atomically
+from kernelsweep.evaluator.files import sync_folder, write_atomically
 
 
 class Journals:

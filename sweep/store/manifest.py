@@ -7,11 +7,11 @@ from typing import Annotated
 from pydantic import BaseModel, StringConstraints, ValidationError
 
 from kernelsweep import __version__
+from kernelsweep.evaluator.files import write_atomically
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.config.schema import Config
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.plan import Episode, Plan
-from kernelsweep.sweep.store.files import write_atomically
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"

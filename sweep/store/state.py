@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from kernelsweep.agents.events import Event, Failed, Finished, Imported, Regraded, Reply
 from kernelsweep.agents.outcome import UNFINISHED, fold
+from kernelsweep.evaluator.files import write_atomically
 from kernelsweep.sweep.store.directory import RunDirectory
-from kernelsweep.sweep.store.files import write_atomically
 
 STATE_FILE = "state.json"
 _ERROR_CHARS = 300

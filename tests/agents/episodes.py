@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from kernelsweep.agents.events import dump_event, load_event
 from kernelsweep.agents.loop import run_episode
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import create_model
 from kernelsweep.agents.protocols import OpenGate
-from kernelsweep.agents.settings import AgentSettings, ModelSettings
+from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation

@@ -11,8 +11,8 @@ import os
 import pytest
 
 from kernelsweep.agents.events import Reply, ToolResult
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import create_model, probe
-from kernelsweep.agents.settings import ModelSettings
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.discovery import read_problem

@@ -4,9 +4,11 @@ import pytest
 
 from kernelsweep.agents.code_blocks import find_module
 from kernelsweep.agents.events import ToolResult
-from kernelsweep.agents.settings import AgentSettings, ModelSettings
+from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.agents.tools import TOOLS
 from kernelsweep.agents.tools.static_check import advise
+from kernelsweep.conf.identity import identity
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile
 from kernelsweep.evaluator.records.settings import EvalSettings
 from tests.agents.episodes import AUDIT, GOOD, GPU, PROBLEM, MarkedEvaluator, code, play
@@ -172,8 +174,12 @@ def test_bad_model_settings_are_refused_without_repeating_a_secret(settings, com
 
 
 def test_identity_holds_only_what_affects_results():
-    plain = ModelSettings(id="openai/test").identity()
-    assert ModelSettings(id="openai/test", max_retries=1, api_key_env="OTHER").identity() == plain
-    assert ModelSettings(id="openai/test", temperature=1).identity() != plain
+    plain = identity(ModelSettings(id="openai/test"))
+    assert identity(ModelSettings(id="openai/test", max_retries=1, api_key_env="OTHER")) == plain
+    assert identity(ModelSettings(id="openai/test", temperature=1)) != plain
     spelt_out = AgentSettings(tools=["run_correctness", "compile_kernel", "get_gpu_specs"])
-    assert spelt_out.identity() == AgentSettings().identity() != AgentSettings(prompt="Hurry.").identity()
+    assert (
+        identity(spelt_out.spelt_out())
+        == identity(AgentSettings().spelt_out())
+        != identity(AgentSettings(prompt="Hurry.").spelt_out())
+    )

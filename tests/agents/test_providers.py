@@ -10,9 +10,10 @@ import time
 import pytest
 
 from kernelsweep.agents.events import Reply, dump_event
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import create_model, episode_cost_bound, is_priced, missing_key, probe
 from kernelsweep.agents.protocols import OpenGate, ProviderError
-from kernelsweep.agents.settings import AgentSettings, ModelSettings
+from kernelsweep.agents.settings import AgentSettings
 from tests.agents.episodes import GOOD, PROBLEM, WRONG, model_at, play
 from tests.agents.provider import Provider, Raw, call, completion, failure, in_order, playback, say
 
@@ -264,7 +265,7 @@ def refuse(event, arguments):
         raise OSError("only loopback")
 sys.addaudithook(refuse)
 from kernelsweep.agents.models import is_priced, probe
-from kernelsweep.agents.settings import ModelSettings
+from kernelsweep.agents.model_settings import ModelSettings
 open_weights = (f"{provider}/meta/Llama-3" for provider in ("openai", "hosted_vllm", "huggingface"))
 for name in ("openai/gpt-4o", "anthropic/claude-sonnet-4-5", *open_weights):
     settings = ModelSettings(id=name, api_base=sys.argv[1], max_retries=0)

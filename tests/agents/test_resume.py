@@ -4,10 +4,11 @@ import pytest
 
 from kernelsweep.agents.events import Failed, Reply, Trimmed
 from kernelsweep.agents.loop import run_episode
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import create_model
 from kernelsweep.agents.outcome import fold
 from kernelsweep.agents.protocols import Halted, OpenGate
-from kernelsweep.agents.settings import AgentSettings, ModelSettings
+from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.agents.transcript import DROPPED_OUTPUT, DROPPED_TURNS
 from kernelsweep.evaluator.records.base import HarnessError
 from tests.agents.episodes import AUDIT, BROKEN, GOOD, WRONG, MarkedEvaluator, play

@@ -6,9 +6,9 @@ import pytest
 
 from kernelsweep.agents.code_blocks import find_module
 from kernelsweep.agents.events import ToolResult
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import create_model
 from kernelsweep.agents.scripted import PROBLEMS
-from kernelsweep.agents.settings import ModelSettings
 from kernelsweep.agents.templating import render
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.settings import EvalSettings

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from kernelsweep.agents.events import Failed
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.outcome import bad_problem
-from kernelsweep.agents.settings import ModelSettings
 from kernelsweep.analysis.reviews import Review, store_review
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.config.schema import Config, Variant

@@ -7,9 +7,10 @@ import pytest
 
 from kernelsweep.agents.events import Reply, dump_event
 from kernelsweep.agents.loop import run_episode
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.protocols import OpenGate
 from kernelsweep.agents.scripted import ScriptedModel
-from kernelsweep.agents.settings import AgentSettings, ModelSettings
+from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.settings import EvalSettings

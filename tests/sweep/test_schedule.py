@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from kernelsweep.agents.events import Finished, Reply
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.protocols import Halted
-from kernelsweep.agents.settings import ModelSettings
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.config.schema import Budget, Config, Variant
 from kernelsweep.sweep.driver.budget import Spending

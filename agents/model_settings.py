@@ -1,0 +1,97 @@
+"""Which model plays, and how it is reached."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from kernelsweep.conf.identity import Affects, setting
+from kernelsweep.conf.validation import require_positive
+
+SCRIPTED_PREFIX = "scripted/"
+SCRIPTED_MODELS = ("careful", "repairing", "cheating")
+
+
+# Each has a setting of its own, or would break the loop.
+_RESERVED_PARAMS = {
+    *("model", "messages", "tools", "stream", "n", "api_base", "base_url", "timeout", "fallbacks"),
+    *("num_retries", "max_retries", "temperature", "max_tokens", "reasoning_effort"),
+}
+_SECRET_NAME = re.compile(r"(^|[-_])(key|apikey|secret|token|password|authorization|credentials)$", re.I)
+# A long run of mixed case and digits is a key that was pasted in the wrong place.
+_VARIABLE_NAME = re.compile(r"(?!(?=.*[a-z])(?=.*\d).*[A-Za-z\d]{20})[A-Za-z_]\w*")
+
+
+def model_label(name: str, scripted: bool) -> str:
+    """A model's name as it stands beside a result."""
+    return f"{name} (scripted)" if scripted and "scripted" not in name else name
+
+
+@dataclass
+class ModelSettings:
+    id: str = setting("", Affects.RESULTS)  # any litellm model id, or scripted/NAME
+    temperature: float | None = setting(None, Affects.RESULTS)
+    max_tokens: int | None = setting(None, Affects.RESULTS)  # of one reply
+    reasoning_effort: str | None = setting(None, Affects.RESULTS)
+    # Left out, on unless litellm knows that the model has none.
+    tool_calling: bool | None = setting(None, Affects.RESULTS)
+    params: dict[str, Any] = setting({}, Affects.RESULTS)  # further arguments of litellm's completion call
+
+    api_base: str | None = setting(None, Affects.NOTHING)
+    api_key_env: str | None = setting(None, Affects.NOTHING)  # the name of the variable that holds the key
+    max_concurrency: int = setting(32, Affects.NOTHING)
+    requests_per_minute: float | None = setting(None, Affects.NOTHING)
+    max_retries: int = setting(8, Affects.NOTHING)
+    timeout_s: float = setting(1800.0, Affects.NOTHING)  # of one request
+    prompt_caching: bool = setting(True, Affects.NOTHING)
+    # Dollars for a million tokens. Left out, they come from litellm's packaged table.
+    input_price: float | None = setting(None, Affects.NOTHING)
+    output_price: float | None = setting(None, Affects.NOTHING)
+    cached_input_price: float | None = setting(None, Affects.NOTHING)
+
+    def __post_init__(self) -> None:
+        self.id = self.id.strip()
+        if not self.id:
+            raise ValueError("id must name a model, such as openai/gpt-5")
+        if self.scripted and self.id.removeprefix(SCRIPTED_PREFIX) not in SCRIPTED_MODELS:
+            choices = ", ".join(SCRIPTED_PREFIX + name for name in SCRIPTED_MODELS)
+            raise ValueError(f"id must be one of {choices} for a scripted model, not {self.id!r}")
+        require_positive(self, "max_tokens", "max_concurrency", "requests_per_minute", "timeout_s")
+        for name in ("temperature", "max_retries", "input_price", "output_price", "cached_input_price"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise ValueError(f"{name} must be zero or more, not {getattr(self, name)}")
+        if (self.input_price is None) != (self.output_price is None):
+            raise ValueError("input_price and output_price must be set together")
+        if self.cached_input_price is not None and self.input_price is None:
+            raise ValueError("cached_input_price needs input_price and output_price")
+        if reserved := sorted(_RESERVED_PARAMS & set(self.params)):
+            raise ValueError(f"params cannot hold {reserved[0]}: it is a setting of its own, or fixed")
+        self._refuse_secrets()
+
+    def _refuse_secrets(self) -> None:
+        """Settings are saved in the run directory. No message here repeats the value."""
+        advice = "put the key in an environment variable, and that variable's name in api_key_env"
+        if self.api_key_env is not None and not _VARIABLE_NAME.fullmatch(self.api_key_env):
+            raise ValueError(f"api_key_env is not the name of a variable: {advice}")
+        if secret := _secret_name(self.params):
+            raise ValueError(f"params cannot hold {secret}, since settings are saved with the run: {advice}")
+        if self.api_base is not None:
+            url = urlsplit(self.api_base)
+            if url.password or any(_SECRET_NAME.search(pair.split("=")[0]) for pair in url.query.split("&")):
+                raise ValueError(f"api_base cannot hold a password or a key: {advice}")
+            if url.scheme not in ("http", "https") or not url.hostname:
+                raise ValueError("api_base must be a URL such as http://127.0.0.1:8000/v1")
+
+    @property
+    def scripted(self) -> bool:
+        return self.id.startswith(SCRIPTED_PREFIX)
+
+
+def _secret_name(params: dict[str, Any]) -> str | None:
+    for name, value in params.items():
+        if isinstance(value, str) and _SECRET_NAME.search(str(name)) and name != "prompt_cache_key":
+            return name
+        if isinstance(value, dict) and (nested := _secret_name(value)):
+            return nested
+    return None
