@@ -38,10 +38,12 @@ class ModelSettings:
     tool_calling: bool | None = setting(None, Affects.RESULTS)
     params: dict[str, Any] = setting({}, Affects.RESULTS)  # further arguments of litellm's completion call
 
+    variants: list[str] | None = setting(None, Affects.NOTHING)  # the only ones that it plays; None is all
     api_base: str | None = setting(None, Affects.NOTHING)
     api_key_env: str | None = setting(None, Affects.NOTHING)  # the name of the variable that holds the key
     max_concurrency: int = setting(32, Affects.NOTHING)
     requests_per_minute: float | None = setting(None, Affects.NOTHING)
+    tokens_per_minute: float | None = setting(None, Affects.NOTHING)  # input and output together
     max_retries: int = setting(8, Affects.NOTHING)
     timeout_s: float = setting(1800.0, Affects.NOTHING)  # of one request
     prompt_caching: bool = setting(True, Affects.NOTHING)
@@ -57,7 +59,10 @@ class ModelSettings:
         if self.scripted and self.id.removeprefix(SCRIPTED_PREFIX) not in SCRIPTED_MODELS:
             choices = ", ".join(SCRIPTED_PREFIX + name for name in SCRIPTED_MODELS)
             raise ValueError(f"id must be one of {choices} for a scripted model, not {self.id!r}")
-        require_positive(self, "max_tokens", "max_concurrency", "requests_per_minute", "timeout_s")
+        if self.variants == []:
+            raise ValueError("variants must name at least one variant; leave it out to play them all")
+        require_positive(self, "max_tokens", "max_concurrency", "timeout_s")
+        require_positive(self, "requests_per_minute", "tokens_per_minute")
         for name in ("temperature", "max_retries", "input_price", "output_price", "cached_input_price"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise ValueError(f"{name} must be zero or more, not {getattr(self, name)}")
@@ -86,6 +91,9 @@ class ModelSettings:
     @property
     def scripted(self) -> bool:
         return self.id.startswith(SCRIPTED_PREFIX)
+
+    def plays(self, variant: str) -> bool:
+        return self.variants is None or variant in self.variants
 
 
 def _secret_name(params: dict[str, Any]) -> str | None:

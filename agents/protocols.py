@@ -57,12 +57,18 @@ class Gate(Protocol):
     `leave` and `pause` do not wait, so that nothing stands between a paid reply and the journal.
     """
 
-    async def enter(self) -> None:
-        """Waits until a request may be made. Raises Halted if none may: a pause, a budget, a stop."""
+    async def enter(self, tokens: int = 0) -> None:
+        """Waits until a request of about this many tokens may be made.
+
+        Raises Halted if none may: a pause, a budget, a stop.
+        """
         ...
 
-    def leave(self, cooldown_s: float = 0.0) -> None:
-        """The request is over. A cooldown is the provider's Retry-After, and holds for the whole model."""
+    def leave(self, cooldown_s: float = 0.0, more_tokens: int = 0) -> None:
+        """The request is over, having used `more_tokens` beyond its estimate; that may be negative.
+
+        A cooldown is the provider's Retry-After, and holds for the whole model.
+        """
         ...
 
     def pause(self, reason: str) -> None:
@@ -73,10 +79,10 @@ class Gate(Protocol):
 class OpenGate:
     """No limits: for an episode outside a sweep."""
 
-    async def enter(self) -> None:
+    async def enter(self, tokens: int = 0) -> None:
         pass
 
-    def leave(self, cooldown_s: float = 0.0) -> None:
+    def leave(self, cooldown_s: float = 0.0, more_tokens: int = 0) -> None:
         pass
 
     def pause(self, reason: str) -> None:

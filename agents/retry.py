@@ -1,5 +1,6 @@
 """The one retry policy. litellm's own retries are turned off."""
 
+import json
 import random
 import time
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ FIRST_WAIT_S = 0.5
 LONGEST_WAIT_S = 60.0
 _TRANSIENT = ("rate_limit", "provider")
 _PAUSING = ("auth", "quota")
+_CHARS_PER_TOKEN = 3  # only until the provider has given its own count
 
 
 async def request_reply(
@@ -35,10 +37,16 @@ async def request_reply(
 async def _attempt(
     model: Model, gate: Gate, messages: Sequence[Message], tools: Sequence[dict[str, Any]]
 ) -> Reply:
-    await gate.enter()
-    began, cooldown_s = time.monotonic(), 0.0
+    limited = model.settings.tokens_per_minute is not None
+    estimate = len(json.dumps([messages, tools])) // _CHARS_PER_TOKEN if limited else 0
+    await (gate.enter(estimate) if limited else gate.enter())
+    began, cooldown_s, more_tokens = time.monotonic(), 0.0, 0
     try:
         reply = await model.complete(messages, tools)
+        if reply.tokens_in is None:
+            more_tokens = len(json.dumps(reply.message)) // _CHARS_PER_TOKEN
+        else:
+            more_tokens = reply.tokens_in + (reply.tokens_out or 0) - estimate
     except ProviderError as error:
         if error.cause in _PAUSING:
             gate.pause(str(error))
@@ -46,7 +54,7 @@ async def _attempt(
             cooldown_s = error.retry_after_s or 0.0
         raise
     finally:
-        gate.leave(cooldown_s)
+        gate.leave(cooldown_s, more_tokens) if limited else gate.leave(cooldown_s)
     return reply.model_copy(update={"llm_s": time.monotonic() - began})
 
 

@@ -18,24 +18,35 @@ class ModelGate:
         self._turn = asyncio.Lock()
         # Requests are evenly spaced, since providers measure a minute's allowance over seconds.
         self._spacing_s = 60 / settings.requests_per_minute if settings.requests_per_minute else 0.0
+        self._token_s = 60 / settings.tokens_per_minute if settings.tokens_per_minute else 0.0
         self._not_before = 0.0
+        self._tokens_paid_at = 0.0  # when the limit will have allowed for every token so far
 
-    async def enter(self) -> None:
+    async def enter(self, tokens: int = 0) -> None:
         await self._slots.acquire()
         try:
             async with self._turn:
-                while not self._closed() and (wait_s := self._not_before - time.monotonic()) > 0:
+                while not self._closed() and (wait_s := self._wait_s()) > 0:
                     await asyncio.sleep(min(wait_s, _LOOK_UP_EVERY_S))
                 if self._closed():
                     raise Halted
                 self._not_before = time.monotonic() + self._spacing_s
+                self._charge(tokens)
         except BaseException:
             self._slots.release()
             raise
         self.in_flight += 1
 
-    def leave(self, cooldown_s: float = 0.0) -> None:
+    def leave(self, cooldown_s: float = 0.0, more_tokens: int = 0) -> None:
+        self._charge(more_tokens)
         if cooldown_s:
             self._not_before = max(self._not_before, time.monotonic() + cooldown_s)
         self.in_flight -= 1
         self._slots.release()
+
+    def _wait_s(self) -> float:
+        return max(self._not_before, self._tokens_paid_at) - time.monotonic()
+
+    def _charge(self, tokens: int) -> None:
+        """The requests that follow do the waiting, so one that is larger than the limit still goes."""
+        self._tokens_paid_at = max(self._tokens_paid_at, time.monotonic()) + tokens * self._token_s
