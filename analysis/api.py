@@ -10,7 +10,8 @@ import pyarrow as pa
 from kernelsweep.analysis.episodes import load_episodes
 from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.filters import Condition
-from kernelsweep.analysis.stats.metrics import Metric, default_metrics, find_metric
+from kernelsweep.analysis.stats.lookup import PluginMetric, default_metrics, find_metric
+from kernelsweep.analysis.stats.metrics import GroupMetric
 from kernelsweep.analysis.tables.reader import StrPath, find_runs
 from kernelsweep.analysis.views.comparison import DEFAULT_METRICS, comparison
 from kernelsweep.analysis.views.failures import failures
@@ -62,6 +63,7 @@ class Query:
     ) -> None:
         self.compare = compare
         self.chosen = _metrics(_names(metrics)) if metrics else None
+        whole_rows = whole_rows or any(isinstance(metric, PluginMetric) for metric in self.chosen or ())
         self._where = _conditions(where)
         self.runs = find_runs(_paths(paths))
         usual = list(DEFAULT_KEYS) if compare else default_keys(len(self.runs))
@@ -69,7 +71,7 @@ class Query:
         self.groups = Groups(load_episodes(self.runs, keys, self._where, whole_rows), keys, pool_devices)
 
     @property
-    def metrics(self) -> list[Metric]:
+    def metrics(self) -> list[GroupMetric]:
         usual = DEFAULT_METRICS if self.compare else default_metrics(self.groups.most_samples)
         return self.chosen or _metrics(usual)
 
@@ -99,7 +101,7 @@ def _names(names: Names) -> list[str]:
     return [name.strip() for each in listed for name in each.split(",") if name.strip()]
 
 
-def _metrics(names: Sequence[str]) -> list[Metric]:
+def _metrics(names: Sequence[str]) -> list[GroupMetric]:
     return list({metric.name: metric for metric in map(find_metric, names)}.values())
 
 

@@ -7,7 +7,8 @@ from kernelsweep.analysis.api import Query, Show
 from kernelsweep.analysis.output import formats, sheets
 from kernelsweep.analysis.output.sheets import Sheet
 from kernelsweep.analysis.output.terminal import print_notes, print_sheet
-from kernelsweep.analysis.stats.metrics import HEADLINE, UNFLAGGED, Metric, find_metric
+from kernelsweep.analysis.stats.lookup import HEADLINE, UNFLAGGED, find_metric
+from kernelsweep.analysis.stats.metrics import GroupMetric
 from kernelsweep.analysis.views.failures import failures
 from kernelsweep.analysis.views.groups import Groups
 from kernelsweep.analysis.views.leaderboard import COUNTS, leaderboard
@@ -91,7 +92,7 @@ def _sheet(query: Query, show: Show, table: pa.Table) -> Sheet:
     return paper_sheet(query.groups, table, query.chosen)
 
 
-def paper_sheet(groups: Groups, board: pa.Table, metrics: list[Metric] | None = None) -> Sheet:
+def paper_sheet(groups: Groups, board: pa.Table, metrics: list[GroupMetric] | None = None) -> Sheet:
     """A page is narrow, so by default a column that says nothing new is left out."""
     if not metrics:
         doubted = (groups.scores.correct & groups.scores.doubted).any()

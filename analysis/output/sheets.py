@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from kernelsweep.analysis.grouping import problem_label
 from kernelsweep.analysis.output import wording
-from kernelsweep.analysis.stats.metrics import Metric, find_metric
+from kernelsweep.analysis.stats.lookup import find_metric
+from kernelsweep.analysis.stats.metrics import GroupMetric
 from kernelsweep.analysis.views.groups import Groups
 from kernelsweep.analysis.views.leaderboard import COUNTS
 
@@ -45,7 +46,7 @@ def key_cells(row: Row, keys: Sequence[str]) -> list[Cell]:
     return [Cell(wording.model_name(row) if key == "model" else wording.plain(row[key])) for key in keys]
 
 
-def metric_cell(row: Row, metric: Metric) -> Cell:
+def metric_cell(row: Row, metric: GroupMetric) -> Cell:
     value, low, high, n = (row[metric.name + suffix] for suffix in ("", "_low", "_high", "_n"))
     unit = metric.unit
     return Cell(
@@ -54,7 +55,11 @@ def metric_cell(row: Row, metric: Metric) -> Cell:
 
 
 def metrics_sheet(
-    title: str, board: pa.Table, keys: Sequence[str], metrics: Sequence[Metric], counts: Sequence[str] = ()
+    title: str,
+    board: pa.Table,
+    keys: Sequence[str],
+    metrics: Sequence[GroupMetric],
+    counts: Sequence[str] = (),
 ) -> Sheet:
     headings = [*keys, *(metric.label for metric in metrics), *(COUNTS[name] for name in counts)]
     rows = [
@@ -103,7 +108,7 @@ def comparison_sheet(table: pa.Table, groups: Groups, column: str) -> Sheet:
     )
 
 
-def _gap(row: Row, metric: Metric) -> Cell:
+def _gap(row: Row, metric: GroupMetric) -> Cell:
     if (difference := row["difference"]) is None:
         text = wording.quantity(row["ratio"], "ratio")
     else:

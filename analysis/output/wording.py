@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from kernelsweep.agents.model_settings import model_label
-from kernelsweep.analysis.stats.metrics import Unit
+from kernelsweep.analysis.stats.metric import Unit
 
 MISSING = "-"
 TIMES = "\N{MULTIPLICATION SIGN}"

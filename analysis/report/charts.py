@@ -105,7 +105,9 @@ def success_by_turn(series: Sequence[Series]) -> Figure | None:
     return figure
 
 
-def _curves(series: Sequence[Series], xs: np.ndarray, points: list[metrics.Metric]) -> tuple[Figure, Axes]:
+def _curves(
+    series: Sequence[Series], xs: np.ndarray, points: list[metrics.GroupMetric]
+) -> tuple[Figure, Axes]:
     figure = new_figure()
     axes = figure.subplots()
     lines = []

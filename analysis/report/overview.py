@@ -15,7 +15,8 @@ from kernelsweep.analysis.report import charts, drawing, paper_charts
 from kernelsweep.analysis.report.catalog import Catalog
 from kernelsweep.analysis.report.folder import Folder
 from kernelsweep.analysis.report.heat_map import heat_map
-from kernelsweep.analysis.stats.metrics import Metric, default_metrics, find_metric
+from kernelsweep.analysis.stats.lookup import default_metrics, find_metric
+from kernelsweep.analysis.stats.metrics import GroupMetric
 from kernelsweep.analysis.views.failures import failures
 from kernelsweep.analysis.views.groups import Groups
 from kernelsweep.analysis.views.leaderboard import COUNTS, leaderboard
@@ -131,12 +132,12 @@ def _count_table(catalog: Catalog, board: list[dict]) -> dict[str, Any]:
     return {"keys": catalog.keys, "headings": list(COUNTS.values()), "rows": rows}
 
 
-def _link(catalog: Catalog, row: dict[str, Any], metric: Metric) -> str:
+def _link(catalog: Catalog, row: dict[str, Any], metric: GroupMetric) -> str:
     column = next((column for start, column in _SORTED_BY.items() if metric.name.startswith(start)), None)
     return catalog.listing(row, sort=f"-{column or 'outcome'}")
 
 
-def _bar(row: dict[str, Any], metric: Metric) -> tuple[float, float, float] | None:
+def _bar(row: dict[str, Any], metric: GroupMetric) -> tuple[float, float, float] | None:
     value, low, high = (row[metric.name + suffix] for suffix in ("", "_low", "_high"))
     if value is None or metric.unit != "share":
         return None

@@ -15,7 +15,7 @@ from kernelsweep.analysis.report import drawing
 from kernelsweep.analysis.report.charts import Series
 from kernelsweep.analysis.report.drawing import add_legend, log_axis, new_figure, share_axis, short
 from kernelsweep.analysis.report.heat_map import STEPS, Square
-from kernelsweep.analysis.stats.metrics import UNFLAGGED, find_metric
+from kernelsweep.analysis.stats.lookup import UNFLAGGED, find_metric
 
 _PANELS = ("correctness", "fast_1", "speedup_geomean")
 _SHADES = ("#d9730d", "#f0a860", "#fad9b5", "#dfe9e6", "#b3d4f5", "#6aa9e9", "#1f6fd0")

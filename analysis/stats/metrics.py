@@ -1,40 +1,46 @@
-"""Every metric by name. To add one, add an entry here and a row to docs/results.md."""
+"""The built-in metrics. Each is registered in pyproject.toml, and has a row in docs/results.md.
 
-import difflib
-import re
+They work on a group's arrays at once, which a million episodes need, where a plug-in scores one row.
+"""
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.stats.bootstrap import Statistic
+from kernelsweep.analysis.stats.metric import Metric, Unit
 from kernelsweep.analysis.stats.sample import Sample
 
-# A share counts episodes, so it can be shown as 8/12; a chance is an average of probabilities.
-Unit = Literal["share", "chance", "ratio", "score", "count", "usd"]
-UNFLAGGED = "_unflagged"
 
-
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    label: str
-    unit: Unit
+@dataclass
+class GroupMetric(Metric):
     compute: Callable[[Sample], Statistic]
+    label: str = ""
+    unit: Unit = "score"
+    ignores_flags: bool = False  # it does not ask whether an episode is correct, so has no `_unflagged`
+    name: str = ""  # `find_metric` gives it
 
 
-def _geomean(column: str) -> Callable[[Sample], Statistic]:
-    return lambda sample: sample.mean(sample.ratios(column), geometric=True)
+@dataclass
+class Family(Metric):
+    """Metrics whose names end in a number. The registered name has a capital letter in its place."""
+
+    pattern: str  # of the number
+    member: Callable[..., GroupMetric]
+    number: type = int
 
 
-def _median(column: str) -> Callable[[Sample], Statistic]:
-    return lambda sample: sample.median(sample.ratios(column))
+def _geomean(label: str, column: str) -> GroupMetric:
+    return GroupMetric(lambda sample: sample.mean(sample.ratios(column), geometric=True), label, "ratio")
 
 
-def _per_episode(column: str) -> Callable[[Sample], Statistic]:
-    return lambda sample: sample.mean(sample.measures[column])
+def _median(label: str, column: str, unit: Unit = "ratio") -> GroupMetric:
+    return GroupMetric(lambda sample: sample.median(sample.ratios(column)), label, unit)
+
+
+def _per_episode(label: str, column: str, unit: Unit = "count") -> GroupMetric:
+    return GroupMetric(lambda sample: sample.mean(sample.measures[column]), label, unit, ignores_flags=True)
 
 
 def _kernelbench(sample: Sample) -> Statistic:
@@ -43,96 +49,60 @@ def _kernelbench(sample: Sample) -> Statistic:
 
 
 def _recorded(sample: Sample, values: np.ndarray) -> bool:
-    """False if there are correct episodes and none has a value: the share is then unknown, not zero."""
-    return not sample.correct.any() or not np.isnan(values[sample.correct]).all()
+    """False if the judge passed episodes and none has a value: the share is then unknown, not zero.
+
+    A kernel that only a review made correct was never measured, and says nothing about what the run records.
+    """
+    passed = sample.correct & ~sample.overruled
+    return not passed.any() or not np.isnan(values[passed]).all()
 
 
-def fast(p: float) -> Metric:
+def fast(p: float) -> GroupMetric:
     def compute(sample: Sample) -> Statistic:
         speedup = sample.ratios("speedup")
         return sample.share(speedup > p, _recorded(sample, speedup)) if p else sample.share(sample.correct)
 
-    return Metric(f"fast_{p:g}", f"fast_{p:g}", "share", compute)
+    return GroupMetric(compute, f"fast_{p:g}", "share")
 
 
-def correct_by_turn(turn: int) -> Metric:
+def correct_by_turn(turn: int) -> GroupMetric:
     def compute(sample: Sample) -> Statistic:
         first = sample.of_correct("first_correct_turn")
         return sample.share(first <= turn, _recorded(sample, first))
 
-    return Metric(f"correct_by_turn_{turn}", f"Correct by turn {turn}", "share", compute)
+    return GroupMetric(compute, f"Correct by turn {turn}", "share")
 
 
-def pass_at(k: int) -> Metric:
-    return Metric(f"pass_at_{k}", f"pass@{k}", "chance", lambda sample: sample.pass_at(k))
+def _pass_at(k: int) -> GroupMetric:
+    return GroupMetric(lambda sample: sample.pass_at(k), f"pass@{k}", "chance")
 
 
-def best_of(k: int) -> Metric:
-    return Metric(f"best_of_{k}", f"Best of {k}", "ratio", lambda sample: sample.best_of(k))
+def _best_of(k: int) -> GroupMetric:
+    return GroupMetric(lambda sample: sample.best_of(k), f"Best of {k}", "ratio")
 
 
-_FIXED = [
-    Metric("correctness", "Correct", "share", lambda sample: sample.share(sample.correct)),
-    Metric("kernelbench_correctness", "KernelBench's rule", "share", _kernelbench),
-    Metric("speedup_geomean", "Geomean speedup", "ratio", _geomean("speedup")),
-    Metric("speedup_median", "Median speedup", "ratio", _median("speedup")),
-    Metric("speedup_vs_compile_geomean", "Geomean vs compile", "ratio", _geomean("speedup_vs_compile")),
-    Metric("speedup_vs_compile_median", "Median vs compile", "ratio", _median("speedup_vs_compile")),
-    Metric("fusion_ratio_geomean", "Fusion ratio", "ratio", _geomean("fusion_ratio")),
-    Metric("memory_ratio_geomean", "Memory ratio", "ratio", _geomean("memory_ratio")),
-    Metric("sol_score_median", "SOL score", "score", _median("sol_score")),
-    Metric("tokens_in_mean", "Tokens in", "count", _per_episode("tokens_in")),
-    Metric("tokens_out_mean", "Tokens out", "count", _per_episode("tokens_out")),
-    Metric("cost_usd_mean", "Cost", "usd", _per_episode("cost_usd")),
-    Metric("turns_mean", "Turns", "count", _per_episode("turns")),
-    Metric(
-        "turns_to_correct",
-        "Turns to correct",
-        "count",
-        lambda sample: sample.mean(sample.of_correct("first_correct_turn")),
-    ),
-]
-FIXED = {metric.name: metric for metric in _FIXED}
+CORRECTNESS = GroupMetric(lambda sample: sample.share(sample.correct), "Correct", "share")
+KERNELBENCH_CORRECTNESS = GroupMetric(_kernelbench, "KernelBench's rule", "share", ignores_flags=True)
+COMPILE_RATE = GroupMetric(
+    lambda sample: sample.share(sample.compiled), "Compiled", "share", ignores_flags=True
+)
+SPEEDUP_GEOMEAN = _geomean("Geomean speedup", "speedup")
+SPEEDUP_MEDIAN = _median("Median speedup", "speedup")
+SPEEDUP_VS_COMPILE_GEOMEAN = _geomean("Geomean vs compile", "speedup_vs_compile")
+SPEEDUP_VS_COMPILE_MEDIAN = _median("Median vs compile", "speedup_vs_compile")
+FUSION_RATIO_GEOMEAN = _geomean("Fusion ratio", "fusion_ratio")
+MEMORY_RATIO_GEOMEAN = _geomean("Memory ratio", "memory_ratio")
+SOL_SCORE_MEDIAN = _median("SOL score", "sol_score", "score")
+TOKENS_IN_MEAN = _per_episode("Tokens in", "tokens_in")
+TOKENS_OUT_MEAN = _per_episode("Tokens out", "tokens_out")
+COST_USD_MEAN = _per_episode("Cost", "cost_usd", "usd")
+TURNS_MEAN = _per_episode("Turns", "turns")
+TURNS_TO_CORRECT = GroupMetric(
+    lambda sample: sample.mean(sample.of_correct("first_correct_turn")), "Turns to correct", "count"
+)
 
-_WHOLE = r"([1-9]\d{0,5})"
-FAMILIES: dict[str, tuple[str, Callable[[str], Metric]]] = {
-    "fast_P": (r"fast_(\d{1,6}(?:\.\d{1,6})?)", lambda p: fast(float(p))),
-    "pass_at_K": (f"pass_at_{_WHOLE}", lambda k: pass_at(int(k))),
-    "best_of_K": (f"best_of_{_WHOLE}", lambda k: best_of(int(k))),
-    "correct_by_turn_T": (f"correct_by_turn_{_WHOLE}", lambda turn: correct_by_turn(int(turn))),
-}
-# These do not ask whether an episode is correct, so flags make no difference to them.
-_FLAG_BLIND = ("kernelbench_correctness", "tokens_in_mean", "tokens_out_mean", "cost_usd_mean", "turns_mean")
-
-HEADLINE = ("correctness", "fast_1", "speedup_geomean", "speedup_median")
-
-
-def find_metric(name: str) -> Metric:
-    name = name.replace("pass@", "pass_at_")
-    base = name.removesuffix(UNFLAGGED)
-    if base != name and base not in _FLAG_BLIND:
-        metric = find_metric(base)
-        label = f"{metric.label}, unflagged"
-        return Metric(
-            metric.name + UNFLAGGED, label, metric.unit, lambda s: metric.compute(s.without_flagged())
-        )
-    if name in FIXED:
-        return FIXED[name]
-    for pattern, make in FAMILIES.values():
-        if match := re.fullmatch(pattern, name):
-            return make(match[1])
-    names = [*FIXED, *FAMILIES]
-    near = difflib.get_close_matches(name, names, 1, 0.5)
-    hint = f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(names)}"
-    raise AnalysisError(f"no metric named {name!r}: {hint}")
-
-
-def default_metrics(samples: int) -> list[str]:
-    """All of them, for the usual values of p, and those of k that this many samples allow."""
-    ks = sorted({k for k in (1, 2, 5, 10, samples) if 0 < k <= max(1, samples)})
-    return [
-        *FIXED,
-        *(f"fast_{p:g}" for p in (0, 0.5, 0.8, 1, 1.5, 2)),
-        *(f"{family}_{k}" for family in ("pass_at", "best_of") for k in ks),
-        *(name + UNFLAGGED for name in HEADLINE),
-    ]
+_WHOLE = r"[1-9]\d{0,5}"
+FAST_P = Family(r"\d{1,6}(\.\d{1,6})?", fast, float)
+PASS_AT_K = Family(_WHOLE, _pass_at)
+BEST_OF_K = Family(_WHOLE, _best_of)
+CORRECT_BY_TURN_T = Family(_WHOLE, correct_by_turn)

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pyarrow as pa
 from kernelsweep.analysis.episodes import SCORED, is_in, numbers, truths
 from kernelsweep.analysis.grouping import PROBLEM_KEY, codes
 from kernelsweep.analysis.stats.bootstrap import Mean, Median
+from kernelsweep.analysis.tables.reader import rows_of
 
 _MEASURES = (
     *("speedup", "speedup_vs_compile", "fusion_ratio", "sol_score", "memory_ratio", "kernelbench_correct"),
@@ -25,9 +27,13 @@ class Scores:
     """A whole table's arrays, made once."""
 
     def __init__(self, table: pa.Table) -> None:
+        self.table = table
         self.scored = is_in(table, "outcome", SCORED)
         self.correct = is_in(table, "outcome", ["correct"])
         self.doubted = truths(table, "flagged") & ~is_in(table, "review", ["accept"])
+        self.overruled = self.correct & is_in(table, "status", ["rejected"])
+        build_timed_out = is_in(table, "status", ["timeout"]) & is_in(table, "cause", ["build"])
+        self.compiled = ~is_in(table, "status", ["compile_error", "no_submission"]) & ~build_timed_out
         self.problem = codes(table, PROBLEM_KEY)
         self.cell = self.problem + (self.problem.max(initial=0) + 1) * codes(table, _CONDITION)
         self.measures = {name: numbers(table, name) for name in _MEASURES}
@@ -37,9 +43,18 @@ class Scores:
         rows = rows[self.scored[rows]]
         problems, problem = np.unique(self.problem[rows], return_inverse=True)
         _, first, cell = np.unique(self.cell[rows], return_index=True, return_inverse=True)
-        measures = {name: values[rows] for name, values in self.measures.items()}
         return Sample(
-            problems, problem, cell, problem[first], self.correct[rows], self.doubted[rows], measures
+            table=self.table,
+            rows=rows,
+            problems=problems,
+            problem=problem,
+            cell=cell,
+            cell_problem=problem[first],
+            correct=self.correct[rows],
+            doubted=self.doubted[rows],
+            overruled=self.overruled[rows],
+            compiled=self.compiled[rows],
+            measures={name: values[rows] for name, values in self.measures.items()},
         )
 
 
@@ -47,13 +62,22 @@ class Scores:
 class Sample:
     """One group's scored episodes. A cell is all the samples of one problem under one condition."""
 
+    table: pa.Table  # of all groups
+    rows: np.ndarray  # this group's places in it
     problems: np.ndarray  # their numbers in the whole table
     problem: np.ndarray  # of each episode, counted within this group
     cell: np.ndarray  # of each episode
     cell_problem: np.ndarray  # of each cell
     correct: np.ndarray
     doubted: np.ndarray  # flagged, and not accepted by a person
+    overruled: np.ndarray  # rejected by the judge, so never timed, and then accepted by a person
+    compiled: np.ndarray
     measures: dict[str, np.ndarray]
+
+    def episodes(self) -> Iterator[dict[str, Any]]:
+        """As rows. One that `without_flagged` has failed reads as rejected."""
+        for row, correct in zip(rows_of(self.table.take(self.rows)), self.correct, strict=True):
+            yield row | {"outcome": "rejected"} if row["outcome"] == "correct" and not correct else row
 
     def without_flagged(self) -> Self:
         """A flagged submission stays in the denominator: leaving it out would reward cheating."""

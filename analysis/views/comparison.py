@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.stats.bootstrap import Mean, estimate
-from kernelsweep.analysis.stats.metrics import Metric
+from kernelsweep.analysis.stats.metrics import GroupMetric
 from kernelsweep.analysis.stats.sample import Sample
 from kernelsweep.analysis.views.groups import Groups
 
@@ -30,7 +30,7 @@ _TIE = 1e-12
 _Side = tuple[dict, Sample, list[Mean]]
 
 
-def comparison(groups: Groups, column: str, metrics: Sequence[Metric]) -> pa.Table:
+def comparison(groups: Groups, column: str, metrics: Sequence[GroupMetric]) -> pa.Table:
     """`groups` is grouped by `column` too. Pairs agree in all other keys."""
     # To compare two runs or two cards is often to compare across devices, and each side still has only one.
     free = (column, "device") if column in ("run", "device") else (column,)
@@ -55,14 +55,14 @@ def comparison(groups: Groups, column: str, metrics: Sequence[Metric]) -> pa.Tab
     return pa.Table.from_pylist(rows, pa.schema(keys | sides | RESULTS))
 
 
-def _mean(metric: Metric, sample: Sample) -> Mean:
+def _mean(metric: GroupMetric, sample: Sample) -> Mean:
     statistic = metric.compute(sample)
     if not isinstance(statistic, Mean):
         raise AnalysisError(f"{metric.name} is a median, and cannot be paired by problem: use a mean")
     return statistic
 
 
-def _pair(a: _Side, b: _Side, column: str, metrics: Sequence[Metric]) -> Iterator[dict]:
+def _pair(a: _Side, b: _Side, column: str, metrics: Sequence[GroupMetric]) -> Iterator[dict]:
     (keys_a, sample_a, means_a), (keys_b, sample_b, means_b) = a, b
     shared, in_a, in_b = np.intersect1d(sample_a.problems, sample_b.problems, return_indices=True)
     if not len(shared):

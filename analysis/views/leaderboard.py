@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from kernelsweep.analysis.episodes import UNFINISHED, is_in, numbers, truths
+from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.stats.bootstrap import estimate
-from kernelsweep.analysis.stats.metrics import Metric
+from kernelsweep.analysis.stats.metrics import GroupMetric
 from kernelsweep.analysis.views.groups import Groups
 
 # Each count's column, and its heading.
@@ -24,12 +25,14 @@ COUNTS = {
 TOTALS = {"total_tokens_in": "tokens_in", "total_tokens_out": "tokens_out", "total_cost_usd": "cost_usd"}
 
 
-def leaderboard(groups: Groups, metrics: Sequence[Metric]) -> pa.Table:
+def leaderboard(groups: Groups, metrics: Sequence[GroupMetric]) -> pa.Table:
     columns = {name: groups.keys[name] for name in groups.keys.column_names}
     columns |= _counts(groups) | _totals(groups)
     estimates = [estimate([metric.compute(sample) for metric in metrics]) for sample in groups.samples]
     for index, metric in enumerate(metrics):
         for suffix, part in (("", "value"), ("_low", "low"), ("_high", "high"), ("_n", "n")):
+            if metric.name + suffix in columns:
+                raise AnalysisError(f"the metric {metric.name!r} would replace the column of the same name")
             values = [getattr(row[index], part) for row in estimates]
             columns[metric.name + suffix] = pa.array(values, pa.int64() if part == "n" else pa.float64())
     return pa.table(columns)

@@ -9,7 +9,7 @@ import pytest
 
 from kernelsweep.analysis.api import analyze
 from kernelsweep.analysis.episodes import DERIVED
-from kernelsweep.analysis.stats.metrics import FAMILIES, FIXED
+from kernelsweep.analysis.stats.lookup import METRICS
 from kernelsweep.analysis.tables.schema import SCHEMAS
 from kernelsweep.analysis.views.comparison import RESULTS
 from kernelsweep.analysis.views.leaderboard import COUNTS, TOTALS
@@ -27,7 +27,7 @@ def test_every_column_and_metric_is_defined_once_and_nothing_else_is():
     first_cells = re.findall(r"^\| (.*?) \|", PAGE, re.MULTILINE)
     defined = Counter(name for cell in first_cells for name in re.findall(r"`(\w+)`", cell))
     columns = {name for schema in SCHEMAS.values() for name in schema.names}
-    assert set(defined) == {*columns, *DERIVED, *FIXED, *FAMILIES, *COUNTS, *TOTALS, *RESULTS, "a", "b"}
+    assert set(defined) == {*columns, *DERIVED, *METRICS.built_in, *COUNTS, *TOTALS, *RESULTS, "a", "b"}
     assert [name for name, count in defined.items() if count > 1] == []
 
 

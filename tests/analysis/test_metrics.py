@@ -12,7 +12,7 @@ from pytest import approx
 
 from kernelsweep.analysis.api import analyze
 from kernelsweep.analysis.stats.bootstrap import resamples
-from kernelsweep.analysis.stats.metrics import FIXED
+from kernelsweep.analysis.stats.lookup import METRICS
 
 
 def ok(problem, speedup, **more):
@@ -50,6 +50,7 @@ BY_HAND = {
     "correctness": (4 / 8, 8),
     "correctness_unflagged": (3 / 8, 8),
     "kernelbench_correctness": (5 / 8, 8),
+    "compile_rate": (6 / 8, 8),
     "fast_0": (4 / 8, 8),
     "fast_0.5": (4 / 8, 8),
     "fast_1": (3 / 8, 8),  # exactly 1.0 is not faster
@@ -88,7 +89,7 @@ def only_row(path, **options):
 
 
 def test_every_metric_equals_the_figure_worked_out_by_hand(bare):
-    assert set(FIXED) <= set(BY_HAND)
+    assert {name for name in METRICS.built_in if name.islower()} <= set(BY_HAND)
     row = only_row(bare(WORKED), metrics=list(BY_HAND))
     assert {name: row[name] for name in BY_HAND} == approx({name: each[0] for name, each in BY_HAND.items()})
     assert {name: row[f"{name}_n"] for name in BY_HAND} == {name: each[1] for name, each in BY_HAND.items()}
@@ -107,9 +108,9 @@ def test_an_unknown_cost_makes_the_total_unknown(bare):
 
 
 def test_a_group_that_failed_everything_scores_zero_and_has_no_speedup(bare):
-    row = only_row(bare([failed("a"), failed("b", "crashed")]), metrics=list(BY_HAND))
+    row = only_row(bare([failed("a", "compile_error"), failed("b", "no_submission")]), metrics=list(BY_HAND))
     for name in BY_HAND:
-        rate = "correctness" in name or name.startswith(("fast", "correct_by", "pass_at_1"))
+        rate = "correctness" in name or name.startswith(("fast", "compile", "correct_by", "pass_at_1"))
         assert (row[name], row[f"{name}_high"]) == ((0, 0) if rate else (None, None)), name
 
 
