@@ -160,7 +160,7 @@ def compare(args: argparse.Namespace, work: dict[str, Work], workers: Workers, f
     wait(peer.runs.values() if args.peer_jobs == 1 else [])
     start = time.perf_counter()
     for backend in {one.backend for one in compiled.values()}:
-        workers.builder.warm(backend, device.arch if BACKENDS[backend] == "cuda" else None).join()
+        workers.builder.warm(backend, device.arch if BACKENDS[backend].device_type == "cuda" else None).join()
     print(f"One-time cost of the headers: {time.perf_counter() - start:.1f} s", flush=True)
     wait([peer.runs[TRITON_RELU]] if "triton" in work else [])  # the only one that keeps the GPU busy
     while sum(not run.done() for run in peer.runs.values()) > 2:

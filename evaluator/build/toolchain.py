@@ -12,8 +12,10 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.device import GPU
 
 _NO_CXX = (
     "no C++ compiler was found (looked for {name!r}). Install g++, for example with "
@@ -37,6 +39,7 @@ _NO_CUDA_TORCH = (
 @dataclass(frozen=True)
 class Toolchain:
     cxx: str
+    cxx_version: str
     is_gcc: bool
     cuda_home: Path | None
     cuda_version: tuple[int, ...]
@@ -49,15 +52,15 @@ class Toolchain:
         return str(self.cuda_home / "bin" / "nvcc")
 
 
-def require_toolchain(backend: str) -> None:
-    """Triton needs the host's compiler too, for its launchers."""
+def require_toolchain(name: str) -> None:
+    """Every backend needs the host's compiler: Triton, for one, builds its launchers with it."""
+    backend = BACKENDS[name]
     find_toolchain(with_cuda=False)
-    if backend != "cpp" and not (_torch_folder() / "lib" / "libtorch_cuda.so").exists():
-        raise HarnessError(_NO_CUDA_TORCH.format(backend=backend))
-    if backend == "cuda":
+    if backend.device_type == GPU.type and not (_torch_folder() / "lib" / "libtorch_cuda.so").exists():
+        raise HarnessError(_NO_CUDA_TORCH.format(backend=name))
+    if backend.needs_nvcc:
         find_toolchain(with_cuda=True)
-    if backend == "triton" and importlib.util.find_spec("triton") is None:
-        raise HarnessError("Triton is not installed. Install it with `pip install triton`.")
+    backend.require()
 
 
 def find_toolchain(with_cuda: bool) -> Toolchain:
@@ -83,7 +86,15 @@ def _find(with_cuda: bool, variables: tuple[tuple[str, str], ...]) -> Toolchain:
     release = re.search(r"release (\d+)\.(\d+)", nvcc_version)
     cuda_version = tuple(map(int, release.groups())) if release else ()
     is_gcc = "Free Software Foundation" in cxx_version
-    return Toolchain(cxx, is_gcc, cuda_home, cuda_version, env | {"LC_ALL": "C"}, fingerprint)
+    return Toolchain(
+        cxx,
+        cxx_version.partition("\n")[0],
+        is_gcc,
+        cuda_home,
+        cuda_version,
+        env | {"LC_ALL": "C"},
+        fingerprint,
+    )
 
 
 def _find_cxx(chosen: str | None) -> str:

@@ -11,6 +11,7 @@ from kernelsweep.evaluator.records.job import Action, Evaluation, Job
 ACTIONS: dict[Action, Callable[[Bench, Job], Evaluation]] = {
     "audit": audit,
     "check": judging.check,
+    "measure": judging.measure,
     "submit": profiling.submit,
     "profile": profiling.profile,
     "roofline": profiling.roofline,

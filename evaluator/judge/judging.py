@@ -1,5 +1,6 @@
 """Judges one submission, from its first trial to its verdict."""
 
+import enum
 import re
 import secrets
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
+from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.judge import scoring
 from kernelsweep.evaluator.judge.baselines import compiled_baseline, eager_baseline
 from kernelsweep.evaluator.judge.bench import Bench, Subject
@@ -28,32 +30,48 @@ _OUR_SHARE = 0.2
 _ASKED = re.compile(r"Tried to allocate (?:(\d+\.\d+) GiB|more than)")
 
 
+class Purpose(enum.Enum):
+    CHECK = enum.auto()
+    MEASURE = enum.auto()
+    FINAL = enum.auto()
+
+
 def check(bench: Bench, job: Job) -> Evaluation:
     """What an agent's tool sees: trials on public seeds, and one traced call."""
-    evidence = gather(bench, bench.subject(job), job, final=False)
+    evidence = gather(bench, bench.subject(job), job, Purpose.CHECK)
     return Evaluation(action=job.action, verdict=decide(bench, evidence))
 
 
+def measure(bench: Bench, job: Job) -> Evaluation:
+    """A check, and then the timing and the flags of a final verdict."""
+    return _timed(bench, job, Purpose.MEASURE)
+
+
 def submit(bench: Bench, job: Job) -> Evaluation:
+    return _timed(bench, job, Purpose.FINAL)
+
+
+def _timed(bench: Bench, job: Job, purpose: Purpose) -> Evaluation:
     subject = bench.subject(job)
-    evidence = gather(bench, subject, job, final=True)
+    evidence = gather(bench, subject, job, purpose)
     if evidence.series and _stands(evidence):
         evidence.baseline = eager_baseline(bench, subject, job, quiet_now=evidence.series.shared is False)
-        if job.settings.compile_baseline:
+        if purpose is Purpose.FINAL and job.settings.compile_baseline:
             evidence.compiled = compiled_baseline(bench, subject, job, evidence.baseline)
     return Evaluation(action=job.action, verdict=decide(bench, evidence))
 
 
-def gather(bench: Bench, subject: Subject, job: Job, final: bool) -> Evidence:
+def gather(bench: Bench, subject: Subject, job: Job, purpose: Purpose) -> Evidence:
+    final = purpose is Purpose.FINAL
     seed = 0 if not final else secrets.randbits(31) if job.settings.seed is None else job.settings.seed
     for _ in range(_SAME_DEATHS):
         evidence = Evidence(job.settings, seed)
         try:
-            if _examine(bench, subject, job, evidence, final, by_name=True):
+            if _examine(bench, subject, job, evidence, purpose, by_name=True):
                 # A parameter can share the reference's name and shape and hold something else, such as its
                 # transpose. Then it is the seed that must have made the two models agree.
                 by_seed = Evidence(job.settings, seed)
-                _examine(bench, subject, job, by_seed, final, by_name=False)
+                _examine(bench, subject, job, by_seed, purpose, by_name=False)
                 return evidence if by_seed.failure and by_seed.trials == 1 else by_seed
             return evidence
         except RunnerKilled as death:
@@ -76,6 +94,7 @@ def decide(bench: Bench, evidence: Evidence) -> Verdict:
         device=bench.info.name,
         driver=bench.info.driver,
         torch_version=bench.info.torch_version,
+        backend_version=BACKENDS[evidence.settings.backend].version(),
         tf32=evidence.settings.tf32,
         containment=evidence.containment,
         **scoring.precision_figures(evidence),
@@ -85,9 +104,10 @@ def decide(bench: Bench, evidence: Evidence) -> Verdict:
 
 
 def _examine(
-    bench: Bench, subject: Subject, job: Job, evidence: Evidence, final: bool, by_name: bool
+    bench: Bench, subject: Subject, job: Job, evidence: Evidence, purpose: Purpose, by_name: bool
 ) -> bool:
     """Returns whether copying the weights may be what made it fail."""
+    final, timed = purpose is Purpose.FINAL, purpose is not Purpose.CHECK
     transforms = subject.inputs.learn_transforms(bench.barred_transforms) if final else []
     changed = 0
     evidence.kernelbench = False
@@ -98,9 +118,9 @@ def _examine(
         changed = session.give_weights() if by_name else 0
         run_trials(examiner, transforms, public=not final)
         if _stands(evidence):
-            _measure(bench, examiner, job, final)
+            _measure(bench, examiner, job, purpose)
         session.ask("look")
-        if final and job.settings.require_custom_kernel and _stands(evidence):
+        if timed and job.settings.require_custom_kernel and _stands(evidence):
             evidence.torch_alone = is_torch_alone(examiner, transforms)
     failed_at_once = (
         evidence.failure is not None and evidence.failure[0] == "incorrect" and evidence.trials == 1
@@ -108,16 +128,21 @@ def _examine(
     return changed > 0 and failed_at_once
 
 
-def _measure(bench: Bench, examiner: Examiner, job: Job, final: bool) -> None:
+def _measure(bench: Bench, examiner: Examiner, job: Job, purpose: Purpose) -> None:
     evidence, traits = examiner.evidence, examiner.reference.traits
-    if final:
+    timed = purpose is not Purpose.CHECK
+    if timed:
         evidence.series = time_calls(bench, examiner)
-        if bench.device.type == "cuda" and not (traits.stateful or traits.mutated or evidence.series.shared):
+        if (
+            purpose is Purpose.FINAL
+            and bench.info.kind.is_gpu
+            and not (traits.stateful or traits.mutated or evidence.series.shared)
+        ):
             evidence.energy_j = _energy(examiner)
     trial, is_own = examiner.fresh(), ownership(job)
     evidence.trace = trace_call(examiner, trial)
     evidence.own = [activity for activity in evidence.trace.activities if is_own(activity)]
-    if final and evidence.own and not traits.stateful:
+    if timed and evidence.own and not traits.stateful:
         evidence.shortcut = find_shortcut(examiner, is_own, trial, evidence.trace)
 
 

@@ -37,6 +37,7 @@ class Extension(Record):
 class Build(Record):
     failure: Status | None = None
     error: str | None = None  # diagnostics at the submission's own lines
+    cause: str | None = None  # as a verdict's
     extensions: list[Extension] = []
     build_path: str | None = None  # "fast" or "stock"; None when there was nothing to compile
     compiled: int = 0  # extensions that were not in the cache

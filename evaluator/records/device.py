@@ -1,10 +1,25 @@
-"""The device that a station measures on."""
+"""The kinds of device, and the one that a station measures on."""
+
+from dataclasses import dataclass
 
 from kernelsweep.evaluator.records.base import Record
 
 
+@dataclass(frozen=True)
+class DeviceKind:
+    type: str  # as torch names it
+    label: str
+    is_gpu: bool
+    default_backend: str
+
+
+GPU = DeviceKind("cuda", "GPU", is_gpu=True, default_backend="cuda")
+CPU = DeviceKind("cpu", "CPU", is_gpu=False, default_backend="cpp")
+DEVICE_KINDS = {kind.type: kind for kind in (GPU, CPU)}
+
+
 class DeviceInfo(Record):
-    type: str  # "cuda" or "cpu"
+    type: str  # a key of DEVICE_KINDS
     name: str
     memory_bytes: int
     cache_bytes: int  # the last level: L2 on a GPU
@@ -14,3 +29,7 @@ class DeviceInfo(Record):
     torch_version: str
     # Further facts read from the device, for `get_gpu_specs`. Units are in the names.
     specs: dict[str, int | float | str] = {}
+
+    @property
+    def kind(self) -> DeviceKind:
+        return DEVICE_KINDS[self.type]

@@ -10,7 +10,9 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Verdict
 from kernelsweep.problems.record import Problem
 
-Action = Literal["audit", "compile", "check", "submit", "profile", "disassemble", "sanitize", "roofline"]
+Action = Literal[
+    "audit", "compile", "check", "measure", "submit", "profile", "disassemble", "sanitize", "roofline"
+]
 
 
 class Job(Record):
@@ -23,7 +25,7 @@ class Job(Record):
 
 
 class Evaluation(Record):
-    """`verdict` is set by check and submit, and by any action that the submission made fail."""
+    """`verdict` is set by check, measure and submit, and by any action that the submission made fail."""
 
     action: Action
     verdict: Verdict | None = None

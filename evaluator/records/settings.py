@@ -4,13 +4,24 @@ import math
 from dataclasses import dataclass
 
 from kernelsweep.conf.identity import Affects, setting
-from kernelsweep.conf.validation import require_positive
+from kernelsweep.conf.validation import choice, require_positive
+from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.records.device import DEVICE_KINDS, DeviceKind
 
-# Each backend and the kind of device that it runs on.
-BACKENDS = {"cuda": "cuda", "triton": "cuda", "cpp": "cpu"}
 
-# Each precision and KernelBench's atol and rtol for it.
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 1e-2}
+@dataclass(frozen=True)
+class Precision:
+    dtype: str  # torch's name for what floating inputs and weights are cast to
+    cpp_type: str
+    tolerance: float  # KernelBench's atol and rtol
+
+
+PRECISIONS = {
+    "fp32": Precision("float32", "float", 1e-4),
+    "fp16": Precision("float16", "at::Half", 1e-2),
+    "bf16": Precision("bfloat16", "at::BFloat16", 1e-2),
+}
+TOLERANCES = {name: precision.tolerance for name, precision in PRECISIONS.items()}
 
 MAX_SOURCE_BYTES = 1 << 20
 
@@ -48,11 +59,8 @@ class EvalSettings:
     seed: int | None = setting(None, Affects.RESULTS)
 
     def __post_init__(self) -> None:
-        self.backend = self.backend.strip().lower()
-        self.precision = self.precision.strip().lower()
-        for name, choices in (("backend", BACKENDS), ("precision", TOLERANCES)):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        self.backend = choice("backend", self.backend, BACKENDS)
+        self.precision = choice("precision", self.precision, PRECISIONS)
         require_positive(self, *_POSITIVE)
         for name in ("atol", "rtol"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
@@ -60,4 +68,12 @@ class EvalSettings:
 
     @property
     def device_type(self) -> str:
-        return BACKENDS[self.backend]
+        return BACKENDS[self.backend].device_type
+
+    @property
+    def device_kind(self) -> DeviceKind:
+        return DEVICE_KINDS[self.device_type]
+
+    @property
+    def precision_spec(self) -> Precision:
+        return PRECISIONS[self.precision]

@@ -21,6 +21,7 @@ class Verdict(Record):
 
     status: Status
     error: str | None = None
+    cause: str | None = None  # why it is not correct, in a few words that many verdicts share
     flag_details: list[Flag] = []
     kernelbench_correct: bool | None = None
     trials: int | None = None
@@ -58,6 +59,7 @@ class Verdict(Record):
     device: str | None = None
     driver: str | None = None
     torch_version: str | None = None
+    backend_version: str | None = None
     tf32: bool | None = None
     device_shared: bool | None = None
     containment: str | None = None

@@ -1,0 +1,1 @@
+"""The languages that kernels are written in. Nothing here imports torch until a runner asks."""
