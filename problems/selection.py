@@ -18,6 +18,19 @@ SUITES = {
     "demo": tuple(f"{BUILTIN}/level1/{name}.py" for name in ("1_swiglu", "2_rms_norm", "3_softmax")),
 }
 
+SUITE_TAGS = {
+    "attention": ["*attention*", "*rope", "*paged_kv*", "*decoder_layer", "*transformer_block"],
+    "graph": ["csr_*", "edge_*", "sddmm*", "graph_*"],
+    "loss": ["*cross_entropy", "*_loss"],
+    "matmul": ["*matmul", "*gemm", "linear_*"],
+    "moe": ["moe_*", "grouped_gemm"],
+    "normalisation": ["*norm*", "*softmax"],
+    "quantisation": ["int8_*", "int4_*", "*quantise"],
+    "scan": ["*cumsum*", "*recurrence", "state_space*", "causal_conv1d"],
+    "science": ["*stencil*", "nbody*", "lattice*", "fourier*", "triangle*"],
+    "whole_model": ["llama_3*", "smollm*", "small_*"],
+}
+
 _RANGE = re.compile(r"(\d+)(?:\s*(?:-|\u2013|\.\.)\s*(\d+))?")
 
 
@@ -30,6 +43,7 @@ class ProblemSelection:
     levels: list[int] = field(default_factory=list)
     ids: list[Any] = field(default_factory=list)  # numbers, and ranges such as "1-10"
     names: list[str] = field(default_factory=list)  # globs on the file stem, in any case
+    tags: dict[str, list[str]] = field(default_factory=dict)  # for each tag, such globs
 
     def __post_init__(self) -> None:
         self.suite = self.suite.strip().lower()
@@ -47,13 +61,15 @@ class ProblemSelection:
 
     def admits(self, stem: str, level: int | None) -> bool:
         number = problem_id(stem)
-        globs = [_folded(glob).removesuffix(".py") for glob in self.names]
-        names = (_folded(stem), re.sub(r"^\d+_", "", _folded(stem)))
         return (
             (not self.levels or level in self.levels)
             and (not self.ids or (number is not None and any(number in ids for ids in self._id_ranges())))
-            and (not globs or any(fnmatchcase(name, glob) for glob in globs for name in names))
+            and (not self.names or _matches(stem, self.names))
         )
+
+    def tags_of(self, stem: str, place: Path) -> set[str]:
+        packaged = SUITE_TAGS if place.is_relative_to(SUITE_FOLDER) else {}
+        return {tag for tag, globs in (*packaged.items(), *self.tags.items()) if _matches(stem, globs)}
 
     def _id_ranges(self) -> list[range]:
         ranges = []
@@ -80,6 +96,11 @@ def locate(path: str | Path) -> Path:
 def _names_suite(path: str, folder: Path) -> bool:
     """A user's own folder of that name wins."""
     return Path(path).parts[:1] == (BUILTIN,) and not (folder / BUILTIN).exists()
+
+
+def _matches(stem: str, globs: list[str]) -> bool:
+    names = (_folded(stem), re.sub(r"^\d+_", "", _folded(stem)))
+    return any(fnmatchcase(name, _folded(glob).removesuffix(".py")) for glob in globs for name in names)
 
 
 def _folded(text: str) -> str:

@@ -1,19 +1,11 @@
 """Python source as people save it, turned into one canonical text."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
 MAX_FILE_BYTES = 4 << 20
 
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _DECLARATION = re.compile(
     r"\A(?:[ \t\f]*(?:#[^\r\n]*)?(?:\r\n?|\n))??[ \t\f]*#[^\r\n]*?coding[:=][ \t]*([-\w.]+)"
 )
@@ -43,15 +35,8 @@ def read_source(path: str | Path) -> str:
 
 
 def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    # Code is mostly ASCII, so UTF-16 with no mark shows as a zero in every other byte.
-    for offset, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
-        if data[offset::2].count(0) > len(data) / 4 > data[1 - offset :: 2].count(0):
-            return data.decode(encoding)
     try:
-        return data.decode()
+        return data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with a mark or without
     except UnicodeDecodeError:
         declared = _DECLARATION.match(data.decode("latin-1"))
         return data.decode(declared[1] if declared else "cp1252")

@@ -8,7 +8,7 @@ from pydantic import BaseModel, StringConstraints, ValidationError
 
 from kernelsweep import __version__
 from kernelsweep.evaluator.files import write_atomically
-from kernelsweep.problems.record import Problem
+from kernelsweep.problems.record import DEFAULT_FORMAT, Problem
 from kernelsweep.sweep.config.schema import Config
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.plan import Episode, Plan
@@ -24,6 +24,8 @@ class _FrozenProblem(BaseModel):
     name: str
     level: int | None
     problem_set: str | None
+    format: str = DEFAULT_FORMAT
+    tags: tuple[str, ...] = ()
     digest: _Name
 
 

@@ -1,0 +1,81 @@
+"""KernelBench's files, and PopcornBench's: one Python file that defines `Model` and its inputs."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernelsweep.problems.formats.format import ProblemFormat
+from kernelsweep.problems.record import Problem
+from kernelsweep.problems.selection import PROBLEM_SETS
+from kernelsweep.problems.sizes import has_jitter_marks, specialise
+from kernelsweep.problems.source import read_source
+
+_LEVEL = re.compile(r"level[ _-]?(\d+)", re.I)
+_DEFINES_MODEL = re.compile(r"^\s*(?:class\s+Model\b|Model\s*=)", re.M)
+_DEFINES_INPUTS = re.compile(r"^\s*def\s+get_inputs\b", re.M)
+_TAGS = re.compile(r"^#[ \t]*tags:(.*)$", re.M | re.I)
+
+
+class KernelBench(ProblemFormat):
+    def find(self, path: Path, problem_set: str) -> list[Path]:
+        files = _folder_files(path, problem_set) if path.is_dir() else filter(_is_python, [path])
+        return [file for file in files if _looks_like_problem(file)]
+
+    def read(self, location: Path, device_type: str, problem_set: str) -> Problem:
+        source = read_source(location)
+        level, folder_set = _place(location)
+        tags = (tag.strip() for line in _TAGS.findall(source) for tag in line.split(","))
+        return Problem(
+            name=location.stem,
+            source=specialise(source, device_type, problem_set),
+            level=level,
+            problem_set=folder_set or (problem_set if has_jitter_marks(source) else None),
+            tags=tuple(filter(None, tags)),
+        )
+
+
+def _folder_files(folder: Path, problem_set: str) -> list[Path]:
+    for root in (folder / "KernelBench", folder):
+        levels = sorted(child for child in root.glob("level*") if _LEVEL.fullmatch(child.name))
+        if root.name == "KernelBench" and levels:
+            # A checkout also holds prompt examples, stress copies and stubs that look like problems.
+            has_sets = any((level / name).is_dir() for level in levels for name in PROBLEM_SETS)
+            homes = [level / problem_set for level in levels] if has_sets else levels
+            return [file for home in homes for file in sorted(home.glob("*.py")) if _is_python(file)]
+    return list(_walk(folder, problem_set, set()))
+
+
+def _walk(folder: Path, problem_set: str, seen: set[Path]) -> Iterator[Path]:
+    seen.add(folder.resolve())
+    try:
+        children = sorted(folder.iterdir())
+    except OSError as error:
+        raise ValueError(f"cannot read {folder}: {error.strerror}") from error
+    for child in children:
+        if not child.is_dir():
+            if _is_python(child):
+                yield child
+            continue
+        other_set = child.name in PROBLEM_SETS and child.name != problem_set
+        foreign = child.name.startswith(("_", ".")) or os.path.exists(child / "pyvenv.cfg")
+        if not (other_set or foreign or child.resolve() in seen):
+            yield from _walk(child, problem_set, seen)
+
+
+def _is_python(file: Path) -> bool:
+    return file.suffix.lower() == ".py" and not file.name.startswith(("_", "."))
+
+
+def _looks_like_problem(file: Path) -> bool:
+    """Half a problem counts, so that its fault is reported. Submissions and scripts beside it do not."""
+    source = read_source(file)
+    return bool(
+        _DEFINES_MODEL.search(source) or (_DEFINES_INPUTS.search(source) and "ModelNew" not in source)
+    )
+
+
+def _place(file: Path) -> tuple[int | None, str | None]:
+    """The level and the set that the file's folders name."""
+    level = next(filter(None, (_LEVEL.fullmatch(folder.name) for folder in file.parents[:2])), None)
+    return (int(level[1]) if level else None, file.parent.name if file.parent.name in PROBLEM_SETS else None)
