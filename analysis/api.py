@@ -12,7 +12,7 @@ from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.filters import Condition
 from kernelsweep.analysis.stats.lookup import PluginMetric, default_metrics, find_metric
 from kernelsweep.analysis.stats.metrics import GroupMetric
-from kernelsweep.analysis.tables.reader import StrPath, find_runs
+from kernelsweep.analysis.tables.reader import Run, StrPath, find_runs, runs_in_table
 from kernelsweep.analysis.views.comparison import DEFAULT_METRICS, comparison
 from kernelsweep.analysis.views.failures import failures
 from kernelsweep.analysis.views.flagged import flagged
@@ -21,11 +21,12 @@ from kernelsweep.analysis.views.leaderboard import leaderboard
 from kernelsweep.analysis.views.notes import notes
 
 Show = Literal["metrics", "failures", "flagged"]
+Source = StrPath | Sequence[StrPath] | pa.Table
 Names = str | Sequence[str]
 
 
 def analyze(
-    paths: StrPath | Sequence[StrPath],
+    paths: Source,
     *,
     by: Names | None = None,
     where: Names = (),
@@ -34,7 +35,7 @@ def analyze(
     compare: str | None = None,
     pool_devices: bool = False,
 ) -> pa.Table:
-    """Metrics of run directories or Parquet files. The arguments are the command's options.
+    """Metrics of run directories, Parquet files or a table of episodes, with the command's options.
 
     The notes that the command prints are a JSON list under `notes` in the table's metadata.
     """
@@ -42,9 +43,9 @@ def analyze(
     return query.table(show).replace_schema_metadata({"notes": json.dumps(query.notes())})
 
 
-def read_episodes(paths: StrPath | Sequence[StrPath], *, where: Names = ()) -> pa.Table:
+def read_episodes(paths: Source, *, where: Names = ()) -> pa.Table:
     """Every column of these runs' episodes, with `run`, `outcome` and `memory_ratio` added."""
-    return load_episodes(find_runs(_paths(paths)), where=_conditions(where), whole_rows=True)
+    return load_episodes(_runs(paths), where=_conditions(where), whole_rows=True)
 
 
 class Query:
@@ -52,7 +53,7 @@ class Query:
 
     def __init__(
         self,
-        paths: StrPath | Sequence[StrPath],
+        paths: Source,
         *,
         by: Names | None = None,
         where: Names = (),
@@ -65,7 +66,7 @@ class Query:
         self.chosen = _metrics(_names(metrics)) if metrics else None
         whole_rows = whole_rows or any(isinstance(metric, PluginMetric) for metric in self.chosen or ())
         self._where = _conditions(where)
-        self.runs = find_runs(_paths(paths))
+        self.runs = _runs(paths)
         usual = list(DEFAULT_KEYS) if compare else default_keys(len(self.runs))
         keys = [*(usual if by is None else _names(by)), *([compare] if compare else [])]
         self.groups = Groups(load_episodes(self.runs, keys, self._where, whole_rows), keys, pool_devices)
@@ -89,11 +90,18 @@ class Query:
         raise AnalysisError(f"show must be metrics, failures or flagged, not {show!r}")
 
     def notes(self) -> list[str]:
-        return notes(self.groups, [condition.column for condition in self._where], paired=bool(self.compare))
+        return notes(
+            self.groups, self.runs, [condition.column for condition in self._where], paired=bool(self.compare)
+        )
 
 
-def _paths(paths: StrPath | Sequence[StrPath]) -> Sequence[StrPath]:
-    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+def _runs(source: Source) -> list[Run]:
+    if hasattr(source, "__arrow_c_stream__"):  # Arrow's own tables, and those of pandas, Polars and DuckDB
+        return runs_in_table(pa.table(source))
+    paths = [source] if isinstance(source, str | os.PathLike) else list(source)
+    if wrong := [each for each in paths if not isinstance(each, str | os.PathLike)]:
+        raise AnalysisError(f"give paths or one table, not a list that holds a {type(wrong[0]).__name__}")
+    return find_runs(paths)
 
 
 def _names(names: Names) -> list[str]:

@@ -11,7 +11,6 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kernelsweep.agents.outcome import UNFINISHED
 from kernelsweep.analysis.tables import parts
 from kernelsweep.analysis.tables.schema import EPISODES
 
@@ -21,7 +20,7 @@ _KEY = b"kernelsweep.ledger"
 @dataclass
 class Ledger:
     planned: int = 0  # episodes in the whole table
-    stamps: list[str] = field(default_factory=list)  # of each row's journal and review
+    stamps: list[str] = field(default_factory=list)  # of each row's journal, columns and review
     checksums: dict[str, int] = field(default_factory=dict)  # of each detail part, by "table/number"
 
     def attach(self, table: pa.Table) -> pa.Table:
@@ -55,16 +54,14 @@ def read_with_ledger(path: Path) -> tuple[pa.Table, Ledger] | None:
     return (table, ledger) if len(ledger.stamps) == len(table) else None
 
 
-def unfinished_stamps(run_dir: Path) -> Iterator[tuple[str, int]]:
-    """Each episode that the table shows as unfinished, and its journal's stamp at the time. Skips damage."""
+def journal_stamps(run_dir: Path) -> Iterator[tuple[str, int]]:
+    """Each episode, and its journal's stamp when its row was written. Skips damaged parts."""
     for path in parts.list_parts(run_dir / "episodes.parquet").values():
         try:
             with pq.ParquetFile(path) as file:
-                table = file.read(["episode_id", "status"], use_threads=False)
+                table = file.read(["episode_id"], use_threads=False)
             stamps = (ledger_of(table.schema) or Ledger()).stamps
-            rows = list(
-                zip(table["episode_id"].to_pylist(), table["status"].to_pylist(), stamps, strict=True)
-            )
+            rows = list(zip(table["episode_id"].to_pylist(), stamps, strict=True))
         except (OSError, KeyError, ValueError, pa.ArrowException):
             continue
-        yield from ((each, int(stamp.split()[0])) for each, status, stamp in rows if status in UNFINISHED)
+        yield from ((each, int(stamp.split()[0])) for each, stamp in rows)

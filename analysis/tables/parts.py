@@ -24,14 +24,40 @@ def list_parts(folder: Path) -> dict[int, Path]:
     return {int(match[1]): folder / name for name in names if (match := _NAME.fullmatch(name))}
 
 
+def strays(folder: Path) -> list[Path]:
+    """Files that pandas or DuckDB would read with the parts, and that are none, such as a part's copy."""
+    numbered = list_parts(folder).values()
+    if not numbered:
+        return []
+    found = set(folder.glob("*.parquet")) - set(numbered)
+    seen: set[str] = set()
+    for path in numbered:
+        ids = _episode_ids(path)
+        if ids and ids <= seen:
+            found.add(path)
+        seen |= ids
+    return sorted(found)
+
+
+def _episode_ids(path: Path) -> set[str]:
+    """None from a damaged file, which is reported when it is read in full."""
+    try:
+        with pq.ParquetFile(path) as file:
+            return set(file.read(["episode_id"], use_threads=False)["episode_id"].unique().to_pylist())
+    except (OSError, KeyError, ValueError, pa.ArrowException):
+        return set()
+
+
 def read_part(path: Path, schema: pa.Schema) -> pa.Table | None:
-    """None if the file is missing, damaged, or has other columns."""
+    """None if the file is missing or damaged. Columns that an earlier version did not write come as nulls."""
     try:
         data = pa.BufferReader(path.read_bytes())
         table = pq.ParquetFile(data, page_checksum_verification=True).read(use_threads=False)
+        if table.schema.equals(schema):
+            return table
+        return to_table(table.to_pylist(), schema).replace_schema_metadata(table.schema.metadata)
     except (OSError, ValueError, pa.ArrowException):
         return None
-    return table if table.schema.equals(schema) else None
 
 
 def write_part(path: Path, table: pa.Table) -> int:

@@ -1,8 +1,8 @@
-"""Finds tables and reads them: a run directory's, or bare Parquet files that hold only some columns."""
+"""Finds tables and reads them: a run directory's, or bare ones with only some columns, on disk or not."""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,12 +10,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from kernelsweep.analysis.errors import AnalysisError, UnreadableTable
+from kernelsweep.analysis.tables import parts
 from kernelsweep.analysis.tables.ledger import ledger_of
 from kernelsweep.analysis.tables.schema import FORMAT_VERSION, SCHEMAS
 
 StrPath = str | os.PathLike[str]
 
 _TABLE_NAMES = {f"{name}.parquet" for name in SCHEMAS}
+_IN_MEMORY = Path("the table")  # stands where a message names the file
 _REQUIRED = {
     "episodes": ("model", "problem", "status"),
     "turns": ("episode_id",),
@@ -27,18 +29,26 @@ _REQUIRED = {
 class Run:
     name: str
     episodes: Path  # a file, or a folder of them
+    rows: pa.Table | None = None  # in place of files
+    _strays: dict[str, list[Path]] = field(default_factory=dict, compare=False)
 
     @property
     def folder(self) -> Path | None:
         """Where the other tables and the reviews lie. A file with a name of its own stands alone."""
         return self.episodes.parent if self.episodes.name in _TABLE_NAMES else None
 
+    def strays(self, table: str) -> list[Path]:
+        if self.folder and table not in self._strays:
+            self._strays[table] = parts.strays(self.folder / f"{table}.parquet")
+        return self._strays.get(table, [])
+
     def files(self, table: str) -> list[Path]:
         if table != "episodes" and self.folder is None:
             return []
         path = self.episodes if table == "episodes" else self.episodes.with_name(f"{table}.parquet")
         if path.is_dir():
-            return sorted(file for file in path.glob("*.parquet") if not file.name.startswith((".", "_")))
+            files = set(path.glob("*.parquet")) - set(self.strays(table))
+            return sorted(file for file in files if not file.name.startswith((".", "_")))
         return [path] if path.exists() else []
 
 
@@ -54,6 +64,15 @@ def find_runs(paths: Sequence[StrPath]) -> list[Run]:
     return [Run(Path(*home[-depth:]).as_posix(), table) for home, table in zip(homes, tables, strict=True)]
 
 
+def runs_in_table(table: pa.Table) -> list[Run]:
+    """One for each value of its `run` column, which a table from `read_episodes` has."""
+    _check_required(_IN_MEMORY, "episodes", table.column_names)
+    if "run" not in table.column_names or not len(table):
+        return [Run("table", _IN_MEMORY, table)]
+    names = table["run"].cast(pa.string()).fill_null("table")
+    return [Run(name, _IN_MEMORY, table.filter(pc.equal(names, name))) for name in names.unique().to_pylist()]
+
+
 def _episodes_path(path: Path) -> Path:
     if not path.exists():
         raise AnalysisError(f"{path} does not exist")
@@ -67,6 +86,9 @@ def _episodes_path(path: Path) -> Path:
 
 def read_episodes_table(run: Run, columns: Collection[str] | None) -> pa.Table:
     """`columns` may name some that the files lack: the schema's come as nulls, and others are left out."""
+    if run.rows is not None:
+        wanted = [name for name in run.rows.column_names if columns is None or name in columns]
+        return _conform(run.rows.select(wanted), SCHEMAS["episodes"], columns)
     files = run.files("episodes")
     if not files:
         raise UnreadableTable(f"{run.episodes.parent} holds no episodes.parquet: is it a run directory?")
@@ -88,8 +110,7 @@ def read_file(path: Path, table: str, columns: Collection[str] | None = None) ->
         # One open for the footer and the data: a running sweep may replace the file at any moment.
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             names = file.schema_arrow.names
-            if missing := [name for name in _REQUIRED[table] if name not in names]:
-                raise UnreadableTable(f"{path} is not a table of {table}: it has no column {missing[0]!r}")
+            _check_required(path, table, names)
             wanted = [
                 name for name in names if columns is None or name in columns or name == "format_version"
             ]
@@ -115,6 +136,11 @@ def rows_of(table: pa.Table) -> Iterator[dict]:
         yield from batch.to_pylist()
 
 
+def _check_required(path: Path, table: str, names: Collection[str]) -> None:
+    if missing := [name for name in _REQUIRED[table] if name not in names]:
+        raise UnreadableTable(f"{path} is not a table of {table}: it has no column {missing[0]!r}")
+
+
 def _check_version(path: Path, data: pa.Table) -> None:
     versions = [(data.schema.metadata or {}).get(b"format_version", b"").decode(errors="replace")]
     if "format_version" in data.column_names:
@@ -128,11 +154,11 @@ def _check_version(path: Path, data: pa.Table) -> None:
 def _conform(data: pa.Table, schema: pa.Schema, columns: Collection[str] | None) -> pa.Table:
     """A table that has been through pandas or DuckDB comes back with other types, such as floats for ints."""
     found = dict(zip(data.column_names, data.columns, strict=True))
-    for field in schema:
-        if field.name in found:
-            found[field.name] = _cast(found[field.name], field.type)
-        elif columns is None or field.name in columns:
-            found[field.name] = pa.nulls(len(data), field.type)
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        if name in found:
+            found[name] = _cast(found[name], kind)
+        elif columns is None or name in columns:
+            found[name] = pa.nulls(len(data), kind)
     return pa.table(found, metadata=data.schema.metadata)
 
 

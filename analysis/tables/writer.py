@@ -2,9 +2,10 @@
 
 Each table is a folder of parts. An episode's rows live in one part of each table for good, and a part is
 replaced in one step. So a reader sees every episode exactly once, and a change costs one part, whatever the
-size of the sweep.
+size of the sweep. A row outlives its journal: where that is lost or cut short, the row stays as it was.
 """
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,7 +14,8 @@ from typing import Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernelsweep.agents.events import Event
+from kernelsweep.agents.events import Event, Failed
+from kernelsweep.agents.outcome import UNFINISHED
 from kernelsweep.analysis.reviews import Review, read_reviews
 from kernelsweep.analysis.tables import parts
 from kernelsweep.analysis.tables.ledger import Ledger, read_with_ledger
@@ -24,6 +26,11 @@ from kernelsweep.analysis.tables.schema import DETAIL_TABLES, SCHEMAS
 # Few parts make `episodes` quick to read. Transcripts are large, so their parts hold fewer episodes.
 EPISODES_IN_PART = 1024
 EPISODES_IN_DETAIL_PART = 64
+# In every stamp, so that rows written with other columns count as out of date.
+_LAYOUT = zlib.crc32(
+    repr([list(zip(s.names, map(str, s.types), strict=True)) for s in SCHEMAS.values()]).encode()
+)
+_OUTLIVED = "the journal is missing or cut short, so its row was kept as it was"
 
 
 class EpisodeSource(Protocol):
@@ -33,6 +40,31 @@ class EpisodeSource(Protocol):
 
     def stamp(self, episode_id: str) -> int:
         """Changes whenever the episode's journal does."""
+
+
+class _Before:
+    """A part's rows as they were before a refresh."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
+        light = [
+            name
+            for name in ("episode_id", "redos", "status", "regrades", "turns")
+            if name in table.schema.names
+        ]
+        rows = enumerate(table.select(light).to_pylist())
+        self._progress = {row["episode_id"]: (index, _progress(row)) for index, row in rows}
+
+    def further_than(self, new: Row) -> Row | None:
+        """The episode's old row, if it holds more than the new one does."""
+        if (found := self._progress.get(new["episode_id"])) and found[1] > _progress(new):
+            return self._table.slice(found[0], 1).to_pylist()[0]
+        return None
+
+
+def _progress(row: Row) -> tuple[int, bool, int, bool]:
+    """It never falls while an episode's journal is whole."""
+    return row.get("redos") or 0, row["status"] not in UNFINISHED, row["regrades"], bool(row["turns"])
 
 
 class TableWriter:
@@ -74,15 +106,15 @@ class TableWriter:
 
     def _stamp(self, episode_id: str) -> str:
         review = self._reviews.get(episode_id)
-        return f"{self._source.stamp(episode_id)}{f' {review.at}' if review else ''}"
+        return f"{self._source.stamp(episode_id)} {_LAYOUT:x}{f' {review.at}' if review else ''}"
 
     def _clear_strays(self) -> None:
         for name, folder in self._folders.items():
-            known = set(parts.list_parts(folder).values())
-            if not known:
+            if not parts.list_parts(folder):
                 parts.remove(folder)
-            for path in set(folder.glob("*.parquet")) - known:
-                parts.remove(path)
+            for path in parts.strays(folder):
+                # pandas skips a name that starts so, and a glob for Parquet files one that ends so.
+                path.replace(path.with_name(f"_{path.name}.stray"))
             if name in DETAIL_TABLES:
                 folder.mkdir(parents=True, exist_ok=True)
 
@@ -137,34 +169,58 @@ class TableWriter:
         if found is None and len(ids) < EPISODES_IN_PART:
             ids = self._members(number, EPISODES_IN_PART)
         stamps = dict(zip(old["episode_id"].to_pylist(), ledger.stamps, strict=True))
+        before = _Before(old)
         rows: list[Row] = []
         for detail_number, members in self._by_part(ids, EPISODES_IN_DETAIL_PART).items():
-            rows += self._refresh_details(detail_number, members, ledger, stamps)
+            rows += self._refresh_details(detail_number, members, ledger, stamps, before)
         table = self._merge(old, rows, [row["episode_id"] for row in rows])
         ledger.stamps = [stamps[each] for each in table["episode_id"].to_pylist()]
         self._write_episodes(number, table, ledger)
 
     def _refresh_details(
-        self, number: int, ids: list[str], ledger: Ledger, stamps: dict[str, str]
+        self, number: int, ids: list[str], ledger: Ledger, stamps: dict[str, str], before: _Before
     ) -> list[Row]:
         """Writes these episodes' turns and evaluations, and returns their rows of `episodes`."""
         old = {name: self._read_detail(name, number, ledger) for name in DETAIL_TABLES}
         if any(table is None for table in old.values()) and len(ids) < EPISODES_IN_DETAIL_PART:
             ids = self._members(number, EPISODES_IN_DETAIL_PART)
         rows: dict[str, list[Row]] = {name: [] for name in SCHEMAS}
+        replaced = []
         for each in ids:
             # The stamp is taken first: if the journal grows meanwhile, the row counts as out of date.
             stamps[each] = self._stamp(each)
-            planned, events = self._source.planned(each), self._source.events(each)
-            for name, new in episode_rows(planned, events, self._reviews.get(each)).items():
+            derived = self._derive(each)
+            if kept := before.further_than(derived["episodes"][0]):
+                rows["episodes"].append(kept | self._review_of(kept) | {"journal_damage": _OUTLIVED})
+                continue
+            replaced.append(each)
+            for name, new in derived.items():
                 rows[name] += new
         for name, table in old.items():
             key = f"{name}/{number}"
             if rows[name] or key in ledger.checksums:
-                merged = self._merge(SCHEMAS[name].empty_table() if table is None else table, rows[name], ids)
+                merged = self._merge(
+                    SCHEMAS[name].empty_table() if table is None else table, rows[name], replaced
+                )
                 self._folders[name].mkdir(exist_ok=True)
                 ledger.checksums[key] = parts.write_part(parts.part_path(self._folders[name], number), merged)
         return rows["episodes"]
+
+    def _derive(self, episode_id: str) -> dict[str, list[Row]]:
+        planned = self._source.planned(episode_id)
+        try:
+            return episode_rows(planned, self._source.events(episode_id), self._reviews.get(episode_id))
+        except Exception as error:  # whatever one journal holds, the other episodes keep their rows
+            damage = f"the journal cannot be read: {type(error).__name__}: {error}"
+            rows = episode_rows(planned, [Failed(cause="journal", error=damage, at=0)])
+            rows["episodes"][0].update(journal_damage=damage, started_at=None)
+            return rows
+
+    def _review_of(self, row: Row) -> Row:
+        review = self._reviews.get(row["episode_id"])
+        if review and review.applies(row["status"], row["flags"]):
+            return {"review": review.decision, "review_reason": review.reason}
+        return {}
 
     def _read_detail(self, name: str, number: int, ledger: Ledger) -> pa.Table | None:
         if f"{name}/{number}" not in ledger.checksums:

@@ -1,13 +1,14 @@
 """What a reader must know before trusting the figures. Each check gives a sentence, or nothing."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow.compute as pc
 
 from kernelsweep.analysis.episodes import UNFINISHED, is_in, truths
 from kernelsweep.analysis.grouping import codes
+from kernelsweep.analysis.tables.reader import Run
 from kernelsweep.analysis.tables.schema import EVALUATIONS, IDENTITY
 from kernelsweep.analysis.views.flagged import awaiting_review
 from kernelsweep.analysis.views.groups import Groups
@@ -23,12 +24,18 @@ _RESULT_COLUMNS = {
 }
 
 
-def notes(groups: Groups, selected_by: Collection[str] = (), paired: bool = False) -> list[str]:
+def notes(
+    groups: Groups, runs: Sequence[Run], selected_by: Collection[str] = (), paired: bool = False
+) -> list[str]:
     """`selected_by` names the columns that filters looked at."""
     if not len(groups.episodes):
         return ["No episode matches."]
     checks = (_scripted, _left_out, _devices, _repeats, _uneven, _awaiting, _unmeasured, _shared, _few)
     found = [check(groups) for check in checks if not (paired and check is _uneven)]
+    if strays := [str(path) for run in runs for path in run.strays("episodes")]:
+        found.append(
+            f"Not part of the table, so not counted here; pandas and DuckDB would: {', '.join(strays)}."
+        )
     if results := sorted(_RESULT_COLUMNS & {*selected_by, *groups.by}):
         found.append(
             f"Episodes were selected by a result ({', '.join(results)}): shares are of the selection."
@@ -75,12 +82,12 @@ def _devices(groups: Groups) -> str | None:
 
 def _repeats(groups: Groups) -> str | None:
     episodes = groups.episodes
-    if "run" in groups.by or len(pc.unique(episodes["run"])) < 2:
+    if pc.count_distinct(episodes["episode_id"]).as_py() == len(episodes):
         return None
     started = episodes.filter(episodes["started_at"].is_valid())
     numbers = codes(started, [*groups.by, "episode_id", "started_at"])
     if repeats := len(numbers) - len(np.unique(numbers)):
-        return f"One run is a copy of another, so {_count(repeats, 'episode')} count twice. Group by run."
+        return f"A run or file is a copy of another: {_count(repeats, 'episode')} count twice in one group."
     return None
 
 

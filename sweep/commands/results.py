@@ -1,15 +1,17 @@
 """What analyze, report and review share: tables that are up to date, and errors that give exit code 2."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from kernelsweep.analysis.errors import AnalysisError, UnreadableTable
-from kernelsweep.analysis.tables.ledger import unfinished_stamps
+from kernelsweep.analysis.tables.ledger import journal_stamps
 from kernelsweep.analysis.tables.reader import StrPath, find_runs
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.store.journals import Journals
+from kernelsweep.sweep.store.lock import holder
 
 _Result = TypeVar("_Result")
 
@@ -19,7 +21,11 @@ def with_current_tables(paths: Sequence[StrPath], read: Callable[[], _Result]) -
     with usage_errors():
         folders = [run.folder for run in find_runs(paths) if run.folder]
         for folder in filter(_lags, folders):
-            update_tables(folder)
+            if not update_tables(folder) and not holder(folder):
+                print(
+                    f"{folder} has tables that lag its journals, and they cannot be rewritten.",
+                    file=sys.stderr,
+                )
         try:
             return read()
         except UnreadableTable:
@@ -37,12 +43,20 @@ def usage_errors() -> Iterator[None]:
 
 
 def update_tables(folder: Path) -> bool:
+    from kernelsweep.analysis.tables.writer import tables_readable
     from kernelsweep.sweep.store.directory import repair_tables  # loads the config's schema, which is slow
 
+    # With nothing to rebuild them from, what is left of damaged tables is all that there is.
+    if not _has_journals(folder) and any(folder.glob("*.parquet")) and not tables_readable(folder):
+        return False
     return repair_tables(folder)
+
+
+def _has_journals(folder: Path) -> bool:
+    return any((folder / "journals").glob("*.jsonl"))
 
 
 def _lags(folder: Path) -> bool:
     journals = Journals(folder / "journals")
-    stamps = unfinished_stamps(folder) if journals.folder.is_dir() else ()
+    stamps = journal_stamps(folder) if _has_journals(folder) else ()
     return any(journals.size(episode_id) != stamp for episode_id, stamp in stamps)
