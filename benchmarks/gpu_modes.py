@@ -70,7 +70,10 @@ def rate(mode, episodes, backend="cuda", turn_s=TURN_S):
 
 
 def compare(backend="cuda", lease=32, pinned=3, turn_s=TURN_S):
-    with contextlib.closing(Station(BACKENDS[backend].device_type)) as station, contextlib.closing(Builder()) as builder:
+    with (
+        contextlib.closing(Station(BACKENDS[backend].device_type)) as station,
+        contextlib.closing(Builder()) as builder,
+    ):
         device = station.info()
         builder.warm(backend, device.arch).join()
     rates = {

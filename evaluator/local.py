@@ -5,18 +5,15 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from os import PathLike
-from pathlib import Path
 from typing import Any, Self
 
 from kernelsweep.evaluator.build.builder import Builder
 from kernelsweep.evaluator.episode import EpisodeEvaluator
 from kernelsweep.evaluator.records.build import Build, BuildOrder
+from kernelsweep.evaluator.records.device import DEVICE_KINDS, DeviceInfo
 from kernelsweep.evaluator.records.job import Action, Evaluation, Job
-from kernelsweep.evaluator.records.settings import BACKENDS, EvalSettings
-from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.station import Station, default_device_type
-from kernelsweep.problems.discovery import read_problem, read_source
 from kernelsweep.problems.record import Problem
 
 
@@ -47,9 +44,11 @@ class LocalWorkers:
         settings: EvalSettings,
         options: Mapping[str, str] = {},
     ) -> Evaluation:
-        """Blocks. It works inside a running event loop too, such as a notebook's."""
-        evaluator = self.evaluator(problem, settings)
-        return self._building.submit(asyncio.run, evaluator.call(action, source, options)).result()
+        """One action with no audit before it. It blocks, and any number of threads may call it."""
+        return asyncio.run(self.evaluator(problem, settings).call(action, source, options))
+
+    async def device(self, device_type: str) -> DeviceInfo:
+        return await asyncio.to_thread(self.station(device_type).info)
 
     async def build(self, order: BuildOrder) -> Build:
         return await asyncio.wrap_future(self._building.submit(self.builder.build, order))
@@ -77,24 +76,10 @@ class LocalWorkers:
 
 def local_settings(backend: str | None = None, **settings: Any) -> EvalSettings:
     """With no backend named: `cuda` if this machine has a GPU, or else `cpp`."""
-    has_gpu = default_device_type() == "cuda"
-    chosen = EvalSettings(backend=backend or ("cuda" if has_gpu else "cpp"), **settings)
-    if BACKENDS[chosen.backend] == "cuda" and not has_gpu:
+    here = DEVICE_KINDS[default_device_type()]
+    chosen = EvalSettings(backend=backend or here.default_backend, **settings)
+    if chosen.device_kind.is_gpu and not here.is_gpu:
         raise ValueError(
             f"the {chosen.backend} backend needs an NVIDIA GPU, and none is visible; `cpp` needs none"
         )
     return chosen
-
-
-def evaluate(problem: str | PathLike[str], submission: str | PathLike[str], **settings: Any) -> Verdict:
-    """Judges a submission file against a problem file, as a sweep judges a final submission.
-
-    The keywords are the evaluator's settings, such as `backend` and `precision`. Raises ValueError for a
-    bad setting or an unreadable file, and HarnessError for a fault of this machine's.
-    """
-    chosen = local_settings(**settings)
-    read, source = read_problem(Path(problem), chosen.device_type), read_source(Path(submission))
-    with LocalWorkers() as workers:
-        verdict = workers.call("submit", read, source, chosen).verdict
-    assert verdict
-    return verdict

@@ -27,6 +27,11 @@ class Audit(Record):
         return not any(finding.fatal for finding in self.findings)
 
     @property
+    def reason(self) -> str:
+        """Why it cannot be used."""
+        return " ".join(finding.evidence for finding in self.findings if finding.fatal)
+
+    @property
     def status(self) -> Literal["ok", "weak", "bad_problem"]:
         if not self.usable:
             return "bad_problem"

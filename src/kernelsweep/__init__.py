@@ -1,31 +1,48 @@
 """kernelsweep measures how well language models write GPU kernels.
 
-The names in `__all__` are the whole public API. Every submodule is internal.
+The names in `__all__`, and those of `kernelsweep.plugins`, are the whole public API. The rest is internal.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from kernelsweep import plugins
     from kernelsweep.analysis.api import analyze, read_episodes
-    from kernelsweep.evaluator.local import evaluate
     from kernelsweep.evaluator.records.base import HarnessError
     from kernelsweep.evaluator.records.verdict import Verdict
+    from kernelsweep.sweep.api.evaluator import Evaluator, evaluate
+    from kernelsweep.sweep.api.runs import resume, run
 
-__version__ = "0.1.0"
-__all__ = ["HarnessError", "Verdict", "analyze", "evaluate", "read_episodes"]
+__version__ = "0.2.0"
+__all__ = [
+    "Evaluator",
+    "HarnessError",
+    "Verdict",
+    "analyze",
+    "evaluate",
+    "plugins",
+    "read_episodes",
+    "resume",
+    "run",
+]
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
+    "Evaluator": "sweep.api.evaluator",
     "HarnessError": "evaluator.records.base",
     "Verdict": "evaluator.records.verdict",
     "analyze": "analysis.api",
-    "evaluate": "evaluator.local",
+    "evaluate": "sweep.api.evaluator",
     "read_episodes": "analysis.api",
+    "resume": "sweep.api.runs",
+    "run": "sweep.api.runs",
 }
 
 
 def __getattr__(name: str) -> object:
+    if name == "plugins":
+        return importlib.import_module("kernelsweep.plugins")
     if name not in _HOMES:
         raise AttributeError(f"module 'kernelsweep' has no attribute {name!r}")
     return getattr(importlib.import_module(f"kernelsweep.{_HOMES[name]}"), name)

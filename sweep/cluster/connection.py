@@ -6,6 +6,7 @@ Ray reads its switches when it is imported, so nothing may import it before `con
 import logging
 import os
 import secrets
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 import psutil
 
 from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.device import CPU, GPU, DeviceKind
 from kernelsweep.sweep.cluster import janitor
 from kernelsweep.sweep.config.schema import ClusterSettings
 
@@ -38,6 +40,9 @@ _EMBEDDED = {
 @contextmanager
 def connected(address: str | None, with_gpus: bool = False) -> Iterator[None]:
     """Ray is usable inside. An embedded Ray looks for GPUs only if asked to."""
+    if address and (theirs := sys.modules.get("ray")) and theirs.is_initialized():
+        yield  # the calling program has joined its cluster already, and leaves it when it likes
+        return
     with _joined(address) if address else _embedded(with_gpus):
         import ray
 
@@ -54,9 +59,13 @@ def device_type(cluster: ClusterSettings) -> str:
 
         return default_device_type()
     with connected(cluster.address):
-        import ray
+        return joined_device().type
 
-        return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+
+def joined_device() -> DeviceKind:
+    import ray
+
+    return GPU if ray.cluster_resources().get("GPU") else CPU
 
 
 def keep_ray_private() -> None:

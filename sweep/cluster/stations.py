@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.evaluator.records.device import DeviceInfo, DeviceKind
 from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.station import Station
 from kernelsweep.sweep.cluster import remote
@@ -61,14 +61,14 @@ class _Waiter:
 class StationPool:
     def __init__(
         self,
-        device_type: str,
+        kind: DeviceKind,
         settings: ClusterSettings,
         pinned: str | None,
         notify: Notify,
         tasks: Background,
     ) -> None:
         """`pinned` is the name of the card that a resumed run has already measured on."""
-        self.device_type = device_type
+        self.kind = kind
         self.device: DeviceInfo | None = None
         self._settings, self._pinned, self._notify, self._tasks = settings, pinned, notify, tasks
         self._gpu_type = settings.gpu_type
@@ -85,7 +85,7 @@ class StationPool:
         for member in list(self._members.values()):
             if member.node_id and member.node_id not in alive:
                 self._drop(member)
-        wanted = self._gpu_slots(nodes) if self.device_type == "cuda" else self._cpu_slots(nodes)
+        wanted = self._gpu_slots(nodes) if self.kind.is_gpu else self._cpu_slots(nodes)
         limit = self._settings.max_devices
         for key in list(wanted)[: limit and limit + len(self._aside)]:
             if key not in self._members:
@@ -153,13 +153,13 @@ class StationPool:
             if member.place in self._aside or member.key in self._aside:
                 member.state = "aside"  # the actor stays, so that Ray does not offer this card again
                 return
-            device: DeviceInfo = await call(member.actor.open, self.device_type)
+            device: DeviceInfo = await call(member.actor.open, self.kind.type)
         except HarnessError as error:
             self._failed(member, error, object())
             if member.state == "starting":
                 self._drop(member)
             return
-        if self.device_type == "cuda" and device.name != (self._pinned or device.name):
+        if self.kind.is_gpu and device.name != (self._pinned or device.name):
             reason = f"it is a {device.name}, and this sweep measures on a {self._pinned}"
             self._set_aside(member, f"{reason}; `kernelsweep regrade` judges a run on another GPU")
             return
@@ -179,7 +179,7 @@ class StationPool:
         if member.place not in self._aside:
             self._aside[member.place] = reason
             number = member.place[1] if isinstance(member.place, tuple) else member.place
-            self._notify(f"{self._kind} {number} on node {str(member.node_id)[:8]} is set aside: {reason}")
+            self._notify(f"{self._label} {number} on node {str(member.node_id)[:8]} is set aside: {reason}")
         member.state = "aside"
         self._hand_out()
 
@@ -208,21 +208,21 @@ class StationPool:
     def _check_health(self, nodes: list[Node]) -> None:
         states = {each.state for each in self._members.values()}
         if states == {"aside"}:
-            raise Unusable(f"no {self._kind} is usable: {list(self._aside.values())[-1]}")
+            raise Unusable(f"no {self._label} is usable: {list(self._aside.values())[-1]}")
         if not states and self.device is None:
             types = ", ".join(sorted({str(node.gpu_type) for node in nodes if node.gpus})) or "no GPU"
-            raise Unusable(f"the sweep needs a {self._gpu_type or self._kind}, and Ray has {types}")
+            raise Unusable(f"the sweep needs a {self._gpu_type or self._label}, and Ray has {types}")
         if self._working():
             self._empty_since, self._noticed = None, False
             return
         self._empty_since = self._empty_since or time.monotonic()
         waited = time.monotonic() - self._empty_since
         if waited > GIVE_UP_AFTER_S:
-            raise Unusable(f"no {self._kind} became free in {GIVE_UP_AFTER_S // 60} minutes")
+            raise Unusable(f"no {self._label} became free in {GIVE_UP_AFTER_S // 60} minutes")
         if waited > NOTICE_AFTER_S and not self._noticed:
             self._noticed = True
-            self._notify(f"Waiting for a {self._kind} to start, or for Ray to free one.")
+            self._notify(f"Waiting for a {self._label} to start, or for Ray to free one.")
 
     @property
-    def _kind(self) -> str:
-        return "GPU" if self.device_type == "cuda" else "CPU station"
+    def _label(self) -> str:
+        return "GPU" if self.kind.is_gpu else "CPU station"

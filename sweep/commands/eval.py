@@ -7,7 +7,8 @@ import typing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelsweep.evaluator.records.settings import BACKENDS, TOLERANCES, EvalSettings
+from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.records.settings import PRECISIONS, EvalSettings
 from kernelsweep.evaluator.text import printable
 from kernelsweep.sweep.errors import FINISHED, UsageError
 
@@ -31,12 +32,12 @@ _LINES = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("problem", metavar="PROBLEM.py", type=Path)
+    parser.add_argument("problem", metavar="PROBLEM", type=Path, help="a file or folder, of any format")
     parser.add_argument("submission", metavar="SUBMISSION.py", type=Path)
     parser.add_argument(
         "--backend", type=str.lower, choices=BACKENDS, help="cuda if there is a GPU, else cpp"
     )
-    parser.add_argument("--precision", type=str.lower, choices=TOLERANCES, default="fp32")
+    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="fp32")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     parser.add_argument("--profile", action="store_true", help="also profile it, as profile_kernel does")
     group = parser.add_argument_group("evaluator settings", "docs/verdicts.md describes them")
@@ -46,12 +47,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             continue
         if field.type is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, default=field.default, help=shown)
+        elif typing.get_origin(field.type) is list:
+            group.add_argument(flag, type=_words, action="extend", default=[], metavar="A,B")
         else:
             kind = (typing.get_args(field.type) or (field.type,))[0]
-            group.add_argument(flag, type=kind, default=field.default, metavar="N", help=shown)
+            metavar = "WORD" if kind is str else "N"
+            group.add_argument(flag, type=kind, default=field.default, metavar=metavar, help=shown)
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
 
 
 def run(args: argparse.Namespace) -> int:
+    import asyncio
+
+    from kernelsweep.evaluator.audited import AuditedEvaluator
     from kernelsweep.evaluator.isolation.level import warn_if_weak
     from kernelsweep.evaluator.local import LocalWorkers, local_settings
     from kernelsweep.problems.discovery import read_problem, read_source
@@ -69,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     with LocalWorkers() as workers:
         workers.station(settings.device_type)
         warn_if_weak()
-        answer = workers.call("submit", problem, source, settings)
+        answer = asyncio.run(AuditedEvaluator(workers).call("submit", problem, source, settings))
     print(json.dumps(_as_data(answer), indent=2) if args.json else _as_text(answer))
     return FINISHED
 

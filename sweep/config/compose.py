@@ -13,6 +13,7 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from kernelsweep.evaluator.records.device import DEVICE_KINDS
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.selection import ProblemSelection
 from kernelsweep.sweep.config.library import GROUPS, Library
@@ -23,8 +24,6 @@ from kernelsweep.sweep.errors import UsageError
 
 # Says whether the machine or cluster has GPUs ("cuda") or not ("cpu").
 DeviceProbe = Callable[[ClusterSettings], str]
-
-_DEFAULT_BACKENDS = {"cuda": "cuda", "cpu": "cpp"}
 
 
 def config_file(path: str) -> Path:
@@ -179,7 +178,9 @@ class _Layers:
         variants = as_mapping(tree.get("variants"), "variants")
         tree["variants"] = {name: shared | as_mapping(v, f"variants.{name}") for name, v in variants.items()}
         if unset := [variant for variant in tree["variants"].values() if variant.get("backend") is None]:
-            backend = _DEFAULT_BACKENDS[probe(build(ClusterSettings, tree.get("cluster"), "cluster"))]
+            backend = DEVICE_KINDS[
+                probe(build(ClusterSettings, tree.get("cluster"), "cluster"))
+            ].default_backend
             for variant in unset:
                 variant["backend"] = backend
         config = build(Config, tree)

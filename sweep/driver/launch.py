@@ -1,4 +1,4 @@
-"""What `run` and `resume` share: from an open run directory to an exit code."""
+"""What `run` and `resume` share: from an open run directory to the end of its sweep."""
 
 import asyncio
 import shlex
@@ -14,8 +14,8 @@ from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.text import printable
 from kernelsweep.sweep.cluster.connection import connected
 from kernelsweep.sweep.driver.display import Display, plain_console
-from kernelsweep.sweep.errors import FINISHED, UNFINISHED
-from kernelsweep.sweep.plan import Episode, Plan
+from kernelsweep.sweep.plan import Episode
+from kernelsweep.sweep.result import Run
 from kernelsweep.sweep.standing import resume_hint, trouble_lines
 from kernelsweep.sweep.store.directory import RunDirectory
 from kernelsweep.sweep.store.state import RunState, dump_state, read_state, write_state
@@ -23,16 +23,9 @@ from kernelsweep.sweep.store.state import RunState, dump_state, read_state, writ
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def unfinished(plan: Plan, state: RunState) -> list[Episode]:
-    """A model's failures are finished, and never played again."""
-    known = state.standings
-    return [e for e in plan.episodes if e.episode_id not in known or not known[e.episode_id].finished]
-
-
-def launch(run: RunDirectory) -> int:
+def launch(run: RunDirectory, todo: Sequence[Episode]) -> Run:
     console, state = plain_console(), read_state(run)
     state.stop_reason, state.paused = None, {}
-    todo = unfinished(run.plan, state)
     try:
         with _signals_interrupt():
             console.print(
@@ -60,7 +53,7 @@ def _play(run: RunDirectory, state: RunState, todo: Sequence[Episode], console: 
     config = run.plan.config
     if not config.cluster.address:
         warn_if_weak()
-    with connected(config.cluster.address, any(v.device_type == "cuda" for v in config.variants.values())):
+    with connected(config.cluster.address, any(v.device_kind.is_gpu for v in config.variants.values())):
         from kernelsweep.sweep.driver.sweep import Sweep
 
         with Display(console, run.plan, state, len(todo)) as display:
@@ -73,14 +66,14 @@ def _play(run: RunDirectory, state: RunState, todo: Sequence[Episode], console: 
                 sweep.recorder.close()
 
 
-def _end(run: RunDirectory, state: RunState, console: Console, stop_reason: str | None) -> int:
+def _end(run: RunDirectory, state: RunState, console: Console, stop_reason: str | None) -> Run:
     lines, place = list(trouble_lines(run.plan, state)), shlex.quote(str(run.path))
     if stop_reason is None:
         lines.append(f"\nFinished. For a report: kernelsweep report {place} -o report")
     else:
         lines.append(f"\nUnfinished: {stop_reason}\n{resume_hint(run.path, stop_reason)}")
     console.print(printable("\n".join(lines)))
-    return FINISHED if stop_reason is None else UNFINISHED
+    return Run(run.path, stop_reason)
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def require_runnable(config: Config, todo: Sequence[Episode]) -> None:
         return  # the compilers and the GPUs are on other nodes, whose actors check them
     for name in dict.fromkeys(episode.variant for episode in todo):
         variant = config.variants[name]
-        if variant.device_type == "cuda" and default_device_type() != "cuda":
+        if variant.device_kind.is_gpu and default_device_type() != variant.device_type:
             raise UsageError(
                 f"variants.{name}.backend is {variant.backend}, and this machine has no NVIDIA GPU; "
                 "use the cpp backend, or set cluster.address"

@@ -1,0 +1,86 @@
+"""The way to a verdict that every door shares: audit the problem, build off the device, then judge."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Protocol
+
+from kernelsweep.evaluator.episode import EpisodeEvaluator, Workers
+from kernelsweep.evaluator.memo import Memo
+from kernelsweep.evaluator.records.audit import Audit
+from kernelsweep.evaluator.records.base import BadProblem
+from kernelsweep.evaluator.records.build import Build, BuildOrder
+from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.evaluator.records.job import Action, Evaluation, Job
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.problems.record import Problem
+
+_KEPT_AUDITS = 4096
+_KEPT_BUILDS = 64  # each holds its libraries
+
+
+class Machines(Workers, Protocol):
+    """This machine, or a cluster."""
+
+    async def device(self, device_type: str) -> DeviceInfo: ...
+
+
+class AuditedEvaluator:
+    """For any number of problems and callers, on one event loop. It raises only HarnessError."""
+
+    def __init__(self, machines: Machines) -> None:
+        self._machines = machines
+        self._workers = _RecentBuilds(machines)
+        self._audits: Memo[Audit] = Memo(_KEPT_AUDITS)
+
+    async def audit(self, problem: Problem, settings: EvalSettings) -> Audit:
+        job = Job(action="audit", problem=problem, settings=settings)
+        key = (problem.digest, repr(dataclasses.replace(settings, seed=None)))
+        return await self._audits.get(key, lambda: self._audit(job))
+
+    async def call(
+        self,
+        action: Action,
+        problem: Problem,
+        source: str,
+        settings: EvalSettings,
+        options: Mapping[str, str] = {},
+    ) -> Evaluation:
+        """Unlike an episode's calls, one that is repeated is judged again."""
+        try:
+            if not (audit := await self.audit(problem, settings)).usable:
+                raise BadProblem(audit.reason)
+            device = await self._machines.device(settings.device_type)
+            return await EpisodeEvaluator(self._workers, problem, settings, device).call(
+                action, source, options
+            )
+        except BadProblem as error:
+            verdict = Verdict(
+                status="bad_problem", error=str(error), cause=str(error).partition("\n")[0][:200]
+            )
+            return Evaluation(action=action, verdict=verdict)
+
+    async def _audit(self, job: Job) -> Audit:
+        try:
+            answer = await self._machines.run(job)
+        except BadProblem as error:
+            return Audit.failure("will_not_run", str(error))
+        assert answer.audit
+        return answer.audit
+
+
+class _RecentBuilds:
+    """Even with every library in the disk's cache, a build imports the submission in a new process."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._builds: Memo[Build] = Memo(_KEPT_BUILDS, keep=lambda build: not build.failure)
+
+    async def build(self, order: BuildOrder) -> Build:
+        key = order.model_dump_json()
+        repeated = key in self._builds
+        build = await self._builds.get(key, lambda: self._workers.build(order))
+        return build.model_copy(update={"compiled": 0, "build_s": 0.0, "queue_s": 0.0}) if repeated else build
+
+    async def run(self, job: Job) -> Evaluation:
+        return await self._workers.run(job)

@@ -1,0 +1,1 @@
+"""What Python programs hold: an evaluator, and sweeps."""

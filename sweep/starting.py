@@ -1,0 +1,91 @@
+"""From a config or a run directory to a running sweep. The commands and the Python functions share this."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from kernelsweep.sweep.cluster.connection import device_type
+from kernelsweep.sweep.config.compose import config_file, new_config, resumed_config
+from kernelsweep.sweep.driver.launch import launch
+from kernelsweep.sweep.driver.preflight import require_runnable
+from kernelsweep.sweep.dry_run import print_plan
+from kernelsweep.sweep.errors import UsageError
+from kernelsweep.sweep.extend import extend_plan, refuse_other_prompts
+from kernelsweep.sweep.plan import Plan, make_plan
+from kernelsweep.sweep.result import Run
+from kernelsweep.sweep.store.directory import RunDirectory, create_run, open_run, refuse_existing
+from kernelsweep.sweep.store.state import RunState, read_state
+
+_REAL_MODEL = """
+Only the replies were scripted: Ray, the builds, the checks and the timings were real. To run a real model:
+  export ANTHROPIC_API_KEY=...; kernelsweep run 'models=[claude]'
+  kernelsweep run 'models=[PROVIDER/MODEL]'    # any litellm id; --dry-run bounds the cost first"""
+
+
+def plan_run(config: str | None, overrides: Sequence[str]) -> Plan:
+    file = config_file(config) if config else None
+    plan = make_plan(new_config(file, overrides, device_type))
+    plan.config_dir = str(file.parent) if file else None
+    return plan
+
+
+def start_run(config: str | None, overrides: Sequence[str]) -> Run:
+    plan = plan_run(config, overrides)
+    folder = Path(plan.config.run_dir) if plan.config.run_dir else _fresh_folder()
+    plan.config.run_dir = None  # a run directory may be moved
+    refuse_existing(folder)
+    require_runnable(plan.config, plan.episodes)
+    with create_run(folder, plan) as directory:
+        ended = launch(directory, plan.episodes)
+    if ended.finished and all(model.scripted for model in plan.config.models.values()):
+        print(_REAL_MODEL)
+    return ended
+
+
+def resume_run(
+    folder: str,
+    config: str | None,
+    overrides: Sequence[str],
+    where: Sequence[str] = (),
+    redo: bool = False,
+    dry_run: bool = False,
+) -> Run:
+    with nullcontext(RunDirectory(folder)) if dry_run else open_run(folder) as directory:
+        if any(model.id.startswith("imported/") for model in directory.plan.config.models.values()):
+            raise UsageError(
+                f"{directory.path} was imported, so it has no model to ask; use `kernelsweep regrade`"
+            )
+        old, state = directory.plan, read_state(directory)
+        plan = _extended(old, state, config, overrides) if overrides or config else old
+        known = state.standings
+        # A model's failures are finished, and never played again.
+        todo = [e for e in plan.episodes if e.episode_id not in known or not known[e.episode_id].finished]
+        if dry_run:
+            print_plan(plan, todo)
+            return Run(directory.path)
+        if todo:
+            refuse_other_prompts(plan)
+            require_runnable(plan.config, todo)
+        if plan is not old:
+            directory.replan(plan)
+        return launch(directory, todo)
+
+
+def _extended(old: Plan, state: RunState, config: str | None, overrides: Sequence[str]) -> Plan:
+    if any(word.startswith("run_dir=") for word in overrides):
+        raise UsageError("run_dir cannot be changed; move the directory instead")
+    file = config_file(config) if config else None
+    folder = Path(old.config_dir) if old.config_dir else None
+    changed = resumed_config(old.config, folder, file, overrides, device_type)
+    changed.run_dir = None
+    # The same paths, named again, may hold more files by now.
+    named = file is not None or any(word.lstrip("+").startswith("problems") for word in overrides)
+    return extend_plan(old, state, changed, find_problems=named or changed.problems != old.config.problems)
+
+
+def _fresh_folder() -> Path:
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    names = (f"{stamp}_{number}" if number > 1 else stamp for number in itertools.count(1))
+    return next(folder for name in names if not (folder := Path("runs", name)).exists())
