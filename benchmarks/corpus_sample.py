@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kernelsweep.evaluator.build.arch import default_arch_list
 from kernelsweep.evaluator.build.toolchain import find_toolchain
 
 SEED = 2026
@@ -61,7 +62,7 @@ def stock_build(sample: Sample, work: Path, arch: str) -> dict[str, Any]:
     out.mkdir(parents=True)
     env = find_toolchain(with_cuda=True).env | {
         "HOME": str(out),
-        "TORCH_CUDA_ARCH_LIST": arch,
+        "TORCH_CUDA_ARCH_LIST": default_arch_list(arch),
         "MAX_JOBS": "1",
     }
     script = Path(__file__).with_name("stock_build.py")

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Protocol
 
+from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.episode import EpisodeEvaluator, Workers
 from kernelsweep.evaluator.memo import Memo
 from kernelsweep.evaluator.records.audit import Audit
-from kernelsweep.evaluator.records.base import BadProblem
+from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.build import Build, BuildOrder
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Action, Evaluation, Job
@@ -15,6 +16,7 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Verdict
 from kernelsweep.problems.record import Problem
 
+_MAY_BE_THE_MACHINE = ("compile_error", "crashed")
 _KEPT_AUDITS = 4096
 _KEPT_BUILDS = 64  # each holds its libraries
 
@@ -32,6 +34,7 @@ class AuditedEvaluator:
         self._machines = machines
         self._workers = _RecentBuilds(machines)
         self._audits: Memo[Audit] = Memo(_KEPT_AUDITS)
+        self._proven: Memo[None] = Memo(len(BACKENDS))
 
     async def audit(self, problem: Problem, settings: EvalSettings) -> Audit:
         job = Job(action="audit", problem=problem, settings=settings)
@@ -51,7 +54,7 @@ class AuditedEvaluator:
             if not (audit := await self.audit(problem, settings)).usable:
                 raise BadProblem(audit.reason)
             device = await self._machines.device(settings.device_type)
-            return await EpisodeEvaluator(self._workers, problem, settings, device).call(
+            answer = await EpisodeEvaluator(self._workers, problem, settings, device).call(
                 action, source, options
             )
         except BadProblem as error:
@@ -59,6 +62,26 @@ class AuditedEvaluator:
                 status="bad_problem", error=str(error), cause=str(error).partition("\n")[0][:200]
             )
             return Evaluation(action=action, verdict=verdict)
+        if answer.verdict and answer.verdict.status in _MAY_BE_THE_MACHINE:
+            await self.prove(settings.backend)
+        return answer
+
+    async def prove(self, backend: str) -> None:
+        """Builds and runs a kernel that is known to be good, once. Raises HarnessError if it fails here."""
+        await self._proven.get(backend, lambda: self._prove(EvalSettings(backend=backend, trials=1)))
+
+    async def _prove(self, settings: EvalSettings) -> None:
+        problem, source = BACKENDS[settings.backend].known_good(settings)
+        device = await self._machines.device(settings.device_type)
+        evaluator = EpisodeEvaluator(
+            self._workers, Problem(name="known_good", source=problem), settings, device
+        )
+        verdict = (await evaluator.call("check", source)).verdict
+        if verdict and verdict.status != "correct":
+            raise HarnessError(
+                f"the {settings.backend} backend does not work on {device.name}: a known-good kernel "
+                f"ends as {verdict.status}. `kernelsweep doctor` may say why.\n{verdict.error}"
+            )
 
     async def _audit(self, job: Job) -> Audit:
         try:

@@ -16,13 +16,14 @@ from pathlib import Path
 import pynvml
 
 import kernelsweep
+from kernelsweep.evaluator.card import gpu_troubles
 from kernelsweep.evaluator.isolation.environment import bytecode_environment
 from kernelsweep.evaluator.isolation.forkserver import shared_server
 from kernelsweep.evaluator.judge.protocol import Order, Outcome
 from kernelsweep.evaluator.judge.supervision import Phase
 from kernelsweep.evaluator.records.audit import Audit, Finding
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.evaluator.records.device import DEVICE_KINDS, DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.records.verdict import Verdict
 
@@ -116,6 +117,7 @@ class _Lost(Exception):
 
 class _Judge:
     def __init__(self, device_type: str) -> None:
+        self._kind = DEVICE_KINDS[device_type]
         self._info: DeviceInfo | None = None
         self._folder = tempfile.mkdtemp(prefix="kernelsweep-")
         self._log = Path(self._folder) / "judge.log"
@@ -150,7 +152,8 @@ class _Judge:
                 raise HarnessError(f"the judge {lost.how} as it started") from None
             if isinstance(first, Outcome):
                 self.end()
-                raise HarnessError(first.harness_error)
+                troubles = gpu_troubles() if self._kind.is_gpu else []
+                raise HarnessError(" ".join([*troubles, first.harness_error or ""]))
             assert isinstance(first, DeviceInfo)
             self._info = first
         return self._info

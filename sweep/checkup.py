@@ -11,13 +11,18 @@ from typing import Literal
 
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import missing_key, probe
+from kernelsweep.conf.registry import OWN_PACKAGE, SEAMS, PluginError, registrations
+from kernelsweep.evaluator.audited import AuditedEvaluator
+from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.cache import cache_root
-from kernelsweep.evaluator.build.toolchain import find_toolchain, require_toolchain
+from kernelsweep.evaluator.build.toolchain import require_toolchain
+from kernelsweep.evaluator.card import gpu_troubles
 from kernelsweep.evaluator.isolation.level import containment_level, weakness
+from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.profiling.tools import Unavailable, find_tool
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.records.settings import BACKENDS
-from kernelsweep.evaluator.station import Station, default_device_type
+from kernelsweep.evaluator.records.device import DEVICE_KINDS, GPU, DeviceInfo
+from kernelsweep.evaluator.station import default_device_type
 from kernelsweep.sweep.cluster.connection import connected
 from kernelsweep.sweep.config.schema import Config
 
@@ -32,7 +37,7 @@ _OPTIONAL_TOOLS = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class Check:
     """A problem stops this config from running. A warning limits what else this machine can do."""
 
     check: str
@@ -40,11 +45,16 @@ class Finding:
     detail: str
 
 
-def examine(config: Config) -> Iterator[Finding]:
+def examine(config: Config) -> Iterator[Check]:
     # On a cluster, other nodes build and measure, and `doctor` is worth running there too.
     needed = set() if config.cluster.address else {variant.backend for variant in config.variants.values()}
-    yield from (_compiler(backend, backend in needed) for backend in BACKENDS)
-    yield from _devices({BACKENDS[backend] for backend in needed})
+    yield from _plugins()
+    has_gpu = default_device_type() == GPU.type
+    yield from _gpu(has_gpu, any(BACKENDS[backend].device_type == GPU.type for backend in needed))
+    # Another package's backend is imported only if the config names it.
+    backends = dict.fromkeys([*BACKENDS.built_in, *sorted(needed)])
+    with LocalWorkers() as workers:
+        yield from asyncio.run(_backends(workers, {name: name in needed for name in backends}, has_gpu))
     yield _containment()
     yield _disk("cache", cache_root(), "KERNELSWEEP_CACHE_DIR")
     yield _disk("scratch", Path(tempfile.gettempdir()), "TMPDIR")
@@ -54,89 +64,95 @@ def examine(config: Config) -> Iterator[Finding]:
     yield from asyncio.run(_endpoints(config.models))
 
 
-def _compiler(backend: str, needed: bool) -> Finding:
-    try:
-        require_toolchain(backend)
-        tools = find_toolchain(with_cuda=backend == "cuda")
-    except HarnessError as error:
-        return Finding(f"{backend} backend", "problem" if needed else "warning", str(error))
-    nvcc = f"nvcc {'.'.join(map(str, tools.cuda_version))} at {tools.nvcc}, " if tools.cuda_home else ""
-    return Finding(f"{backend} backend", "ok", f"{nvcc}compiler {tools.cxx}")
+def _plugins() -> Iterator[Check]:
+    for seam in SEAMS:
+        listed = (
+            r.name if r.package == OWN_PACKAGE else f"{r.name} ({r.package})" for r in registrations(seam)
+        )
+        yield Check(seam, "ok", ", ".join(listed))
 
 
-def _devices(needed: set[str]) -> Iterator[Finding]:
-    has_gpu = default_device_type() == "cuda"
+def _gpu(has_gpu: bool, needed: bool) -> Iterator[Check]:
+    level: Level = "problem" if needed else "warning"
+    yield from (Check("GPU", level, trouble) for trouble in gpu_troubles())
     if has_gpu:
-        yield _station("cuda", "cuda" in needed)
         yield from (_optional_tool(name, loss) for name, loss in _OPTIONAL_TOOLS.items())
     else:
         advice = "none is usable, so only the cpp backend runs here; see nvidia-smi and CUDA_VISIBLE_DEVICES"
-        yield Finding("GPU", "problem" if "cuda" in needed else "warning", advice)
-    if "cpu" in needed or not has_gpu:
-        yield _station("cpu", "cpu" in needed)
+        yield Check("GPU", level, advice)
 
 
-def _station(device_type: str, needed: bool) -> Finding:
-    """Starts a real judge, which shows that torch, the driver and the device work together."""
-    check, station = "GPU" if device_type == "cuda" else "CPU", Station(device_type)
-    try:
-        device = station.info()
-    except HarnessError as error:
-        advice = "Check that torch imports, and that it was built for this machine's driver."
-        return Finding(check, "problem" if needed else "warning", f"{error} {advice}")
-    finally:
-        station.close()
+async def _backends(workers: LocalWorkers, needed: Mapping[str, bool], has_gpu: bool) -> list[Check]:
+    """A known-good kernel shows that the compilers, torch and the device work together."""
+    evaluator, devices = AuditedEvaluator(workers), dict[str, DeviceInfo]()
+
+    async def backend(name: str) -> Check:
+        try:
+            require_toolchain(name)
+            kind, detail = DEVICE_KINDS[BACKENDS[name].device_type], BACKENDS[name].version() or "installed"
+            if kind.is_gpu and not has_gpu:
+                return Check(f"{name} backend", "ok", f"{detail}; not tried, for want of a GPU")
+            devices[kind.label] = await workers.device(kind.type)
+            await evaluator.prove(name)
+        except (HarnessError, PluginError) as error:
+            return Check(f"{name} backend", "problem" if needed[name] else "warning", str(error))
+        return Check(f"{name} backend", "ok", f"{detail}; built and ran a known-good kernel")
+
+    found = await asyncio.gather(*map(backend, needed))
+    return [*(Check(label, "ok", _described(device)) for label, device in devices.items()), *found]
+
+
+def _described(device: DeviceInfo) -> str:
     driver = f", driver {device.driver}" if device.driver else ""
-    memory = f"{device.memory_bytes / 2**30:.0f} GiB"
-    return Finding(check, "ok", f"{device.name}, {memory}{driver}, torch {device.torch_version}")
+    return f"{device.name}, {device.memory_bytes / 2**30:.0f} GiB{driver}, torch {device.torch_version}"
 
 
-def _optional_tool(name: str, loss: str) -> Finding:
+def _optional_tool(name: str, loss: str) -> Check:
     try:
-        return Finding(name, "ok", find_tool(name))
+        return Check(name, "ok", find_tool(name))
     except Unavailable:
-        return Finding(name, "warning", f"not found, so {loss}")
+        return Check(name, "warning", f"not found, so {loss}")
 
 
-def _containment() -> Finding:
+def _containment() -> Check:
     try:
         level = containment_level()
     except (HarnessError, OSError) as error:
-        return Finding("containment", "problem", f"no confined process can be started: {error}")
+        return Check("containment", "problem", f"no confined process can be started: {error}")
     gap = weakness(level)
-    return Finding("containment", "warning" if gap else "ok", gap or level)
+    return Check("containment", "warning" if gap else "ok", gap or level)
 
 
-def _disk(use: str, folder: Path, setting: str) -> Finding:
+def _disk(use: str, folder: Path, setting: str) -> Check:
     check = f"disk for {use}"
     there = next(place for place in (folder, *folder.parents) if os.path.exists(place))
     if not (there.is_dir() and os.access(there, os.W_OK)):
-        return Finding(check, "problem", f"{folder} cannot be written; set {setting} to a folder that can")
+        return Check(check, "problem", f"{folder} cannot be written; set {setting} to a folder that can")
     free = shutil.disk_usage(there).free
     detail = f"{free / 2**30:.1f} GiB free at {folder}"
     if free >= LOW_DISK_BYTES:
-        return Finding(check, "ok", detail)
-    return Finding(
+        return Check(check, "ok", detail)
+    return Check(
         check, "problem" if free < NO_DISK_BYTES else "warning", f"{detail}; free some, or set {setting}"
     )
 
 
-def _cluster(address: str) -> Finding:
+def _cluster(address: str) -> Check:
     try:
         with connected(address):
             from kernelsweep.sweep.cluster.remote import live_nodes
 
             nodes = live_nodes()
     except HarnessError as error:
-        return Finding("cluster", "problem", str(error))
+        return Check("cluster", "problem", str(error))
     listed = (f"{n.name} ({n.cpus} cores, {n.gpus} {n.gpu_type or 'GPU'})" for n in nodes)
-    return Finding("cluster", "ok", ", ".join(listed))
+    return Check("cluster", "ok", ", ".join(listed))
 
 
-async def _endpoints(models: Mapping[str, ModelSettings]) -> list[Finding]:
-    async def endpoint(name: str, settings: ModelSettings) -> Finding:
+async def _endpoints(models: Mapping[str, ModelSettings]) -> list[Check]:
+    async def endpoint(name: str, settings: ModelSettings) -> Check:
         if trouble := missing_key(settings) or await probe(settings):
-            return Finding(f"model {name}", "problem", str(trouble))
-        return Finding(f"model {name}", "ok", "scripted" if settings.scripted else f"{settings.id} answers")
+            return Check(f"model {name}", "problem", str(trouble))
+        return Check(f"model {name}", "ok", "scripted" if settings.scripted else f"{settings.id} answers")
 
     return await asyncio.gather(*(endpoint(name, settings) for name, settings in models.items()))

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import psutil
 
+from kernelsweep.evaluator.host import host_memory
+
 _SHARE_OF_FREE = 0.9
 
 
@@ -13,7 +15,7 @@ _SHARE_OF_FREE = 0.9
 def host_memory_cap(most_bytes: float) -> Iterator[None]:
     """Only for a judge on the CPU: CUDA reserves far more address space than it uses."""
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    room = min(most_bytes, _SHARE_OF_FREE * psutil.virtual_memory().available)
+    room = min(most_bytes, _SHARE_OF_FREE * host_memory().available)
     cap = int(psutil.Process().memory_info().data + room)
     resource.setrlimit(
         resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard)

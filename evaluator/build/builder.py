@@ -10,7 +10,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kernelsweep.evaluator.build.extensions import Answer, answer_request, default_arch_list
+from kernelsweep.evaluator.build.arch import default_arch_list
+from kernelsweep.evaluator.build.extensions import Answer, answer_request
 from kernelsweep.evaluator.build.fast import prepare_fast
 from kernelsweep.evaluator.build.outcome import Unsure
 from kernelsweep.evaluator.build.request import ExtensionRequest

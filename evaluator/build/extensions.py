@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelsweep.evaluator.build.arch import default_arch_list, flags_for_card, require_support
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.diagnostics import explain, line_map
 from kernelsweep.evaluator.build.fast import build_fast
@@ -31,7 +32,11 @@ def answer_request(effort: Effort, order: BuildOrder, request: ExtensionRequest)
     if request.with_cuda and (refusal := _why_no_cuda(order)):
         return Answer(named(error=refusal), compiled=False)
     tools = find_toolchain(request.with_cuda)
-    arch_list = (request.arch_list or default_arch_list(order.arch)) if request.with_cuda else ""
+    arch_list = ""
+    if request.with_cuda:
+        require_support(tools, order.arch)
+        arch_list = request.arch_list or default_arch_list(order.arch)
+        request = request.model_copy(update={"cuda_cflags": flags_for_card(request.cuda_cflags, order.arch)})
     stock_only = order.settings.stock_build
     made: list[bytes] = []
 
@@ -45,13 +50,6 @@ def answer_request(effort: Effort, order: BuildOrder, request: ExtensionRequest)
     lines = {name: line_map(request.files[name], order.source) for name in request.files}
     error = None if library else explain(facts.pop("output"), lines, order.source)
     return Answer(named(library=library or None, error=error, lines=lines, **facts), bool(made))
-
-
-def default_arch_list(arch: str | None) -> str:
-    """What torch picks for a GPU that it can see."""
-    if arch is None:
-        raise HarnessError("a CUDA build needs the compute capability of the GPU that will run it")
-    return f"{arch}+PTX"
 
 
 def _compile(

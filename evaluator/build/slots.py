@@ -1,12 +1,10 @@
 """How many compilers may run at once."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
+from kernelsweep.evaluator.host import host_cores, host_memory
 
 # The peak of nvcc or g++ on torch's headers, with some room.
 BYTES_PER_SLOT = 3 << 30
@@ -14,14 +12,7 @@ BYTES_PER_SLOT = 3 << 30
 
 def default_slots() -> int:
     """One for each core that this process may use, as far as memory allows."""
-    cores = len(os.sched_getaffinity(0))
-    memory = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # no container, or one without limits
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, -(-quota // period))
-    return max(1, min(cores, memory // BYTES_PER_SLOT))
+    return max(1, min(host_cores(), host_memory().available // BYTES_PER_SLOT))
 
 
 class Slots:

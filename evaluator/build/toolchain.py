@@ -51,6 +51,12 @@ class Toolchain:
         assert self.cuda_home
         return str(self.cuda_home / "bin" / "nvcc")
 
+    @functools.cached_property
+    def gpu_codes(self) -> list[str]:
+        """The cards that nvcc can build for, oldest first, such as "sm_90"."""
+        codes = re.findall(r"sm_(\d+)", _output(self.nvcc, "--list-gpu-code"))
+        return [f"sm_{number}" for number in sorted(set(map(int, codes)))]
+
 
 def require_toolchain(name: str) -> None:
     """Every backend needs the host's compiler: Triton, for one, builds its launchers with it."""
@@ -135,6 +141,12 @@ def _torch_folder() -> Path:
     if spec is None or spec.origin is None:
         raise HarnessError("torch is not installed. Install it with `pip install torch`.")
     return Path(spec.origin).parent
+
+
+def torch_cuda_major() -> int | None:
+    """Of the CUDA that torch was built for."""
+    found = re.search(r"^cuda\b.*= *['\"](\d+)", (_torch_folder() / "version.py").read_text(), re.MULTILINE)
+    return int(found[1]) if found else None
 
 
 def _torch_identity() -> list[str]:

@@ -10,6 +10,7 @@ import psutil
 import pynvml
 import torch
 
+from kernelsweep.evaluator.host import host_memory
 from kernelsweep.evaluator.profiling import nvml
 from kernelsweep.evaluator.profiling.specs import device_specs
 from kernelsweep.evaluator.records.device import DeviceInfo
@@ -25,7 +26,7 @@ def describe_device(device: torch.device) -> DeviceInfo:
         return DeviceInfo(
             type="cpu",
             name=named[1] if named else platform.machine(),
-            memory_bytes=psutil.virtual_memory().total,
+            memory_bytes=host_memory().total,
             cache_bytes=max(caches, default=32 << 20),
             processors=len(os.sched_getaffinity(0)),
             torch_version=str(torch.__version__),

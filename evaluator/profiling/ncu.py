@@ -28,8 +28,6 @@ _VALUES = {
     "registers": "launch__registers_per_thread",
     "static_shared": "launch__shared_mem_per_block_static",
     "dynamic_shared": "launch__shared_mem_per_block_dynamic",
-    "dram_read": "dram__bytes_read.sum",
-    "dram_written": "dram__bytes_write.sum",
     "l1_hits": "l1tex__t_sectors_lookup_hit.sum",
     "l1_misses": "l1tex__t_sectors_lookup_miss.sum",
     "l2_hits": "lts__t_sectors_lookup_hit.sum",
@@ -51,6 +49,7 @@ _LIMITERS = {
 }
 # Which of these exist differs from card to card.
 _STALL = r"smsp__average_warps_issue_stalled_(\w+)_per_issue_active\.ratio"
+_DRAM = r"dram__bytes_(op_)?(read|write)\.sum"  # Blackwell's have the `op_`
 _SCALAR = r"smsp__sass_thread_inst_executed_op_([fhd])(add|mul|fma)_pred_on\.sum"
 _TENSOR = r"sm__ops_path_tensor_src_(fp16|bf16|tf32|fp64|fp8|int8)(_dst_fp16|_dst_fp32)?\.sum"
 
@@ -64,7 +63,7 @@ class Launch(NamedTuple):
 def command(only: Sequence[str] = ()) -> list[str]:
     """Profiles every launch, or else the first of each function in `only`, whose most wanted come first."""
     chosen = "|".join(name for name in only[:_MOST_CHOSEN] if name.isidentifier())
-    patterns = [f"regex:^{pattern}$" for pattern in (_STALL, _SCALAR, _TENSOR)]
+    patterns = [f"regex:^{pattern}$" for pattern in (_STALL, _SCALAR, _TENSOR, _DRAM)]
     metrics = [*_SHARES.values(), *_VALUES.values(), *_LIMITERS.values(), *patterns]
     return [
         find_tool("ncu"),
@@ -94,6 +93,7 @@ def _launch(row: dict[str, str]) -> Launch:
     got = {name: numbers.get(metric) for name, metric in _VALUES.items()}
     limits = {name: numbers[metric] for name, metric in _LIMITERS.items() if metric in numbers}
     flops = _flops(numbers)
+    dram = {match[2]: value for match, value in _matching(_DRAM, numbers)}
     figures = {
         # A share is put together from several replays, so at the very top it can overshoot a little.
         **{field: min(numbers[metric], 100.0) for field, metric in _SHARES.items() if metric in numbers},
@@ -110,7 +110,7 @@ def _launch(row: dict[str, str]) -> Launch:
         "store_sectors_per_request": _ratio(got["store_sectors"], got["stores"]),
         "bank_conflict_pct": _share(got["conflicts"], got["shared_wavefronts"]),
         "local_store_bytes": _total(got["local_sectors"] and got["local_sectors"] * _SECTOR_BYTES),
-        "dram_bytes": _total(got["dram_read"], got["dram_written"]),
+        "dram_bytes": _total(dram.get("read"), dram.get("write")),
         "flops": sum(flops.values()) if flops else None,
         "stalls": _stalls(numbers),
     }

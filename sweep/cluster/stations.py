@@ -48,6 +48,7 @@ class Member:
     actor: Any
     place: Hashable = None  # the physical device, which outlives its actors
     node_id: str | None = None
+    card: str | None = None  # its name, once it is open
     state: str = "starting"  # then idle, leased, aside or gone
     seen: set[int] = field(default_factory=set)  # problems whose reference it has timed
 
@@ -159,12 +160,27 @@ class StationPool:
             if member.state == "starting":
                 self._drop(member)
             return
-        if self.kind.is_gpu and device.name != (self._pinned or device.name):
+        member.card = device.name
+        if self.kind.is_gpu and not self._pinned:
+            await self._choose_card()
+        if self.kind.is_gpu and device.name != self._pinned:
             reason = f"it is a {device.name}, and this sweep measures on a {self._pinned}"
             self._set_aside(member, f"{reason}; `kernelsweep regrade` judges a run on another GPU")
             return
-        self._pinned, self.device = device.name, self.device or device
+        self.device = self.device or device
         self.release(member)
+
+    async def _choose_card(self) -> None:
+        """Ray gives a node one type even if its cards differ, and the first to open must not decide."""
+        members = self._members.values()
+        await remote.until(
+            lambda: not any(m.state == "starting" and m.node_id and not m.card for m in members)
+        )
+        cards = Counter(sorted(member.card for member in members if member.card))
+        wanted = self._settings.gpu_type or ""
+        self._pinned = self._pinned or max(
+            cards, key=lambda name: (wanted in name, cards[name]), default=None
+        )
 
     def _failed(self, member: Member, error: HarnessError, culprit: object) -> None:
         failures = self._failures[member.place]

@@ -1,6 +1,7 @@
-"""Each reference is audited once, before any token is spent on it, and the run keeps what was found."""
+"""Before any token is spent, each backend is proven and each reference audited."""
 
 import asyncio
+from collections.abc import Iterable
 
 from kernelsweep.evaluator.audited import AuditedEvaluator
 from kernelsweep.evaluator.records.audit import Audit
@@ -16,6 +17,10 @@ class Audits:
     def __init__(self, run: RunDirectory, pools: Pools, notify: Notify, tasks: Background) -> None:
         self._run, self._evaluator, self._notify = run, AuditedEvaluator(pools), notify
         self._saving = asyncio.Lock()
+
+    async def prove(self, backends: Iterable[str]) -> None:
+        """A toolchain that cannot build for the card must stop the sweep, not count against a model."""
+        await asyncio.gather(*map(self._evaluator.prove, backends))
 
     async def of(self, episode: Episode) -> Audit:
         if known := self._run.audit(episode):

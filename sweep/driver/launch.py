@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
+from kernelsweep.evaluator.card import gpu_troubles
 from kernelsweep.evaluator.isolation.level import warn_if_weak
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.text import printable
@@ -51,9 +52,12 @@ def launch(run: RunDirectory, todo: Sequence[Episode]) -> Run:
 
 def _play(run: RunDirectory, state: RunState, todo: Sequence[Episode], console: Console) -> None:
     config = run.plan.config
+    with_gpus = any(variant.device_kind.is_gpu for variant in config.variants.values())
     if not config.cluster.address:
         warn_if_weak()
-    with connected(config.cluster.address, any(v.device_kind.is_gpu for v in config.variants.values())):
+        for trouble in gpu_troubles() if with_gpus else ():
+            console.print(f"Warning: {trouble}")
+    with connected(config.cluster.address, with_gpus):
         from kernelsweep.sweep.driver.sweep import Sweep
 
         with Display(console, run.plan, state, len(todo)) as display:

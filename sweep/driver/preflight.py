@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kernelsweep.agents.models import is_priced, missing_key
 from kernelsweep.evaluator.build.toolchain import require_toolchain
+from kernelsweep.evaluator.card import gpu_troubles
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.station import default_device_type
 from kernelsweep.sweep.config.schema import Config
@@ -27,7 +28,7 @@ def require_runnable(config: Config, todo: Sequence[Episode]) -> None:
         if variant.device_kind.is_gpu and default_device_type() != variant.device_type:
             raise UsageError(
                 f"variants.{name}.backend is {variant.backend}, and this machine has no NVIDIA GPU; "
-                "use the cpp backend, or set cluster.address"
+                f"use the cpp backend, or set cluster.address. {' '.join(gpu_troubles())}".strip()
             )
         try:
             require_toolchain(variant.backend)

@@ -6,6 +6,7 @@ Of the head's four, GPU 0 fails every call and GPU 3 is another kind of card. Th
 import asyncio
 import json
 import sys
+import time
 
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.build import Build, BuildOrder
@@ -26,6 +27,7 @@ def pretend():
     class Station(stations.StationActor):
         def open(self, device_type):
             self.gpu = self.place()[1]
+            time.sleep(0 if self.gpu == "3" else 5)  # so the odd card is the first to open
             sizes = {"memory_bytes": 1, "cache_bytes": 1, "processors": 1}
             return DeviceInfo(type="cuda", name="B" if self.gpu == "3" else "A", torch_version="", **sizes)
 
@@ -58,7 +60,7 @@ async def scenario():
 
     notices, broke = [], []
     tasks = Background(broke.append)
-    pools = Pools(ClusterSettings(), {}, [VARIANT], "A", notices.append, tasks)
+    pools = Pools(ClusterSettings(), {}, [VARIANT], None, notices.append, tasks)
     await pools.open()
     members = [*pools._stations["cuda"]._members.values(), *pools._builders._members.values()]
     await until(

@@ -90,7 +90,7 @@ def test_a_kernel_that_nvcc_did_not_define_never_links(builder, monkeypatch):
 def test_the_submissions_own_architecture_list_is_obeyed(builder, tmp_path):
     asked = cuda_order(program())
     source = "import os\nos.environ['TORCH_CUDA_ARCH_LIST'] = '8.0'\n" + asked.source
-    assert list(code_of(builder.build(asked), tmp_path / "a.so")) == ["sm_90 kernel(float*, int)"]
+    assert list(code_of(builder.build(asked), tmp_path / "a.so")) == ["sm_90a kernel(float*, int)"]
     own = builder.build(asked.model_copy(update={"source": source}))
     assert list(code_of(own, tmp_path / "b.so")) == ["sm_80 kernel(float*, int)"]
 
