@@ -1,5 +1,6 @@
 """What litellm's packaged table knows about a model. Its own look-ups can go to the network; these do not."""
 
+import re
 from typing import Any
 
 from kernelsweep.agents.model_settings import ModelSettings
@@ -21,8 +22,17 @@ def entry(settings: ModelSettings) -> dict[str, Any]:
     if settings.id in litellm.model_cost:
         return dict(litellm.model_cost[settings.id])
     provider, _, name = settings.id.partition("/")
-    found = litellm.model_cost.get(name.removeprefix("responses/").removeprefix("converse/"), {})
+    found = litellm.model_cost.get(re.sub(r"^(responses|converse|invoke)/", "", name), {})
     return dict(found) if found.get("litellm_provider", "").startswith(provider) else {}
+
+
+def default_max_tokens(settings: ModelSettings) -> int | None:
+    """Claude's own limit. Without one, Bedrock cuts a reply at 4,096 tokens, and litellm at 4,096 past the
+    thinking budget. Other models' limits can equal their context, which leaves no room for a prompt."""
+    if "claude" not in settings.id.lower() or "max_completion_tokens" in settings.params:
+        return None
+    direct = provider_of(settings) in ("anthropic", "bedrock", "vertex_ai", "azure_ai")
+    return entry(settings).get("max_output_tokens") if direct else None
 
 
 def calls_tools(settings: ModelSettings) -> bool:

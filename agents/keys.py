@@ -1,5 +1,6 @@
 """Finding a model's key, and keeping it out of everything that is stored or shown."""
 
+import importlib
 import os
 import re
 from collections.abc import Iterable
@@ -49,7 +50,9 @@ def missing_key(settings: ModelSettings) -> str | None:
     from kernelsweep.agents.catalog import missing_variables, provider_of
 
     if provider_of(settings) is None:
-        return f"litellm knows no provider for {settings.id}; write PROVIDER/MODEL, as in openai/gpt-5"
+        return f"litellm knows no provider for {settings.id}; write PROVIDER/MODEL, as in openai/gpt-5.2"
+    if settings.id.startswith("vertex_ai") and not _importable("google.auth"):
+        return f"{settings.id} needs Google's sign-in package: pip install 'kernelsweep[vertex]'"
     if key or keyless(settings):
         return None
     if _variable(settings) in os.environ:
@@ -59,6 +62,14 @@ def missing_key(settings: ModelSettings) -> str | None:
             f"{settings.id} needs a key: set {' and '.join(names)}, or name another variable in api_key_env"
         )
     return None
+
+
+def _importable(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except ImportError:
+        return False
+    return True
 
 
 def secrets_in_environment() -> list[str]:

@@ -10,7 +10,7 @@ from kernelsweep.conf.identity import Affects, setting
 from kernelsweep.conf.validation import require_positive
 
 SCRIPTED_PREFIX = "scripted/"
-SCRIPTED_MODELS = ("careful", "repairing", "cheating")
+SCRIPTED_MODELS = ("careful", "repairing", "cheating", "optimising")
 
 
 # Each has a setting of its own, or would break the loop.
@@ -18,6 +18,7 @@ _RESERVED_PARAMS = {
     *("model", "messages", "tools", "stream", "n", "api_base", "base_url", "timeout", "fallbacks"),
     *("num_retries", "max_retries", "temperature", "max_tokens", "reasoning_effort"),
 }
+_IGNORED_BY_THINKING_DEEPSEEK = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 _SECRET_NAME = re.compile(r"(^|[-_])(key|apikey|secret|token|password|authorization|credentials)$", re.I)
 # A long run of mixed case and digits is a key that was pasted in the wrong place.
 _VARIABLE_NAME = re.compile(r"(?!(?=.*[a-z])(?=.*\d).*[A-Za-z\d]{20})[A-Za-z_]\w*")
@@ -46,6 +47,7 @@ class ModelSettings:
     tokens_per_minute: float | None = setting(None, Affects.NOTHING)  # input and output together
     max_retries: int = setting(8, Affects.NOTHING)
     timeout_s: float = setting(1800.0, Affects.NOTHING)  # of one request
+    stream: bool = setting(True, Affects.NOTHING)
     prompt_caching: bool = setting(True, Affects.NOTHING)
     # Dollars for a million tokens. Left out, they come from litellm's packaged table.
     input_price: float | None = setting(None, Affects.NOTHING)
@@ -55,7 +57,7 @@ class ModelSettings:
     def __post_init__(self) -> None:
         self.id = self.id.strip()
         if not self.id:
-            raise ValueError("id must name a model, such as openai/gpt-5")
+            raise ValueError("id must name a model, such as openai/gpt-5.2")
         if self.scripted and self.id.removeprefix(SCRIPTED_PREFIX) not in SCRIPTED_MODELS:
             choices = ", ".join(SCRIPTED_PREFIX + name for name in SCRIPTED_MODELS)
             raise ValueError(f"id must be one of {choices} for a scripted model, not {self.id!r}")
@@ -91,6 +93,19 @@ class ModelSettings:
     @property
     def scripted(self) -> bool:
         return self.id.startswith(SCRIPTED_PREFIX)
+
+    def ignored_parameter(self) -> str | None:
+        """Why a new sweep must not use these settings: the provider would take one and drop it in silence."""
+        if not self.id.startswith("deepseek/"):
+            return None
+        given = {"temperature": self.temperature, **self.params, **(self.params.get("extra_body") or {})}
+        switch = given["thinking"].get("type") if isinstance(given.get("thinking"), dict) else None
+        effort = self.reasoning_effort or ("none" if self.id.endswith("/deepseek-chat") else "high")
+        thinks = switch == "enabled" if switch else effort != "none"
+        ignored = [name for name in _IGNORED_BY_THINKING_DEEPSEEK if given.get(name) is not None]
+        if not (thinks and ignored):
+            return None
+        return f"DeepSeek ignores {ignored[0]} while it thinks; leave it out, or set reasoning_effort to none"
 
     def plays(self, variant: str) -> bool:
         return self.variants is None or variant in self.variants

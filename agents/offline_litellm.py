@@ -2,11 +2,14 @@
 
 import logging
 import os
+import sys
 
 # Without these it downloads a price list and a list of headers, and reads any .env file that it finds.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 os.environ["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
 os.environ["LITELLM_MODE"] = "PRODUCTION"
+# Its Rust client would make requests where `agents.wire` cannot see them.
+os.environ["LITELLM_RUST"] = "False"
 # The AWS and Google clients look for credentials at a metadata address. A user can opt in to that.
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("NO_GCE_CHECK", "true")
@@ -14,13 +17,24 @@ os.environ.setdefault("NO_GCE_CHECK", "true")
 import litellm
 
 litellm.disable_hf_tokenizer_download = True
-# No setting stops it from fetching a `huggingface/` model's config file for a length that we never use.
-litellm.utils._get_max_position_embeddings = lambda model_name: None
 litellm.suppress_debug_info = True
 # A parameter that is dropped silently would change an experiment behind its author's back.
 litellm.drop_params = False
+# A model that repeats itself has made a mistake of its own, and is not to be retried for free.
+litellm.REPEATED_STREAMING_CHUNK_LIMIT = sys.maxsize
 # Its log can quote a provider's answer, and a provider's answer can quote the key.
 for _name in ("LiteLLM", "LiteLLM Router", "LiteLLM Proxy"):
     logging.getLogger(_name).disabled = True
+
+
+def _stop_config_downloads() -> None:
+    """No setting stops it from fetching a `huggingface/` model's config file for a length that we never use.
+
+    This is the only private name of litellm's that kernelsweep touches.
+    """
+    litellm.utils._get_max_position_embeddings = lambda model_name: None
+
+
+_stop_config_downloads()
 
 __all__ = ["litellm"]

@@ -17,7 +17,8 @@ class ProviderError(Exception):
     """A request failed. The message never holds a key.
 
     `cause` is auth or quota (the model must pause), rate_limit or provider (worth retrying), context (the
-    conversation is too long) or request (the provider refuses it as it stands).
+    conversation is too long), refusal (a content filter refused the prompt) or request (the provider
+    refuses it as it stands).
     """
 
     def __init__(self, cause: str, message: str, retry_after_s: float | None = None) -> None:
@@ -43,12 +44,15 @@ class Model(Protocol):
         ...
 
 
-class Evaluator(Protocol):
+class ProblemEvaluator(Protocol):
     problem: Problem
     settings: EvalSettings
     device: DeviceInfo
 
     async def call(self, action: Action, source: str = "", options: Mapping[str, str] = {}) -> Evaluation: ...
+
+
+Evaluator = ProblemEvaluator
 
 
 class Gate(Protocol):

@@ -1,3 +1,5 @@
+# Through the Responses API: chat completions drop the model's reasoning between tool calls.
 gpt:
-  id: openai/gpt-5.2
+  id: openai/responses/gpt-5.2
+  reasoning_effort: high
   api_key_env: OPENAI_API_KEY

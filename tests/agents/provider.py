@@ -5,6 +5,7 @@
 
 A script is a function from a Request to an assistant message or a Raw response; it runs in the request's
 thread, so it may sleep. The preflight's probe is answered without it, unless `script_probes` is set.
+A message is streamed if the request asks for that. A Raw response is sent as it is.
 """
 
 import contextlib
@@ -27,16 +28,21 @@ class Request:
 
     @property
     def messages(self):
-        return self.body["messages"]
+        """The conversation, under whichever name the provider's format has for it."""
+        return next(self.body[name] for name in ("messages", "input", "contents") if name in self.body)
 
     @property
     def turn(self):
         """From 1."""
-        return 1 + sum(message["role"] == "assistant" for message in self.messages)
+        return 1 + sum(message.get("role") in ("assistant", "model") for message in self.messages)
 
     @property
     def is_probe(self):
-        return len(self.messages) == 1 and PROBE_PROMPT in str(self.messages[0]["content"])
+        return len(self.messages) == 1 and PROBE_PROMPT in str(self.messages[0])
+
+    @property
+    def streams(self):
+        return bool(self.body.get("stream")) or "alt=sse" in self.path
 
 
 @dataclass
@@ -76,6 +82,47 @@ def completion(message, finish_reason=None, tokens_in=100, tokens_out=20, tokens
     choice = {"index": 0, "message": message, "finish_reason": finish_reason}
     head = {"id": uuid.uuid4().hex, "object": "chat.completion", "created": 0, "model": "test"}
     return Raw({**head, "choices": [choice], "usage": usage})
+
+
+def stream(*events):
+    """Server-sent events. One that is a string is sent as it is."""
+    data = (event if isinstance(event, str) else json.dumps(event, ensure_ascii=False) for event in events)
+    body = ": keep-alive\n\n" + "".join(f"data: {each}\r\n\r\n" for each in data)
+    return Raw(body.encode(errors="backslashreplace"), headers={"Content-Type": "text/event-stream"})
+
+
+def pieces(text, count=3):
+    size = -(-len(text) // count) or 1
+    return [text[start : start + size] for start in range(0, len(text), size)] or [""]
+
+
+def chunks(body):
+    """The events in which a server would stream this completion."""
+    (choice,) = body["choices"]
+    deltas = []
+    for name, value in choice["message"].items():
+        if name == "tool_calls" and isinstance(value, list):
+            for index, whole in enumerate(value):
+                deltas += [{name: [piece]} for piece in _call_pieces(index, whole)]
+        elif name != "role" and isinstance(value, str):
+            deltas += [{name: piece} for piece in pieces(value)]
+        else:
+            deltas.append({name: value})
+    choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
+    choices.append({"delta": {}} | {name: value for name, value in choice.items() if name != "message"})
+    head = {"id": body["id"], "object": "chat.completion.chunk", "created": 0, "model": body["model"]}
+    events = [{**head, "choices": [each], "usage": None} for each in choices]
+    return [*events, {**head, "choices": [], "usage": body.get("usage")}, "[DONE]"]
+
+
+def _call_pieces(index, whole):
+    if not isinstance(whole, dict):
+        return [whole]
+    function = whole.get("function")
+    if not isinstance(function, dict) or not isinstance(function.get("arguments"), str):
+        return [{**whole, "index": index}]
+    rest = [{"index": index, "function": {"arguments": piece}} for piece in pieces(function["arguments"])]
+    return [{**whole, "index": index, "function": {**function, "arguments": ""}}, *rest]
 
 
 def playback(replies, delay_s=0.0):
@@ -135,6 +182,8 @@ class Provider:
         if not isinstance(reply, Raw):
             reply = completion(reply)
             reply.body["model"] = request.body["model"]
+            if request.streams:
+                return stream(*chunks(reply.body))
         return reply
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import email.utils
+import inspect
 import json
 import logging
 import socket
@@ -9,13 +10,28 @@ import time
 
 import pytest
 
+from kernelsweep.agents import catalog
 from kernelsweep.agents.events import Reply, dump_event
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import create_model, episode_cost_bound, is_priced, missing_key, probe
+from kernelsweep.agents.offline_litellm import litellm
 from kernelsweep.agents.protocols import OpenGate, ProviderError
 from kernelsweep.agents.settings import AgentSettings
+from kernelsweep.sweep.driver.gate import ModelGate
 from tests.agents.episodes import GOOD, PROBLEM, WRONG, model_at, play
-from tests.agents.provider import Provider, Raw, call, completion, failure, in_order, playback, say
+from tests.agents.provider import (
+    Provider,
+    Raw,
+    call,
+    chunks,
+    completion,
+    failure,
+    in_order,
+    playback,
+    say,
+    stream,
+)
+from tests.agents.wire_formats import HOSTED_PRESETS, claude_says, preset, tool_use
 
 SUBMIT = call("submit_kernel", kernel_code=GOOD)
 KEY = "a-made-up-key-0123456789"
@@ -26,10 +42,10 @@ class WatchedGate(OpenGate):
     def __init__(self):
         self.log = []
 
-    async def enter(self):
+    async def enter(self, tokens=0):
         self.log.append("enter")
 
-    def leave(self, cooldown_s=0.0):
+    def leave(self, cooldown_s=0.0, more_tokens=0):
         self.log.append(cooldown_s)
 
     def pause(self, reason):
@@ -60,6 +76,17 @@ def error_for(response, **settings):
         (failure(429, "You exceeded your current quota. Please retry in 12.5s."), "rate_limit"),
         (failure(400, "prompt is too long: 9 tokens > 8 maximum"), "context"),
         (failure(400, "the request exceeds the available context size"), "context"),
+        (
+            failure(400, "This model's maximum prompt length is 8 but the request contains 9 tokens."),
+            "context",
+        ),
+        (failure(400, "Input length (9 tokens) exceeds the maximum allowed length (8 tokens)."), "context"),
+        (failure(429, "Your prepayment credits are depleted. Please go to AI Studio."), "quota"),
+        (failure(403, "Key limit exceeded (total limit)."), "quota"),
+        (failure(402, "This request requires more credits, or fewer max_tokens."), "quota"),
+        (failure(402, "Wait for other requests.", "in_flight_budget_exhausted"), "rate_limit"),
+        (failure(403, "This model requires moderation. Your input was flagged."), "refusal"),
+        (failure(400, "The prompt triggered a filter.", "content_filter"), "refusal"),
         (failure(400, "temperature is out of range"), "request"),
         (failure(404, "No such model."), "request"),
         (failure(408), "provider"),
@@ -74,8 +101,16 @@ def test_failures_are_told_apart(model, response, cause):
     assert error_for(response, id=model).cause == cause
 
 
-def test_a_reply_that_the_provider_broke_off_is_not_a_turn():
-    assert error_for(completion(say("I was about to"), "error")).cause == "provider"
+@pytest.mark.parametrize("model", ["openai/test", "hosted_vllm/test", "deepseek/test", "openrouter/a/b"])
+@pytest.mark.parametrize("reason", ["error", "abort", "insufficient_system_resource"])
+def test_a_reply_that_the_provider_broke_off_is_not_a_turn(model, reason):
+    broken = completion(say("I was about to"), reason)
+    assert error_for(broken, id=model).cause == "provider"
+    assert error_for(stream(*chunks(broken.body)), id=model).cause == "provider"
+
+
+def test_an_answer_that_cannot_be_read_is_reported_without_a_traceback():
+    assert "Traceback" not in str(error_for(Raw({"type": "message"}), id=CLAUDE))
 
 
 @pytest.mark.parametrize("model", ["openai/test", CLAUDE])
@@ -131,16 +166,6 @@ def test_a_key_that_the_provider_echoes_is_never_stored_or_logged(monkeypatch, c
 def test_a_providers_key_is_not_sent_to_another_server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     assert KEY not in str(play(playback([SUBMIT])).requests[0].headers)
-
-
-def claude_says(*content, stop_reason="tool_use", **usage):
-    usage = {"input_tokens": 10, "output_tokens": 50, **usage}
-    head = {"id": "msg_1", "type": "message", "role": "assistant", "model": "claude-sonnet-4-5"}
-    return Raw({**head, "content": list(content), "stop_reason": stop_reason, "usage": usage})
-
-
-def tool_use(number, name, **arguments):
-    return {"type": "tool_use", "id": f"toolu_{number}", "name": name, "input": arguments}
 
 
 def test_claude_gets_its_signed_thinking_back_after_a_resume_and_its_prompt_is_cached():
@@ -253,6 +278,62 @@ def test_the_probe_says_what_to_fix():
         error = asyncio.run(probe(ModelSettings(id="openai/test", api_base=api_base)))
     assert error.cause == "provider"
     assert api_base in str(error)
+
+
+def test_vertex_without_its_package_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.auth", None)
+    assert "kernelsweep[vertex]" in missing_key(ModelSettings(id="vertex_ai/gemini-3.5-flash"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "ignored"),
+    [
+        ({"temperature": 0}, "temperature"),
+        ({"reasoning_effort": "high", "params": {"extra_body": {"top_p": 0.9}}}, "top_p"),
+        ({"temperature": 0.3, "reasoning_effort": "none"}, None),
+        ({"temperature": 0.3, "params": {"thinking": {"type": "disabled"}}}, None),
+        ({"temperature": 0.3, "id": "openai/gpt-4o"}, None),
+        ({}, None),
+    ],
+)
+def test_what_deepseek_would_ignore_is_named(settings, ignored):
+    reason = ModelSettings(**{"id": "deepseek/deepseek-v4-pro", **settings}).ignored_parameter()
+    assert ignored in reason if ignored else reason is None
+
+
+def test_no_hint_or_preset_names_a_model_with_a_retirement_date():
+    with pytest.raises(ValueError, match="such as") as no_id:
+        ModelSettings()
+    hints = [str(no_id.value), missing_key(ModelSettings(id="nobody/nothing"))]
+    for name in [hint.split()[-1] for hint in hints] + [preset(name)["id"] for name in HOSTED_PRESETS]:
+        known = catalog.entry(ModelSettings(id=name))
+        assert known, name
+        assert "deprecation_date" not in known, name
+
+
+def test_the_private_name_of_litellms_that_we_replace_is_still_there():
+    source = inspect.getsource(litellm.utils)
+    moved = "litellm has moved _get_max_position_embeddings: mend offline_litellm._stop_config_downloads"
+    assert "\ndef _get_max_position_embeddings(model_name" in source, moved
+    assert "= _get_max_position_embeddings(model_name=model)" in source, moved
+
+
+def test_tokens_per_minute_holds_back_requests_by_what_was_really_used():
+    settings = {"tokens_per_minute": 6_000_000}  # 100,000 a second
+    gate = ModelGate(ModelSettings(id="openai/test", **settings), closed=lambda: False)
+    long_reply = completion(call("get_gpu_specs"), tokens_in=10_000, tokens_out=40_000)
+    first, second = play(in_order([long_reply, SUBMIT]), model=settings, gate=gate).requests
+    assert second.at - first.at >= 0.45
+
+
+def test_tokens_per_minute_spaces_requests_that_start_together():
+    async def starts():
+        gate = ModelGate(ModelSettings(id="openai/test", tokens_per_minute=60_000), closed=lambda: False)
+        began = time.monotonic()
+        await asyncio.gather(*(gate.enter(100) for _ in range(4)))
+        return time.monotonic() - began
+
+    assert asyncio.run(starts()) >= 0.3
 
 
 # The hook refuses the look-up or connection before it is made, and notes it.
