@@ -1,0 +1,104 @@
+"""Gives a problem of any format one shape. Only judges and runners import this.
+
+A problem's `adapter` is the source of a module with a class `Adapter(reference, spec, sizes, details)`, made
+once for each workload. It is frozen with the problem, so it imports nothing of kernelsweep's. It may have any
+member of `Adapted`, and what it lacks comes from the reference or is left at the default.
+"""
+
+import ast
+import importlib.abc
+import importlib.machinery
+import linecache
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+
+from kernelsweep.problems.record import Problem
+
+# Each tensor of an output, by its path, such as `output[0]`.
+Tensors = Mapping[str, torch.Tensor]
+# From the inputs, the reference's output and the submission's: what is wrong, or None.
+Checker = Callable[[list[Any], Tensors, Tensors], str | None]
+
+
+@dataclass(frozen=True)
+class Adapted:
+    # Model, get_inputs and perhaps get_init_inputs, as in a KernelBench file.
+    definitions: dict[str, Any]
+    # The names that a submission's module starts with.
+    inherited: dict[str, Any]
+    # From a submission's module, what is constructed in place of Model.
+    submitted_class: Callable[[ModuleType], Callable[..., Any]] = lambda module: module.ModelNew
+    # From a model and its inputs, the arguments of one call. It adds buffers for outputs, and reads no
+    # input's values, so it runs before the clock starts.
+    call_arguments: Callable[[torch.nn.Module, list[Any]], list[Any]] = lambda model, inputs: inputs
+    # Takes the place of the comparison of shapes, dtypes and values.
+    check: Checker | None = None
+    # What the format's own harness would say. It never decides a verdict.
+    source_rule: Checker | None = None
+
+
+def run_source(problem: Problem, module: ModuleType) -> Adapted:
+    """Runs the problem's source in `module`, at its first workload."""
+    workload = problem.workload
+    sizes, details = (workload.sizes, workload.details) if workload else ({}, {})
+    tree = ast.parse(problem.source, str(module.__file__))
+    if not problem.adapter:
+        _assign(tree, sizes)
+        exec(compile(tree, str(module.__file__), "exec", dont_inherit=True), vars(module))
+        return Adapted(vars(module), vars(module))
+    _MODULES.offer(problem.modules, module)
+    exec(compile(tree, str(module.__file__), "exec", dont_inherit=True), vars(module))
+    namespace: dict[str, Any] = {"__name__": __name__}
+    exec(_compiled(problem.adapter, f"{problem.format}_adapter.py"), namespace)
+    adapter = namespace["Adapter"](module, problem.spec, sizes, details)
+    own = _members(adapter, ["Model", "get_inputs", "get_init_inputs"])
+    hooks = _members(adapter, [field.name for field in fields(Adapted)])
+    return Adapted(**{"definitions": vars(module) | own, "inherited": {}} | hooks)
+
+
+def _members(adapter: object, names: list[str]) -> dict[str, Any]:
+    return {name: getattr(adapter, name) for name in names if hasattr(adapter, name)}
+
+
+def _assign(tree: ast.Module, sizes: Mapping[str, Any]) -> None:
+    """In the source's own assignments, so that sizes that it works out from these follow them."""
+    for node in tree.body:
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+                if name in sizes:
+                    node.value = ast.parse(repr(sizes[name]), mode="eval").body
+
+
+def _compiled(source: str, file_name: str) -> CodeType:
+    linecache.cache[file_name] = (len(source), None, source.splitlines(keepends=True), file_name)
+    return compile(source, file_name, "exec", dont_inherit=True)
+
+
+class _Modules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Serves the modules of the problem that was loaded last, since many have a `utils` of their own."""
+
+    def __init__(self) -> None:
+        self._sources: Mapping[str, str] = {}
+
+    def offer(self, sources: Mapping[str, str], reference: ModuleType) -> None:
+        for name in (*self._sources, *sources):
+            sys.modules.pop(name, None)
+        self._sources = sources
+        sys.modules["reference"] = reference
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, *_: object, **__: object) -> importlib.machinery.ModuleSpec | None:
+        return importlib.machinery.ModuleSpec(name, self) if name in self._sources else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__file__ = f"{module.__name__}.py"
+        exec(_compiled(self._sources[module.__name__], module.__file__), vars(module))
+
+
+_MODULES = _Modules()
