@@ -1,10 +1,30 @@
-"""A submission in a fenced code block."""
+"""A kernel in a reply's text: a whole module in a fenced code block, or edits to an earlier one."""
 
 import re
 import textwrap
+from typing import Any
 
 _FENCE = re.compile(r"(?<!`)(`{3,})[ \t]*([\w+#.-]{0,20})[^`]{0,200}$")
 _PYTHON = ("", "python", "python3", "py")
+
+
+def find_edits(text: str) -> dict[str, Any] | None:
+    """SEARCH and REPLACE blocks, as the arguments of a tool call. An id after SEARCH names their base."""
+    base, edits, part = None, [], None
+    for line in text.replace("\r\n", "\n").splitlines(keepends=True):
+        mark = line.strip()
+        if mark.startswith("<<<<<<< SEARCH"):
+            base = base or mark.removeprefix("<<<<<<< SEARCH").strip()
+            edit, part = {"old": "", "new": ""}, "old"
+        elif part == "old" and mark == "=======":
+            part = "new"
+        elif part == "new" and mark == ">>>>>>> REPLACE":
+            edits.append({name: lines.removesuffix("\n") for name, lines in edit.items()})
+            part = None
+        elif part:
+            edit[part] += line
+    # Half of a change is not what the model meant, so a block that is left open spoils them all.
+    return {"base": base, "edits": edits} if edits and not part else None
 
 
 def find_module(text: str) -> str | None:

@@ -3,88 +3,127 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kernelsweep.agents.code_blocks import find_module
-from kernelsweep.agents.events import Call, ToolResult
-from kernelsweep.agents.outcome import evaluations
-from kernelsweep.agents.progress import Progress
-from kernelsweep.agents.protocols import Evaluator
-from kernelsweep.agents.tools.tool import Answer, Request, Tool
+from kernelsweep.agents.branch import Branch
+from kernelsweep.agents.code_blocks import find_edits, find_module
+from kernelsweep.agents.events import Reply, ToolCall, ToolResult
+from kernelsweep.agents.kernels import Kernel, clip
+from kernelsweep.agents.tools.tool import Tool, ToolInput, ToolOutput
 from kernelsweep.agents.transcript import parse_arguments
+from kernelsweep.evaluator.episode import ProblemEvaluator
 
-MAX_OUTPUT_CHARS = 24_000
 
-
-class _BadCall(Exception):
-    pass
+class BadCall(Exception):
+    """The message is for the model."""
 
 
 async def answer_call(
-    call: Call, tools: Mapping[str, Tool], evaluator: Evaluator, progress: Progress
+    step_id: str,
+    reply: Reply,
+    call: ToolCall,
+    *,
+    branch: Branch,
+    tools: Mapping[str, Tool],
+    evaluator: ProblemEvaluator,
+    takes_edits: bool,
 ) -> ToolResult:
-    code = ""
+    code, parent = "", None
     try:
-        _refuse_if_cut_off(progress)
+        _refuse_if_cut_off(reply, call)
         if call.name not in tools:
-            raise _BadCall(f"There is no tool named {call.name!r}. The tools are {', '.join(tools)}.")
+            raise BadCall(f"There is no tool named {call.name!r}. The tools are {', '.join(tools)}.")
         tool = tools[call.name]
-        arguments = _arguments(call, tool)
+        arguments = _arguments(call, tool, takes_edits)
         options = {name: _choice(tool, name, arguments.get(name)) for name in tool.options}
-        code = _code(arguments.get("kernel_code"), progress) if tool.takes_code else ""
-    except _BadCall as mistake:
-        answer = Answer(str(mistake), ok=False)
+        if tool.takes_code:
+            code, parent = read_kernel(arguments, reply, branch, branch.last_kernel, branch.last_code)
+    except BadCall as mistake:
+        output = ToolOutput(str(mistake), ok=False)
     else:
-        answer = await tool.run(Request(evaluator, code, options, evaluations(progress.events)))
+        output = await tool.run(ToolInput(evaluator, code, options, step_id, branch.kernels))
     return ToolResult(
-        turn=len(progress.turns),
+        id=step_id,
+        parent_id=parent.id if parent else None,
+        turn=reply.turn,
         call_id=call.id,
         name=call.name,
-        ok=answer.ok,
-        output=_clip(answer.text) or "Done.",
+        ok=output.ok,
+        output=clip(output.text) or "Done.",
         kernel_code=code or None,
-        evaluation=answer.evaluation,
+        evaluation=output.evaluation,
     )
 
 
-def _refuse_if_cut_off(progress: Progress) -> None:
+def written_kernel(reply: Reply, takes_edits: bool) -> dict[str, Any] | None:
+    """The kernel in a reply's text, as the arguments that a call would have for it."""
+    if reply.void:
+        return None
+    # Edits come first, since one inside a fence that touches ModelNew would pass for a module.
+    if takes_edits and (edits := find_edits(reply.text)):
+        return edits
+    return {"kernel_code": code} if (code := find_module(reply.text)) else None
+
+
+def read_kernel(
+    arguments: Mapping[str, Any], reply: Reply, branch: Branch, parent: Kernel | None, last_code: str | None
+) -> tuple[str, Kernel | None]:
+    """The module that the arguments stand for, and the kernel that it was made from. Raises BadCall."""
+    given, base, edits = (arguments.get(name) for name in ("kernel_code", "base", "edits"))
+    if given is not None and not isinstance(given, str):
+        raise BadCall("kernel_code must be a string that holds a whole Python module.")
+    if base:
+        parent = next((kernel for kernel in branch.kernels if kernel.id == str(base)), None)
+        if not parent:
+            raise BadCall(f"There is no kernel {base}. Leave base out to start from the last one sent.")
+        last_code = parent.code
+    if given and given.strip():
+        code = (given.lstrip().startswith("```") and find_module(given)) or given
+    elif not (code := last_code or find_module(reply.text) or ""):
+        raise BadCall("kernel_code is needed: you have not sent a kernel yet.")
+    if edits:
+        code = _edited(code, edits)
+    return code.encode(errors="replace").decode(), parent  # half a surrogate pair cannot be stored
+
+
+def _edited(code: str, edits: object) -> str:
+    if not isinstance(edits, list):
+        raise BadCall("edits must be a list of objects, each with the strings old and new.")
+    for number, edit in enumerate(edits, 1):
+        old, new = (edit.get("old"), edit.get("new")) if isinstance(edit, dict) else (None, None)
+        if not (old and isinstance(old, str) and isinstance(new, str)):
+            raise BadCall(f"Edit {number} needs the strings old, which cannot be empty, and new.")
+        if (count := code.count(old)) != 1:
+            raise BadCall(
+                f"No edit was made: the text that edit {number} replaces must occur exactly once, "
+                f"and occurs {count} times. Copy it exactly, with enough lines to tell it apart."
+            )
+        code = code.replace(old, new)
+    if not code.strip():
+        raise BadCall("No edit was made: they would leave the module empty.")
+    return code
+
+
+def _refuse_if_cut_off(reply: Reply, call: ToolCall) -> None:
     """A call that was cut short can arrive as valid, empty arguments, which would mean "the last kernel"."""
-    turn = progress.turns[-1]
-    if turn.reply.finish_reason == "length" and len(turn.results) == len(turn.reply.calls) - 1:
-        raise _BadCall("Your reply was cut off at the length limit, so this call was not run. Be briefer.")
+    if reply.finish_reason == "length" and call in reply.calls[-1:]:
+        raise BadCall("Your reply was cut off at the length limit, so this call was not run. Be briefer.")
 
 
-def _arguments(call: Call, tool: Tool) -> dict[str, Any]:
+def _arguments(call: ToolCall, tool: Tool, takes_edits: bool) -> dict[str, Any]:
     try:
         arguments = parse_arguments(call.arguments)
     except ValueError as error:
-        raise _BadCall(f"The arguments must be one JSON object: {error}.") from None
-    known = ["kernel_code", *tool.options]
+        raise BadCall(f"The arguments must be one JSON object: {error}.") from None
+    known = list(tool.parameters(takes_edits))
     # Code under another name must not pass for "the last kernel".
     if tool.takes_code and not arguments.get("kernel_code") and (unknown := sorted(arguments.keys() - known)):
-        raise _BadCall(f"{tool.name} has no argument {unknown[0]!r}. It takes {', '.join(known)}.")
-    return arguments
+        raise BadCall(f"{tool.name} has no argument {unknown[0]!r}. It takes {', '.join(known)}.")
+    return {name: arguments[name] for name in known if name in arguments}
 
 
 def _choice(tool: Tool, name: str, value: object) -> str:
-    choices = tool.options[name]
-    choice = str(value).lower() if value else choices[0]
-    if choice not in choices:
-        raise _BadCall(f"{name} must be one of {', '.join(choices)}.")
-    return choice
-
-
-def _code(given: object, progress: Progress) -> str:
-    if given is not None and not isinstance(given, str):
-        raise _BadCall("kernel_code must be a string that holds a whole Python module.")
-    if given and given.strip():
-        given = given.encode(errors="replace").decode()  # half a surrogate pair cannot be stored
-        return (given.lstrip().startswith("```") and find_module(given)) or given
-    if code := progress.last_code or find_module(progress.turns[-1].reply.text):
-        return code
-    raise _BadCall("kernel_code is needed: you have not sent a kernel yet.")
-
-
-def _clip(text: str) -> str:
-    if len(text) <= MAX_OUTPUT_CHARS:
-        return text
-    head, tail = MAX_OUTPUT_CHARS * 3 // 4, MAX_OUTPUT_CHARS // 4
-    return f"{text[:head]}\n[{len(text) - head - tail:,} characters left out]\n{text[-tail:]}"
+    choices = {choice.lower(): choice for choice in tool.options[name]}
+    if not value:
+        return tool.options[name][0]
+    if str(value).lower() not in choices:
+        raise BadCall(f"{name} must be one of {', '.join(choices.values())}.")
+    return choices[str(value).lower()]

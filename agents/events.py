@@ -1,17 +1,19 @@
-"""An episode's journal, format version 1: one JSON object a line, told apart by `type`.
+"""An episode's journal: one JSON object a line, told apart by `type`. `history.History` is its one reader.
 
-Fields may be added, with defaults; none is ever renamed or removed. `outcome.fold` reads the result off a
-list of events, and `transcript.messages` the conversation.
+    a played episode    Started (Reply | ToolResult | Evaluated | Notice | Trimmed | Failed)* Finished
+    an imported one     Imported
+    and then            Regraded*
 
-    a played episode    Started (Reply ToolResult* Notice? | Trimmed | Failed)* Finished Regraded*
-    an imported one     Imported Regraded*
+Branches run at once, so the order of lines depends on timing, and keys do not: a reply's key is its turn, and
+a tool result's or an evaluation's is its id. Fields may be added, with defaults; none is renamed or removed.
+Format 1 had one conversation and no ids, so a key that is None is read off the order of the lines.
 """
 
 import json
 import time
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import AfterValidator, Field, TypeAdapter
 
 from kernelsweep import __version__
 from kernelsweep.evaluator.records.base import Record
@@ -19,12 +21,16 @@ from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.verdict import Verdict
 
-FORMAT_VERSION = 1
-
 Message = dict[str, Any]  # in the OpenAI chat format, with whatever else the provider put in it
 
-# Why an episode ended. The six in the middle are limits, and make it `truncated`.
-StopReason = Literal["submitted", "turns", "tool_calls", "cost", "tokens", "time", "context", "bad_problem"]
+# A cap that an episode reached, or a conversation that no longer fits the model.
+Limit = Literal["turns", "tool_calls", "cost", "tokens", "time", "gpu_time", "context"]
+# "done" is a strategy that returned by itself.
+StopReason = Literal["submitted", "done", "bad_problem", Limit]
+
+# A provider's figure that cannot be true is unknown, so that it spoils no sum.
+_Plausible = AfterValidator(lambda value: value if value is not None and 0 <= value < 2**53 else None)
+_Count = Annotated[int | None, _Plausible]
 
 
 class _Event(Record):
@@ -39,10 +45,11 @@ class Started(_Event):
     type: Literal["started"] = "started"
     messages: list[Message]
     tools: list[dict[str, Any]] = Field(default_factory=list)  # schemas; none if it answers with code blocks
+    strategy: str = "agent"
     version: str = __version__  # of kernelsweep
 
 
-class Call(Record):
+class ToolCall(Record):
     id: str | None  # None when the harness made the call, for a code block in a reply
     name: str
     arguments: str = "{}"  # as the model wrote them, which may not be JSON
@@ -53,14 +60,16 @@ class Reply(_Event):
 
     type: Literal["reply"] = "reply"
     turn: int = 0
+    follows: int | None = None  # the turn whose conversation it continues; 0 for one that starts at the task
+    prompt: str = ""  # what the strategy added to that conversation
     message: Message
     # The provider's word, except "refusal" (a refusal or a content filter) and "malformed_call".
     finish_reason: str | None = None
-    tokens_in: int | None = None  # cached ones included
-    tokens_out: int | None = None  # reasoning included
-    tokens_cached: int | None = None
-    tokens_reasoning: int | None = None
-    cost_usd: float | None = None
+    tokens_in: _Count = None  # cached ones included
+    tokens_out: _Count = None  # reasoning included
+    tokens_cached: _Count = None
+    tokens_reasoning: _Count = None
+    cost_usd: Annotated[float | None, _Plausible] = None
     llm_s: float = 0.0  # the request that succeeded
     wait_s: float = 0.0  # rate limits, failed requests and backoff before it
     retries: int = 0
@@ -69,25 +78,61 @@ class Reply(_Event):
     max_tokens: int | None = None
 
     @property
+    def tokens(self) -> int:
+        """Those that are known."""
+        return (self.tokens_in or 0) + (self.tokens_out or 0)
+
+    @property
     def text(self) -> str:
-        return self.message.get("content") or ""
+        return text_of(self.message.get("content"))
 
     @property
     def reasoning(self) -> str:
-        return self.message.get("reasoning_content") or ""
+        return text_of(self.message.get("reasoning_content"))
 
     @property
-    def calls(self) -> list[Call]:
-        return [
-            Call(id=call["id"], name=call["function"]["name"], arguments=call["function"]["arguments"])
-            for call in self.message.get("tool_calls") or ()
-        ]
+    def void(self) -> bool:
+        """Nothing in it may be run."""
+        return self.finish_reason in ("refusal", "malformed_call")
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """Each with an id of its own, whatever JSON the provider sent in their place."""
+        calls: dict[str, ToolCall] = {}
+        for number, call in enumerate(self.raw_calls):
+            function = call["function"] if isinstance(call.get("function"), dict) else {}
+            name, arguments = function.get("name"), function.get("arguments")
+            call_id = text_of(call.get("id")) or f"call_{self.turn}_{number}"
+            while call_id in calls:
+                call_id += f"_{number}"
+            if not isinstance(arguments, str):
+                arguments = "" if arguments is None else json.dumps(arguments)
+            calls[call_id] = ToolCall(id=call_id, name=text_of(name), arguments=arguments)
+        return list(calls.values())
+
+    @property
+    def raw_calls(self) -> list[dict[str, Any]]:
+        listed = self.message.get("tool_calls")
+        if self.void or not isinstance(listed, list):
+            return []
+        return [call for call in listed if isinstance(call, dict)]
+
+
+def text_of(content: object) -> str:
+    """A message's content is a string, or a list of blocks."""
+    if isinstance(content, list):
+        return "\n".join(
+            text_of(block.get("text") if isinstance(block, dict) else block) for block in content
+        )
+    return "" if content is None else str(content)
 
 
 class ToolResult(_Event):
     """The answer to one call. A reply's calls are answered in their order."""
 
     type: Literal["tool_result"] = "tool_result"
+    id: str | None = None
+    parent_id: str | None = None  # of the evaluation whose kernel this one was made from
     turn: int
     call_id: str | None = None
     name: str
@@ -95,6 +140,19 @@ class ToolResult(_Event):
     output: str  # what the model was shown
     kernel_code: str | None = None  # what the tool worked on, also where the call left it out
     evaluation: Evaluation | None = None  # None when the evaluator was not needed
+
+
+class Evaluated(_Event):
+    """An evaluation that no tool call asked for."""
+
+    type: Literal["evaluated"] = "evaluated"
+    id: str
+    parent_id: str | None = None
+    turn: int | None = None  # the last before it; None once the strategy has ended
+    # The given first kernel, a strategy's own, the last that passed before a limit, or for `submit: best`.
+    origin: Literal["start", "strategy", "limit", "best"] = "strategy"
+    kernel_code: str
+    evaluation: Evaluation
 
 
 class Notice(_Event):
@@ -109,6 +167,7 @@ class Trimmed(_Event):
     """The context overflowed. From here on, turns up to `through_turn` are sent without their tool output."""
 
     type: Literal["trimmed"] = "trimmed"
+    before_turn: int | None = None  # whose request overflowed; it holds for the turns that follow that one
     through_turn: int
     whole_turns: bool = False  # that was not enough, so those turns are left out altogether
 
@@ -117,7 +176,8 @@ class Failed(_Event):
     """Our fault or the provider's. The episode is an `error` until a later event follows."""
 
     type: Literal["failed"] = "failed"
-    cause: str  # one word to group by: auth, quota, rate_limit, provider, request, context, harness
+    # One word to group by: auth, quota, rate_limit, provider, request, refusal, context, harness or journal.
+    cause: str
     error: str
 
 
@@ -125,7 +185,8 @@ class Finished(_Event):
     type: Literal["finished"] = "finished"
     stop_reason: StopReason
     kernel_code: str | None = None
-    # With its verdict; None means `no_submission`. After "submitted" it repeats the last ToolResult's.
+    judged_in: str | None = None  # the id of the event with the verdict
+    # A verdict that no other event holds, or any in format 1. With neither, it is a `no_submission`.
     evaluation: Evaluation | None = None
     version: str = __version__
 
@@ -151,8 +212,17 @@ class Regraded(_Event):
     version: str = __version__
 
 
+class Damaged(_Event):
+    """Stands in for lines that cannot be read."""
+
+    type: Literal["damaged"] = "damaged"
+    at: float = 0.0
+    what: str
+
+
+Step = ToolResult | Evaluated
 Event = Annotated[
-    Started | Reply | ToolResult | Notice | Trimmed | Failed | Finished | Imported | Regraded,
+    Started | Reply | Step | Notice | Trimmed | Failed | Finished | Imported | Regraded | Damaged,
     Field(discriminator="type"),
 ]
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)

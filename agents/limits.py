@@ -1,50 +1,107 @@
-"""How much of an episode is left."""
+"""How much of an episode is left, and how it is shared among branches that run at once."""
 
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
 
-from kernelsweep.agents.events import StopReason
-from kernelsweep.agents.outcome import Effort
-from kernelsweep.agents.settings import AgentSettings
+from kernelsweep.agents.events import Limit, Reply, Step, ToolResult
+
+if TYPE_CHECKING:
+    from kernelsweep.agents.settings import AgentSettings
 
 WARN_AT_TURNS = 2
 WARN_AT_TOOL_CALLS = 3
 WARN_AT_SHARE = 0.75
+_COUNTED: tuple[Limit, ...] = ("tool_calls", "turns")  # never exceeded, unlike what is known only afterwards
 
 
-@dataclass(frozen=True)
+@dataclass
 class Allowance:
-    turns: int
-    tool_calls: int
-    shares: dict[StopReason, float]  # of each budget that is set, the part that is spent
+    """A reply of unknown cost adds nothing, so that it does not hide the others'."""
+
+    caps: dict[Limit, float]
+    spent: dict[Limit, float] = field(default_factory=lambda: defaultdict(float))
+
+    @classmethod
+    def of(cls, settings: "AgentSettings") -> Self:
+        caps: dict[Limit, float | None] = {
+            # A strategy with no tools makes no calls, and a call for each turn never holds it back.
+            "tool_calls": settings.max_tool_calls if settings.offered_tools() else settings.max_turns,
+            "turns": settings.max_turns,
+            "cost": settings.max_episode_cost_usd,
+            "tokens": settings.max_episode_tokens,
+            "time": settings.max_episode_s,
+            "gpu_time": settings.max_episode_gpu_s,
+        }
+        return cls({limit: cap for limit, cap in caps.items() if cap})
 
     @property
-    def exhausted(self) -> StopReason | None:
-        if self.tool_calls <= 0:
-            return "tool_calls"
-        return "turns" if self.turns <= 0 else self._past(1.0)
+    def turns(self) -> int:
+        return int(self._left("turns"))
 
     @property
-    def nearly_spent(self) -> StopReason | None:
-        return self._past(WARN_AT_SHARE)
+    def tool_calls(self) -> int:
+        return int(self._left("tool_calls"))
+
+    @property
+    def exhausted(self) -> Limit | None:
+        return next((limit for limit in self.caps if not self._left(limit)), None)
+
+    @property
+    def out_of_time(self) -> Limit | None:
+        timed: tuple[Limit, ...] = ("time", "gpu_time")
+        return next((limit for limit in timed if limit in self.caps and not self._left(limit)), None)
+
+    @property
+    def nearly_spent(self) -> Limit | None:
+        return next((b for b in self._budgets if self.spent[b] / self.caps[b] >= WARN_AT_SHARE), None)
 
     @property
     def low(self) -> bool:
         return self.turns <= WARN_AT_TURNS or self.tool_calls <= WARN_AT_TOOL_CALLS or bool(self.nearly_spent)
 
-    def _past(self, share: float) -> StopReason | None:
-        return next((budget for budget, spent in self.shares.items() if spent >= share), None)
+    def add_reply(self, reply: Reply) -> None:
+        self.spent["turns"] += 1
+        self.spent["cost"] += reply.cost_usd or 0.0
+        self.spent["tokens"] += reply.tokens
+        self.spent["time"] += reply.llm_s
 
+    def add_step(self, step: Step) -> None:
+        """Waiting for a GPU, a compiler slot or a rate limit is not the model's doing, and is free."""
+        self.spent["tool_calls"] += isinstance(step, ToolResult)
+        if step.evaluation:
+            self.spent["time"] += step.evaluation.build_s + step.evaluation.gpu_s
+            self.spent["gpu_time"] += step.evaluation.gpu_s
 
-def allowance(settings: AgentSettings, turns: list[Effort]) -> Allowance:
-    """Budgets add up turn by turn, so that one reply of unknown cost does not hide the others'."""
-    budgets: dict[StopReason, tuple[float, float | None]] = {
-        "cost": (sum(turn.cost_usd or 0 for turn in turns), settings.max_episode_cost_usd),
-        "tokens": (sum((t.tokens_in or 0) + (t.tokens_out or 0) for t in turns), settings.max_episode_tokens),
-        # Waiting for a GPU, a compiler slot or a rate limit is not the model's doing.
-        "time": (sum(turn.llm_s + turn.build_s + turn.gpu_s for turn in turns), settings.max_episode_s),
-    }
-    return Allowance(
-        turns=settings.max_turns - len(turns),
-        tool_calls=settings.max_tool_calls - sum(turn.tool_calls for turn in turns),
-        shares={name: spent / cap for name, (spent, cap) in budgets.items() if cap},
-    )
+    def affordable(self, branches: int) -> int:
+        """How many of them may start together: as many turns as the budgets should still pay for."""
+        if self.exhausted:
+            return branches  # each will be stopped as it asks
+        if self._budgets and not self.spent["turns"]:
+            return 1  # only a turn can tell what a turn costs
+        paid_for = [
+            self._left(b) * self.spent["turns"] / self.spent[b] for b in self._budgets if self.spent[b]
+        ]
+        return max(math.ceil(min([branches, *paid_for])), 1)
+
+    def share(self, index: int, branches: int) -> "Allowance":
+        """An equal part of what is left. The first branches get the turns and calls that do not divide."""
+        caps = {}
+        for limit in self.caps:
+            part = self._left(limit) / branches
+            if limit in _COUNTED:
+                part = int(part) + (index < self._left(limit) % branches)
+            caps[limit] = self.spent[limit] + part
+        return Allowance(caps, defaultdict(float, self.spent))
+
+    def take_back(self, shares: list["Allowance"]) -> None:
+        for limit in self.caps:
+            self.spent[limit] += sum(share.spent[limit] - self.spent[limit] for share in shares)
+
+    @property
+    def _budgets(self) -> list[Limit]:
+        return [limit for limit in self.caps if limit not in _COUNTED]
+
+    def _left(self, limit: Limit) -> float:
+        return max(self.caps[limit] - self.spent[limit], 0.0)

@@ -1,19 +1,21 @@
-"""The episode loop: work out the next event from the journal, make it durable, and go on."""
+"""An episode: open it, run its strategy, and submit. A fresh one is a resume of an empty journal."""
 
-import asyncio
-import time
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
-from kernelsweep.agents import prompts, transcript
-from kernelsweep.agents.dispatch import answer_call
-from kernelsweep.agents.events import Event, Failed, Finished, Notice, StopReason
-from kernelsweep.agents.limits import allowance
-from kernelsweep.agents.outcome import Outcome, bad_problem, effort, fold, unusable_because
-from kernelsweep.agents.progress import Progress
-from kernelsweep.agents.protocols import Evaluator, Gate, Model, ProviderError, Recorder
-from kernelsweep.agents.retry import request_reply
+from kernelsweep.agents import prompts
+from kernelsweep.agents.branch import Branch, Ended
+from kernelsweep.agents.context import Context
+from kernelsweep.agents.events import Event, Failed, Finished, Message, Reply
+from kernelsweep.agents.limits import Allowance
+from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.agents.outcome import Outcome, bad_problem, outcome_of
+from kernelsweep.agents.player import Player
+from kernelsweep.agents.protocols import Gate, Halted, Model, OpenGate, ProviderError, Recorder
 from kernelsweep.agents.settings import AgentSettings
-from kernelsweep.agents.tools import resolve_tools
+from kernelsweep.agents.submission import submit
+from kernelsweep.evaluator.episode import ProblemEvaluator
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 
@@ -23,87 +25,84 @@ async def run_episode(
     past: Sequence[Event],
     record: Recorder,
     model: Model,
-    evaluator: Evaluator,
+    evaluator: ProblemEvaluator,
     audit: Audit,
     settings: AgentSettings,
     gate: Gate,
+    seed: str = "",
 ) -> Outcome:
-    """Plays on from `past`, which is empty for a new episode.
+    """Plays on from `past`. `seed` is for the strategy's random choices, and must be the same on a resume.
 
-    A fault of ours or the provider's is journaled and gives the status `error`; calling again goes on from
-    there. Halted, cancellation and whatever `record` raises pass through, and leave the episode resumable.
+    A fault of ours, a plug-in's or the provider's is journaled and gives the status `error`; calling again
+    goes on from there. Halted and cancellation pass through, and leave the episode resumable.
     """
-    progress = Progress(past)
-    player = _Player(progress, model, evaluator, audit, settings, gate)
-    origin = time.monotonic() - max((event.elapsed_s for event in past), default=0.0)
-    while not progress.finished:
+    player = Player(past, record, model, evaluator, settings, gate, seed)
+    if not player.history.ending:
+        ending: Finished | Failed
         try:
-            event = await player.next_event()
+            ending = await _play(player, audit, model.tool_calling)
+        except Halted:
+            raise
         except BadProblem as error:
-            event = bad_problem(str(error))
-        except (ProviderError, HarnessError) as error:
-            event = Failed(
-                cause=error.cause if isinstance(error, ProviderError) else "harness", error=str(error)
-            )
-        event = event.model_copy(update={"elapsed_s": time.monotonic() - origin})
-        await asyncio.shield(record(event))  # a stop must not lose a reply that was paid for
-        progress.add(event)
-        if isinstance(event, Failed):
-            break
-    return fold(progress.events)
-
-
-class _Player:
-    def __init__(
-        self,
-        progress: Progress,
-        model: Model,
-        evaluator: Evaluator,
-        audit: Audit,
-        settings: AgentSettings,
-        gate: Gate,
-    ) -> None:
-        self.progress, self.model, self.evaluator = progress, model, evaluator
-        self.audit, self.settings, self.gate = audit, settings, gate
-        gpu = evaluator.device.type == "cuda"
-        self.tools = {tool.name: tool for tool in resolve_tools(settings.tools) if gpu or not tool.needs_gpu}
-
-    async def next_event(self) -> Event:
-        progress = self.progress
-        if not progress.started:
-            return self._open()
-        if ending := progress.ending():
-            return ending
-        left = allowance(self.settings, [effort([turn.reply, *turn.results]) for turn in progress.turns])
-        call = progress.next_call(self.tools, last_chance=left.turns <= 0)
-        if call and left.tool_calls > 0:
-            return await answer_call(call, self.tools, self.evaluator, progress)
-        if left.exhausted:
-            return await self._wind_up(left.exhausted)
-        if progress.turns and not (turn := progress.turns[-1]).noticed and (turn.useless or left.low):
-            text = prompts.notice(useless=turn.useless, left=left, tool_calling=progress.tool_calling)
-            return Notice(turn=turn.reply.turn, text=text)
-        return await self._ask()
-
-    def _open(self) -> Event:
-        if not self.audit.usable:
-            return bad_problem(unusable_because(self.audit))
-        tools = list(self.tools.values())
-        return prompts.opening(self.evaluator, self.audit, self.settings, tools, self.model.tool_calling)
-
-    async def _ask(self) -> Event:
-        events, started, turns = self.progress.events, self.progress.started, len(self.progress.turns)
-        assert started
-        try:
-            reply = await request_reply(self.model, self.gate, transcript.messages(events), started.tools)
+            ending = bad_problem(str(error))
         except ProviderError as error:
-            # A prompt that does not fit before the model has said a word is not the model's failure.
-            if error.cause != "context" or not turns:
-                raise
-            return transcript.next_trim(events, turns) or await self._wind_up("context")
-        return reply.model_copy(update={"turn": turns + 1})
+            ending = Failed(cause=error.cause, error=str(error))
+        except HarnessError as error:
+            ending = Failed(cause="harness", error=str(error))
+        except Exception as error:  # a strategy or a tool from another package can raise anything
+            ending = Failed(cause="harness", error=f"{type(error).__name__}: {error}")
+        await player.journal(ending)
+    return outcome_of(player.history)
 
-    async def _wind_up(self, reason: StopReason) -> Finished:
-        code = self.progress.last_passed_code
-        evaluation = await self.evaluator.call("submit", code) if code else None
-        return Finished(stop_reason=reason, kernel_code=code, evaluation=evaluation)
+
+async def _play(player: Player, audit: Audit, tool_calling: bool) -> Finished:
+    evaluator, settings = player.evaluator, player.settings
+    if not (player.history.started or audit.usable):
+        return bad_problem(audit.reason)
+    player.tools = settings.load_tools(evaluator.device)
+    branch = Branch(Allowance.of(settings))
+    given = settings.start_kernel(evaluator.problem)
+    if given and not given.is_foreign(evaluator.settings):
+        step = await player.evaluate(branch.next_id(), "measure", given.code, None, turn=0, origin="start")
+        branch.add_step(step)
+        player.start = branch.last_kernel
+    if not player.history.started:
+        task = prompts.Task(evaluator.problem, evaluator.settings, evaluator.device, audit, player.start)
+        await player.journal(prompts.opening(task, settings, tool_calling))
+    try:
+        await settings.configured_strategy.run(Context(player, branch))
+    except Ended as ended:
+        return await submit(player, branch, ended)
+    return await submit(player, branch, Ended(branch.left.exhausted or "done"))
+
+
+async def first_request(
+    evaluator: ProblemEvaluator, audit: Audit, settings: AgentSettings, model: Model
+) -> tuple[list[Message], list[dict[str, Any]]]:
+    """The messages and tool schemas that an episode would send first. The model is not asked.
+
+    The evaluator is called only to measure a kernel that the variant starts from. Raises HarnessError if the
+    episode would end before any request.
+    """
+    listener = _Listener(model.settings, model.tool_calling)
+
+    async def forget(event: Event) -> None:
+        pass
+
+    with contextlib.suppress(Halted):
+        rules: dict[str, Any] = {"audit": audit, "settings": settings, "gate": OpenGate()}
+        outcome = await run_episode(past=[], record=forget, model=listener, evaluator=evaluator, **rules)
+        raise HarnessError(
+            f"the episode would end as {outcome.status} with no request. {outcome.error or ''}"
+        )
+    return listener.requests[0]
+
+
+class _Listener:
+    def __init__(self, settings: ModelSettings, tool_calling: bool) -> None:
+        self.settings, self.tool_calling = settings, tool_calling
+        self.requests: list[tuple[list[Message], list[dict[str, Any]]]] = []
+
+    async def complete(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> Reply:
+        self.requests.append((list(messages), list(tools)))
+        raise Halted

@@ -1,140 +1,98 @@
-"""What a journal adds up to."""
+"""What a history adds up to."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import get_args
 
-from pydantic import Field
-
-from kernelsweep.agents.events import (
-    Event,
-    Failed,
-    Finished,
-    Imported,
-    Regraded,
-    Reply,
-    StopReason,
-    ToolResult,
-    Trimmed,
-)
+from kernelsweep.agents.events import Evaluated, Event, Finished, Imported, Limit, StopReason
+from kernelsweep.agents.history import History, Usage
 from kernelsweep.evaluator.records.audit import Audit
-from kernelsweep.evaluator.records.base import Record
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.profile import Profile
 from kernelsweep.evaluator.records.verdict import Verdict
 
 UNFINISHED = ("pending", "in_progress", "error")
-
-_Number = TypeVar("_Number", int, float)
-
-
-class Effort(Record):
-    """Tokens and cost are None if any reply's are unknown, or if there was no reply."""
-
-    turns: int = 0
-    tool_calls: int = 0
-    tokens_in: int | None = None
-    tokens_out: int | None = None
-    tokens_cached: int | None = None
-    tokens_reasoning: int | None = None
-    cost_usd: float | None = None
-    llm_s: float = 0.0
-    llm_wait_s: float = 0.0
-    build_s: float = 0.0
-    gpu_s: float = 0.0
-    queue_s: float = 0.0
+_DAMAGE_LISTED = 3
 
 
-class Outcome(Effort):
+@dataclass
+class Outcome(Usage):
     status: str = "pending"
     error: str | None = None
     error_cause: str | None = None  # only with the status `error`
     stop_reason: StopReason | None = None
     truncated: bool = False
+    refused: bool = False  # nothing was submitted, and the last reply was a refusal
     context_trimmed: bool = False
     imported: bool = False
     kernel_code: str | None = None
+    submitted_turn: int | None = None  # that first wrote the kernel; 0 for one that was given
+    fallbacks: int = 0  # faster kernels that failed their final judgement
     verdict: Verdict | None = None  # the latest
-    earlier_verdicts: list[Verdict] = Field(default_factory=list)  # that regrading replaced, oldest first
+    earlier_verdicts: list[Verdict] = field(default_factory=list)  # that regrading replaced, oldest first
     profile: Profile | None = None
     build_path: str | None = None
     first_correct_turn: int | None = None  # of the first kernel that passed a check or the final judgement
     started_at: float | None = None
     wall_s: float | None = None
+    damage: str | None = None  # what is wrong with the journal
 
     @property
     def finished(self) -> bool:
         return self.status not in UNFINISHED
 
 
-def fold(events: Sequence[Event]) -> Outcome:
-    if not events:
-        return Outcome()
-    fields = {**dict(effort(events)), "status": "in_progress", "started_at": events[0].at}
-    for event in events:
-        if isinstance(event, Trimmed):
-            fields["context_trimmed"] = True
-        elif isinstance(event, ToolResult) and passed(event):
-            fields.setdefault("first_correct_turn", event.turn)
-        elif isinstance(event, Imported):
-            fields.update(imported=True, kernel_code=event.kernel_code)
-            _judge(fields, Evaluation(action="submit", verdict=event.verdict))
-            if event.kernel_code is not None and event.verdict is None:
-                fields["status"] = "pending"
-        elif isinstance(event, Finished):
-            truncated = event.stop_reason not in ("submitted", "bad_problem")
-            fields.update(kernel_code=event.kernel_code, stop_reason=event.stop_reason, truncated=truncated)
-            _judge(fields, event.evaluation or Evaluation(action="submit"))
-        elif isinstance(event, Regraded):
-            _judge(fields, event.evaluation)
-    if not fields.get("imported"):
-        fields["wall_s"] = max(event.elapsed_s for event in events)
-    if fields["status"] == "in_progress" and isinstance(events[-1], Failed):
-        fields.update(status="error", error=events[-1].error, error_cause=events[-1].cause)
-    return Outcome(**fields)
+def fold(events: Iterable[Event]) -> Outcome:
+    return outcome_of(History(events))
 
 
-def _judge(fields: dict[str, Any], evaluation: Evaluation) -> None:
-    if replaced := fields.get("verdict"):
-        fields.setdefault("earlier_verdicts", []).append(replaced)
-    verdict = evaluation.verdict
-    fields.update(verdict=verdict, profile=evaluation.profile, build_path=evaluation.build_path)
-    fields.update(status=verdict.status if verdict else "no_submission", error=verdict and verdict.error)
-
-
-def effort(events: Sequence[Event]) -> Effort:
-    """Of a whole journal, or of one turn's events. Regrading is no part of an episode's effort."""
-    replies = [event for event in events if isinstance(event, Reply)]
-    spent = evaluations(events)
-    return Effort(
-        turns=len(replies),
-        tool_calls=sum(isinstance(event, ToolResult) for event in events),
-        tokens_in=_total(reply.tokens_in for reply in replies),
-        tokens_out=_total(reply.tokens_out for reply in replies),
-        tokens_cached=_total(reply.tokens_cached for reply in replies),
-        tokens_reasoning=_total(reply.tokens_reasoning for reply in replies),
-        cost_usd=_total(reply.cost_usd for reply in replies),
-        llm_s=sum(reply.llm_s for reply in replies),
-        llm_wait_s=sum(reply.wait_s for reply in replies),
-        build_s=sum(evaluation.build_s for evaluation in spent),
-        gpu_s=sum(evaluation.gpu_s for evaluation in spent),
-        queue_s=sum(evaluation.queue_s for evaluation in spent),
+def outcome_of(history: History) -> Outcome:
+    outcome = Outcome(
+        **vars(history.usage),
+        context_trimmed=bool(history.trims),
+        first_correct_turn=history.first_correct_turn,
+        started_at=history.started_at,
+        damage="; ".join(dict.fromkeys(history.damage[:_DAMAGE_LISTED])) or None,
     )
+    ending = history.ending
+    if isinstance(ending, Imported):
+        outcome.imported, outcome.kernel_code = True, ending.kernel_code
+        if ending.verdict or ending.kernel_code is None:
+            _judge(outcome, Evaluation(action="submit", verdict=ending.verdict))
+    elif history.started_at is not None:
+        outcome.status, outcome.wall_s = "in_progress", history.elapsed_s
+        if ending:
+            _finish(outcome, history, ending)
+        elif failure := history.failure:
+            outcome.status, outcome.error, outcome.error_cause = "error", failure.error, failure.cause
+    for regrade in history.regrades:
+        _judge(outcome, regrade.evaluation)
+    return outcome
 
 
-def evaluations(events: Sequence[Event]) -> list[Evaluation]:
-    """Each call that the episode made to its evaluator, once."""
-    return [
-        event.evaluation
-        for event in events
-        if isinstance(event, ToolResult | Finished)
-        and event.evaluation
-        and not (isinstance(event, Finished) and event.stop_reason in ("submitted", "bad_problem"))
-    ]
+def _finish(outcome: Outcome, history: History, ending: Finished) -> None:
+    outcome.stop_reason, outcome.kernel_code = ending.stop_reason, ending.kernel_code
+    # A search is meant to use up its caps, so only a context that overflows cuts it short.
+    cutting = get_args(Limit) if history.strategy == "agent" else ("context",)
+    outcome.truncated = ending.stop_reason in cutting
+    outcome.submitted_turn = history.written_in.get(ending.kernel_code or "")
+    outcome.fallbacks = sum(
+        isinstance(step, Evaluated) and step.evaluation.action == "submit" and step is not history.final
+        for step in history.steps.values()
+    )
+    evaluation = history.final.evaluation if history.final else ending.evaluation
+    _judge(outcome, evaluation or Evaluation(action="submit"))
+    last = history.turns.get(history.last_turn)
+    outcome.refused = not evaluation and last is not None and last.reply.finish_reason == "refusal"
 
 
-def passed(result: ToolResult) -> bool:
-    evaluation = result.evaluation
-    return evaluation is not None and evaluation.action in ("check", "submit") and evaluation.ok
+def _judge(outcome: Outcome, evaluation: Evaluation) -> None:
+    if outcome.verdict:
+        outcome.earlier_verdicts.append(outcome.verdict)
+    verdict = outcome.verdict = evaluation.verdict
+    outcome.profile, outcome.build_path = evaluation.profile, evaluation.build_path
+    outcome.status, outcome.error = (verdict.status, verdict.error) if verdict else ("no_submission", None)
+    outcome.error_cause = None
 
 
 def bad_problem(reason: str) -> Finished:
@@ -144,10 +102,4 @@ def bad_problem(reason: str) -> Finished:
 
 
 def unusable_because(audit: Audit) -> str:
-    return " ".join(finding.evidence for finding in audit.findings if finding.fatal)
-
-
-def _total(values: Iterable[_Number | None]) -> _Number | None:
-    listed = list(values)
-    known = [value for value in listed if value is not None]
-    return sum(known) if known and len(known) == len(listed) else None
+    return audit.reason

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from kernelsweep.agents.dispatch import MAX_OUTPUT_CHARS
+from kernelsweep.agents.kernels import MAX_OUTPUT_CHARS
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.settings import AgentSettings
 
@@ -48,20 +48,34 @@ def episode_cost_bound(model: ModelSettings, agent: AgentSettings, problem_sourc
     longest = model.max_tokens or (terms and terms.max_output_tokens)
     if not terms or not longest:
         return None
-    text = problem_source + agent.prompt + (agent.prompt_template or "")
-    opening = (_PROMPT_CHARS + len(text)) / _CHARS_PER_TOKEN
-    outputs = (agent.max_tool_calls - 1) * MAX_OUTPUT_CHARS / _CHARS_PER_TOKEN
-    inputs = [opening + (turn * longest + outputs if turn else 0) for turn in range(agent.max_turns)]
     turns = [
-        min(count, terms.max_input_tokens) * terms.input_usd + longest * terms.output_usd for count in inputs
+        min(count, terms.max_input_tokens) * terms.input_usd + longest * terms.output_usd
+        for count in _largest_requests(agent, problem_source, longest)
     ]
-    # A cap is checked between turns, so the turn that crosses it is paid for too.
+    # A cap is checked between turns, so the turns that cross it together are paid for too.
+    crossing = agent.configured_strategy.at_once(agent.max_turns) * max(turns)
     bounds = [sum(turns)]
     if agent.max_episode_cost_usd:
-        bounds.append(agent.max_episode_cost_usd + max(turns))
+        bounds.append(agent.max_episode_cost_usd + crossing)
     if agent.max_episode_tokens:
-        bounds.append(agent.max_episode_tokens * max(terms.input_usd, terms.output_usd) + max(turns))
+        bounds.append(agent.max_episode_tokens * max(terms.input_usd, terms.output_usd) + crossing)
     return min(bounds)
+
+
+def _largest_requests(agent: AgentSettings, problem_source: str, longest: int) -> list[float]:
+    """The tokens that each turn can be sent."""
+    texts = [problem_source, agent.prompt, agent.prompt_template, agent.system_template, *agent.examples]
+    start = max((len(each["code"]) for each in agent.start_kernels.values()), default=0) / _CHARS_PER_TOKEN
+    output = MAX_OUTPUT_CHARS / _CHARS_PER_TOKEN
+    opening = (_PROMPT_CHARS + sum(len(text or "") for text in texts)) / _CHARS_PER_TOKEN
+    opening += start + output if start else 0
+    if agent.offered_tools():  # one conversation: every earlier reply, and all tool output but the last
+        outputs = ((agent.max_tool_calls or 1) - 1) * output
+        return [opening + (turn * longest + outputs if turn else 0) for turn in range(agent.max_turns)]
+    # Two kernels and what one of them measured. Through edits, each can hold all the replies before it.
+    return [
+        opening + (2 * (start + turn * longest) + output if turn else 0) for turn in range(agent.max_turns)
+    ]
 
 
 def _terms(settings: ModelSettings) -> _Terms | None:

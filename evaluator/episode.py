@@ -1,5 +1,7 @@
 """One episode's evaluator: builds off the device, then takes the device for one call."""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -23,6 +25,16 @@ class Workers(Protocol):
     async def run(self, job: Job) -> Evaluation: ...
 
 
+class ProblemEvaluator(Protocol):
+    """What an episode and its tools know of their EpisodeEvaluator, which may be in another process."""
+
+    problem: Problem
+    settings: EvalSettings
+    device: DeviceInfo
+
+    async def call(self, action: Action, source: str = "", options: Mapping[str, str] = {}) -> Evaluation: ...
+
+
 class EpisodeEvaluator:
     def __init__(
         self, workers: Workers, problem: Problem, settings: EvalSettings, device: DeviceInfo
@@ -34,8 +46,14 @@ class EpisodeEvaluator:
         self._answers: dict[tuple[object, ...], Evaluation] = {}
         self._late_requests: dict[str, list[dict[str, Any]]] = {}
         self._last_build: tuple[BuildOrder, Build] | None = None
+        self._busy: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def call(self, action: Action, source: str = "", options: Mapping[str, str] = {}) -> Evaluation:
+        """Calls may overlap. Those about one source take turns, so that it is built and measured once."""
+        async with self._busy[source]:
+            return await self._answer(action, source, options)
+
+    async def _answer(self, action: Action, source: str, options: Mapping[str, str]) -> Evaluation:
         key = (action, source, *sorted(options.items()))
         if key in self._answers:
             free = {"repeated": True, "compiled": 0, "build_s": 0.0, "gpu_s": 0.0, "queue_s": 0.0}
@@ -49,7 +67,7 @@ class EpisodeEvaluator:
 
     async def _build_and_run(self, job: Job) -> Evaluation:
         if refusal := _refusal(job.source):
-            return _failed(job.action, Build(failure="compile_error", error=refusal))
+            return _failed(job.action, Build(failure="compile_error", error=refusal, cause="other"))
         late = self._late_requests.setdefault(job.source, [])
         spent = {"compiled": 0, "build_s": 0.0, "gpu_s": 0.0, "queue_s": 0.0}
         while True:
@@ -70,7 +88,7 @@ class EpisodeEvaluator:
                 raise HarnessError("the device asked twice for an extension that was already built")
             if len(late) == MAX_LATE_BUILDS:
                 error = f"The submission keeps compiling as it runs: over {MAX_LATE_BUILDS} extensions."
-                answer = _failed(job.action, Build(failure="compile_error", error=error))
+                answer = _failed(job.action, Build(failure="compile_error", error=error, cause="other"))
                 break
             late.append(request)
         return answer.model_copy(update={**spent, "build_path": build.build_path})
@@ -103,5 +121,5 @@ def _refusal(source: str) -> str | None:
 def _failed(action: Action, build: Build) -> Evaluation:
     assert build.failure
     counts = None if build.failure == "bad_problem" else False
-    verdict = Verdict(status=build.failure, error=build.error, kernelbench_correct=counts)
+    verdict = Verdict(status=build.failure, error=build.error, cause=build.cause, kernelbench_correct=counts)
     return Evaluation(action=action, verdict=verdict)

@@ -1,27 +1,43 @@
-"""The tools that a model may call, and their named sets. A new tool is a `Tool` listed in TOOLS."""
+"""The tools that a model may call, and their named sets. A tool is imported only if a variant names it."""
 
 import difflib
 from collections.abc import Sequence
 
-from kernelsweep.agents.tools.basic import CHECK, COMPILE, SUBMIT
-from kernelsweep.agents.tools.hardware import ROOFLINE, SPECS
-from kernelsweep.agents.tools.inspection import DISASSEMBLE, PROFILE, SANITIZE
-from kernelsweep.agents.tools.static_check import STATIC_CHECK
+from kernelsweep.agents.tools.basic import SUBMIT
 from kernelsweep.agents.tools.tool import Tool
+from kernelsweep.conf.registry import PluginError, Registry
 
-__all__ = ["CHECK", "SUBMIT", "TOOLS", "Tool", "resolve_tools"]
+TOOLS = Registry("tools", Tool)
 
-TOOLS = {
-    tool.name: tool
-    for tool in (SPECS, ROOFLINE, STATIC_CHECK, COMPILE, CHECK, PROFILE, DISASSEMBLE, SANITIZE, SUBMIT)
+# What a set holds, and in which order, is hashed into episode ids: no tool ever joins one.
+_DEFAULT = ("get_gpu_specs", "compile_kernel", "run_correctness")
+_ALL = (
+    *("get_gpu_specs", "ert_roofline", "static_check", "compile_kernel", "run_correctness"),
+    *("profile_kernel", "disassemble_kernel", "sanitize_kernel"),
+)
+SETS = {
+    "none": (),
+    "default": _DEFAULT,
+    "profiling": (*_DEFAULT, "ert_roofline", "profile_kernel"),
+    "all": _ALL,
 }
 
 
-def resolve_tools(names: Sequence[str]) -> list[Tool]:
+def resolve_tools(names: Sequence[str]) -> list[str]:
     """The tools that these names of sets and tools stand for, in a fixed order, ending with SUBMIT."""
-    known = ["none", "all", *sorted({name for tool in TOOLS.values() for name in tool.sets}), *TOOLS]
+    known = [*SETS, *TOOLS]
     for name in names:
         if name not in known:
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             raise ValueError(f"tools has no {name!r}; did you mean {nearest}? Choose from {', '.join(known)}")
-    return [tool for tool in TOOLS.values() if tool is SUBMIT or {tool.name, "all", *tool.sets} & set(names)]
+    chosen = {tool for name in names for tool in SETS.get(name, [name])} - {SUBMIT.name}
+    return [*(name for name in _ALL if name in chosen), *sorted(chosen - set(_ALL)), SUBMIT.name]
+
+
+def load_tool(name: str) -> Tool:
+    tool = TOOLS[name]
+    if tool.name != name:
+        raise PluginError(
+            f"the tool {name!r} calls itself {tool.name!r}; its entry point needs the same name"
+        )
+    return tool

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from kernelsweep.agents.tools.tool import Answer, Request, Tool, evaluates
+from kernelsweep.agents.tools.tool import Tool, ToolInput, ToolOutput, evaluates
 
 
-async def _profile(request: Request) -> Answer:
+async def _profile(given: ToolInput) -> ToolOutput:
     from kernelsweep.evaluator.profiling.render import describe_change  # jinja2 is slow to import
 
-    answer = await evaluates("profile")(request)
-    earlier = [evaluation.profile for evaluation in request.earlier if evaluation.profile]
-    if not (earlier and answer.evaluation and answer.evaluation.profile):
-        return answer
-    return replace(answer, text=f"{answer.text}\n\n{describe_change(earlier[-1], answer.evaluation.profile)}")
+    output = await evaluates("profile")(given)
+    earlier = [kernel.evaluation.profile for kernel in given.earlier if kernel.evaluation.profile]
+    if not (earlier and output.evaluation and output.evaluation.profile):
+        return output
+    return replace(output, text=f"{output.text}\n\n{describe_change(earlier[-1], output.evaluation.profile)}")
 
 
 PROFILE = Tool(
@@ -20,7 +20,6 @@ PROFILE = Tool(
     "Profile one forward call, kernel by kernel: time, what limits it, hints, and the change since your "
     "last profile.",
     _profile,
-    sets=("profiling",),
 )
 DISASSEMBLE = Tool(
     "disassemble_kernel",

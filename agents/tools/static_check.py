@@ -3,7 +3,9 @@
 import ast
 from collections.abc import Iterator, Mapping
 
-from kernelsweep.agents.tools.tool import Answer, Request, Tool
+from kernelsweep.agents.tools.tool import Tool, ToolInput, ToolOutput
+from kernelsweep.evaluator.backends.backend import BACKENDS, Backend
+from kernelsweep.evaluator.records.settings import EvalSettings
 
 Advice = tuple[int, str]  # a line (0 for the whole module), and what to do about it
 
@@ -19,31 +21,33 @@ _IN_FORWARD = {"load_inline": "build at the top of the module, not in forward"}
 _IN_FORWARD_ON_GPU = dict.fromkeys(("item", "tolist", "cpu", "numpy", "synchronize"), _WAITS)
 
 
-def advise(source: str, backend: str, precision: str) -> list[str]:
+def advise(source: str, settings: EvalSettings) -> list[str]:
     try:
         tree = ast.parse(source)
     except SyntaxError as error:
         return [f"line {error.lineno or 1}: syntax error: {error.msg}"]
     except (ValueError, RecursionError, MemoryError) as error:
         return [f"Python cannot parse this module: {error}"]
-    found = {*_structure(tree, backend), *_calls(tree, _ANYWHERE)}
-    if precision == "fp32":
+    found = {*_structure(tree, BACKENDS[settings.backend]), *_calls(tree, _ANYWHERE)}
+    if settings.precision == "fp32":
         found.update(_calls(tree, _UNDER_FP32))
+    in_forward = _IN_FORWARD | _IN_FORWARD_ON_GPU if settings.device_kind.is_gpu else _IN_FORWARD
     for forward in _forwards(tree):
-        found.update(_calls(forward, _IN_FORWARD if backend == "cpp" else _IN_FORWARD | _IN_FORWARD_ON_GPU))
+        found.update(_calls(forward, in_forward))
         found.update(_mutations(forward))
     return [f"line {line}: {text}" if line else text for line, text in sorted(found)]
 
 
-def _structure(tree: ast.Module, backend: str) -> Iterator[Advice]:
+def _structure(tree: ast.Module, backend: Backend) -> Iterator[Advice]:
     nodes = list(ast.walk(tree))
     defined = {node.name for node in nodes if isinstance(node, ast.ClassDef)}
     defined |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     if "ModelNew" not in defined:
         yield 0, "the module does not define ModelNew"
-    if backend == "triton":
+    loads = any(isinstance(node, ast.Call) and _name(node) in ("load_inline", "load") for node in nodes)
+    if "triton" in backend.packages:
         yield from _triton_kernels(nodes)
-    elif not any(isinstance(node, ast.Call) and _name(node) in ("load_inline", "load") for node in nodes):
+    elif backend.builds_extensions and not loads:
         yield 0, "nothing calls load_inline, and a custom kernel must run"
 
 
@@ -111,10 +115,9 @@ def _name(node: ast.expr) -> str:
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
 
 
-async def _check(request: Request) -> Answer:
-    settings = request.evaluator.settings
-    advice = advise(request.code, settings.backend, settings.precision)
-    return Answer("\n".join(advice) or "Nothing to remark on. Only run_correctness shows that it works.")
+async def _check(given: ToolInput) -> ToolOutput:
+    advice = advise(given.code, given.evaluator.settings)
+    return ToolOutput("\n".join(advice) or "Nothing to remark on. Only run_correctness shows that it works.")
 
 
 STATIC_CHECK = Tool(

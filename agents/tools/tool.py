@@ -1,78 +1,85 @@
 """What a tool is."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kernelsweep.agents.kernels import Kernel, describe
+from kernelsweep.evaluator.episode import ProblemEvaluator
 from kernelsweep.evaluator.records.job import Action, Evaluation
 
-if TYPE_CHECKING:
-    from kernelsweep.agents.protocols import Evaluator
-
 _KERNEL_CODE = {
-    "type": "string",
-    "description": "A whole Python module that defines ModelNew. Leave it out to reuse the last one sent.",
+    "kernel_code": {
+        "type": "string",
+        "description": "A whole Python module that defines ModelNew. "
+        "Leave it out to reuse the last one sent.",
+    }
+}
+_EDITS = {
+    "edits": {
+        "type": "array",
+        "description": "In place of kernel_code: replacements in an earlier kernel, made in order. "
+        "Each old text must occur in it exactly once.",
+        "items": {
+            "type": "object",
+            "properties": {"old": {"type": "string"}, "new": {"type": "string"}},
+            "required": ["old", "new"],
+        },
+    },
+    "base": {
+        "type": "string",
+        "description": "The id of the earlier kernel to edit or reuse. Leave it out for the last one sent.",
+    },
 }
 
 
 @dataclass(frozen=True)
-class Request:
-    evaluator: Evaluator
-    code: str  # empty for a tool that takes none
+class ToolInput:
+    """One call. `evaluator` has the `problem`, `settings` and `device`, and `await call(action, code)`."""
+
+    evaluator: ProblemEvaluator
+    code: str  # the whole module; empty for a tool that takes none
     options: Mapping[str, str]
-    earlier: Sequence[Evaluation]  # of this episode, oldest first
+    id: str  # that the kernel will have, if the output holds an evaluation
+    earlier: Sequence[Kernel]  # oldest first
 
 
 @dataclass(frozen=True)
-class Answer:
+class ToolOutput:
+    """`text` is for the model. An evaluation is journaled, and becomes a row of the `evaluations` table."""
+
     text: str
     ok: bool = True
     evaluation: Evaluation | None = None
 
 
-Runner = Callable[[Request], Awaitable[Answer]]
-
-
 @dataclass(frozen=True)
 class Tool:
-    name: str
+    """Something that a model may call. An exception from `run` makes the episode an `error`."""
+
+    name: str  # the same as its entry point's
     description: str
-    run: Runner
-    sets: tuple[str, ...] = ()  # the named sets that hold it, besides "all"
+    run: Callable[[ToolInput], Awaitable[ToolOutput]]
     takes_code: bool = True
-    options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # each one's choices
+    options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the choices, the default first
     needs_gpu: bool = False  # not offered on the CPU
 
-    def schema(self) -> dict[str, Any]:
-        properties: dict[str, Any] = {"kernel_code": _KERNEL_CODE} if self.takes_code else {}
-        for name, choices in self.options.items():
-            properties[name] = {"type": "string", "enum": list(choices)}
-        parameters = {"type": "object", "properties": properties}
+    def parameters(self, takes_edits: bool) -> dict[str, Any]:
+        code = {**_KERNEL_CODE, **_EDITS} if takes_edits else _KERNEL_CODE
+        options = {name: {"type": "string", "enum": list(choices)} for name, choices in self.options.items()}
+        return {**code, **options} if self.takes_code else options
+
+    def schema(self, takes_edits: bool = False) -> dict[str, Any]:
+        parameters = {"type": "object", "properties": self.parameters(takes_edits)}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
 
-def evaluates(
-    action: Action, success: Callable[[Evaluation], str] = lambda done: done.report or ""
-) -> Runner:
-    """The runner of a tool that is one action of the evaluator."""
+def evaluates(action: Action) -> Callable[[ToolInput], Awaitable[ToolOutput]]:
+    """The `run` of a tool that is one action of the evaluator."""
 
-    async def run(request: Request) -> Answer:
-        evaluation = await request.evaluator.call(action, request.code, request.options)
-        return Answer(
-            success(evaluation) if evaluation.ok else failure(evaluation), evaluation.ok, evaluation
-        )
+    async def run(given: ToolInput) -> ToolOutput:
+        evaluation = await given.evaluator.call(action, given.code, given.options)
+        return ToolOutput(describe(evaluation), evaluation.ok, evaluation)
 
     return run
-
-
-def failure(evaluation: Evaluation) -> str:
-    verdict = evaluation.verdict
-    assert verdict
-    lines = [f"Failed: {verdict.status}.", verdict.error or ""]
-    for flag in verdict.flag_details:
-        if flag.severity == "reject" and flag.evidence not in (verdict.error or ""):
-            lines.append(f"{flag.name}: {flag.evidence}")
-    return "\n".join(filter(None, lines))

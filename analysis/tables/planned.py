@@ -1,6 +1,7 @@
 """What is known of an episode before it starts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
@@ -21,3 +22,10 @@ class PlannedEpisode:
     max_turns: int | None
     device: DeviceInfo | None = None  # the one that the sweep runs on; a verdict names its own
     audit: Audit | None = None
+    strategy: str = "agent"
+    submit: str = "last"
+    # Of an ablation: each key's value, and the names that the model and the variant had before it.
+    factors: Mapping[str, object] = field(default_factory=dict)
+    base_model: str | None = None
+    base_variant: str | None = None
+    redos: int = 0

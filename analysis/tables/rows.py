@@ -1,22 +1,14 @@
 """One episode's rows, from its place in the plan and its journal."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from kernelsweep import __version__
-from kernelsweep.agents.events import (
-    Event,
-    Finished,
-    Imported,
-    Message,
-    Notice,
-    Regraded,
-    Reply,
-    Started,
-    ToolResult,
-)
-from kernelsweep.agents.outcome import Outcome, effort, fold
+from kernelsweep.agents.events import Evaluated, Event, Imported, Message, Reply, Step, text_of
+from kernelsweep.agents.history import History, Turn, Usage
+from kernelsweep.agents.kernels import clip, describe
+from kernelsweep.agents.outcome import Outcome, outcome_of
 from kernelsweep.analysis.causes import cause_of
 from kernelsweep.analysis.reviews import Review
 from kernelsweep.analysis.tables.planned import PlannedEpisode
@@ -40,33 +32,44 @@ def episode_rows(
         "sample": planned.sample,
         "format_version": FORMAT_VERSION,
     }
+    history = History(events)
+    steps = history.steps_in_order()
     tables = {
-        "episodes": [_episode(planned, events, review)],
-        "turns": list(_turns(events)),
-        "evaluations": _evaluations(planned, events),
+        "episodes": [_episode(planned, history, review)],
+        "turns": _turns(history, steps),
+        "evaluations": _evaluations(planned, history, steps),
     }
     return {name: [row | identity for row in rows] for name, rows in tables.items()}
 
 
-def _episode(planned: PlannedEpisode, events: Sequence[Event], review: Review | None) -> Row:
-    outcome = fold(events)
-    regrades = [event for event in events if isinstance(event, Regraded)]
+def _episode(planned: PlannedEpisode, history: History, review: Review | None) -> Row:
+    regrades = history.regrades
     settings = regrades[-1].settings if regrades else vars(planned.settings)
     findings = planned.audit.findings if planned.audit else []
     row = {
-        **_outcome(outcome),
+        **_outcome(outcome_of(history)),
         "backend": settings.get("backend", planned.settings.backend),
         "precision": settings.get("precision", planned.settings.precision),
         "settings": json.dumps(settings),
         "max_turns": planned.max_turns,
         "model_id": planned.model_id,
         "scripted": planned.scripted,
+        "factors": json.dumps(dict(planned.factors)) if planned.factors else None,
+        "base_model": planned.base_model or planned.model,
+        "base_variant": planned.base_variant or planned.variant,
         "regrades": len(regrades),
+        "redos": planned.redos,
         "problem_digest": planned.problem.digest,
+        "problem_format": planned.problem.format,
+        "tags": list(planned.problem.tags),
         "problem_notes": [{"name": each.name, "evidence": each.evidence} for each in findings],
         "reference_code": planned.problem.source,
-        "kernelsweep_version": _version(events),
+        "kernelsweep_version": _version(history),
     }
+    if not row["imported"]:
+        row.update(strategy=planned.strategy, submit=planned.submit)
+    if last := history.turns.get(history.last_turn):
+        row.update(_sent(last.reply))
     device = (regrades[-1].device if regrades else None) or planned.device
     if device and not row.get("device"):
         row.update(device=device.name, driver=device.driver, torch_version=device.torch_version)
@@ -78,96 +81,140 @@ def _episode(planned: PlannedEpisode, events: Sequence[Event], review: Review | 
 def _outcome(outcome: Outcome) -> Row:
     verdict = outcome.verdict
     row = {"flagged": False, "flags": [], "flag_details": [], **(verdict.model_dump() if verdict else {})}
-    row |= outcome.model_dump(exclude={"verdict", "earlier_verdicts"})
-    rejecting = [flag["name"] for flag in row["flag_details"] if flag["severity"] == "reject"]
-    row["cause"] = outcome.error_cause or cause_of(
-        outcome.status, outcome.error, rejecting, outcome.stop_reason
-    )
-    row["started_at"] = outcome.started_at and round(outcome.started_at * 1e6)
+    row |= vars(outcome)
+    del row["verdict"], row["earlier_verdicts"]
+    row["profile"] = outcome.profile and outcome.profile.model_dump()
+    row["journal_damage"] = row.pop("damage")
+    row["cause"] = _cause(outcome)
+    row["started_at"] = round(outcome.started_at * 1e6) if outcome.started_at else None
     if outcome.earlier_verdicts:
         original = outcome.earlier_verdicts[0]
         row.update(original_status=original.status, original_speedup=original.speedup)
     return row
 
 
-def _version(events: Sequence[Event]) -> str:
+def _cause(outcome: Outcome) -> str | None:
+    verdict = outcome.verdict
+    if cause := outcome.error_cause or (verdict and verdict.cause):
+        return cause
+    if outcome.refused:
+        return "refusal"
+    if outcome.status == "no_submission" and outcome.stop_reason == "done":
+        return "no correct kernel"
+    rejecting = [flag.name for flag in verdict.flag_details if flag.severity == "reject"] if verdict else []
+    return cause_of(outcome.status, outcome.error, rejecting, outcome.stop_reason)
+
+
+def _version(history: History) -> str:
     """The one that last judged the episode, which need not be the one that writes its row."""
-    versions = (getattr(event, "version", None) for event in reversed(events))
-    return next(filter(None, versions), __version__)
+    events = (*reversed(history.regrades), history.ending, history.started)
+    return next(filter(None, (getattr(event, "version", None) for event in events)), __version__)
 
 
-def _turns(events: Sequence[Event]) -> Iterator[Row]:
-    starts = [index for index, event in enumerate(events) if isinstance(event, Reply)]
-    prompt = [_message(each) for event in events if isinstance(event, Started) for each in event.messages]
-    for start, end in zip(starts, [*starts[1:], len(events)], strict=False):
-        reply = events[start]
-        assert isinstance(reply, Reply)
-        span = events[start:end]
-        before = (
-            max((event.elapsed_s for event in events[:start]), default=0.0) if start != starts[0] else 0.0
-        )
-        yield {
-            **dict(effort(span)),
-            "turn": reply.turn,
-            "prompt": prompt if start == starts[0] else None,
-            "reasoning": _text(reply.reasoning),
-            "text": _text(reply.text),
-            "calls": _calls(reply, [event for event in span if isinstance(event, ToolResult)]),
-            "notices": [event.text for event in span if isinstance(event, Notice)],
-            "finish_reason": reply.finish_reason,
-            "retries": reply.retries,
-            "wall_s": max(before, *(event.elapsed_s for event in span)) - before,
-        }
+def _sent(reply: Reply) -> Row:
+    return {"reasoning_effort": reply.reasoning_effort, "max_tokens": reply.max_tokens}
+
+
+def _turns(history: History, steps: list[Step]) -> list[Row]:
+    numbers = sorted(history.turns)
+    owned: dict[int, list[Step]] = {number: [] for number in numbers}
+    for step in steps if numbers else ():
+        # What came before the first turn counts with it, and what came after the last with that.
+        owner = numbers[-1] if step.turn is None else max(step.turn, numbers[0])
+        owned.get(owner, []).append(step)
+    rows = [_turn(history.turns[number], owned[number]) for number in numbers]
+    if rows and history.started:
+        rows[0]["prompt"] = [*map(_message, history.started.messages), *(rows[0]["prompt"] or ())]
+    return rows
+
+
+def _turn(turn: Turn, steps: list[Step]) -> Row:
+    reply, usage = turn.reply, Usage()
+    usage.add_reply(reply)
+    for step in steps:
+        usage.add_step(step)
+    return {
+        **vars(usage),
+        **_sent(reply),
+        "turn": reply.turn,
+        "follows": turn.follows,
+        "prompt": [{"role": "user", "content": reply.prompt}] if reply.prompt else None,
+        "reasoning": reply.reasoning,
+        "text": reply.text,
+        "calls": _calls(reply, [step for step in steps if step.turn == reply.turn]),
+        "notices": turn.notices,
+        "finish_reason": reply.finish_reason,
+        "retries": reply.retries,
+        "wall_s": turn.ended_s - turn.began_s,
+    }
 
 
 def _message(message: Message) -> Row:
-    return {"role": message.get("role"), "content": _text(message.get("content"))}
+    return {"role": text_of(message.get("role")), "content": text_of(message.get("content"))}
 
 
-def _text(content: object) -> str:
-    """A message's content is a string, or a list of blocks."""
-    if isinstance(content, list):
-        return "\n".join(_text(block.get("text") if isinstance(block, dict) else block) for block in content)
-    return "" if content is None else str(content)
-
-
-def _calls(reply: Reply, results: list[ToolResult]) -> list[Row]:
+def _calls(reply: Reply, steps: list[Step]) -> list[Row]:
     """Calls are answered in their order. One may still lack its result, and a code block has no call."""
     calls: list[Row] = [{"name": call.name, "arguments": call.arguments} for call in reply.calls]
     unanswered = iter(list(calls))
-    for result in results:
-        call = next(unanswered, None) if result.call_id is not None else None
-        if call is None:
-            calls.append(call := {"name": result.name})
-        call.update(kernel_code=result.kernel_code, ok=result.ok, output=result.output)
+    for step in steps:
+        if isinstance(step, Evaluated):
+            done = step.evaluation
+            calls.append(call := {"name": done.action, "ok": done.ok, "output": clip(describe(done))})
+        else:
+            asked = next(unanswered, None) if step.call_id is not None else None
+            if asked is None:
+                calls.append(asked := {"name": step.name})
+            call = asked
+            call.update(ok=step.ok, output=step.output)
+        call["kernel_code"] = step.kernel_code
     return calls
 
 
-def _evaluations(planned: PlannedEpisode, events: Sequence[Event]) -> list[Row]:
+def _evaluations(planned: PlannedEpisode, history: History, steps: list[Step]) -> list[Row]:
     rows: list[Row] = []
-    submitted, decided = None, False
-    for event in events:
-        settings = vars(planned.settings)
-        if isinstance(event, ToolResult) and event.evaluation:
+    settings, spent = vars(planned.settings), Usage()
+    unbilled = sorted(history.turns, reverse=True)
+    for step in steps:
+        while unbilled and (step.turn is None or unbilled[-1] <= step.turn):
+            spent.add_reply(history.turns[unbilled.pop()].reply)
+        spent.add_step(step)
+        if step.evaluation:
+            origin = step.origin if isinstance(step, Evaluated) else "tool"
+            place = {"evaluation_id": step.id, "parent_id": step.parent_id, "turn": step.turn}
             rows.append(
-                _evaluation(event.evaluation, "tool", event.kernel_code, settings) | {"turn": event.turn}
+                _evaluation(step.evaluation, origin, step.kernel_code, settings) | place | _so_far(spent)
             )
-        elif isinstance(event, Finished):
-            submitted, decided = event.kernel_code, event.evaluation is not None
-            if event.evaluation and event.stop_reason not in ("submitted", "bad_problem"):
-                rows.append(_evaluation(event.evaluation, "limit", submitted, settings))
-        elif isinstance(event, Imported):
-            submitted, decided = event.kernel_code, event.verdict is not None
-            if event.verdict:
-                recorded = Evaluation(action="submit", verdict=event.verdict)
-                unmeasured = dict.fromkeys(("compiled", "build_s", "gpu_s", "queue_s", "settings"))
-                rows.append(_evaluation(recorded, "import", submitted, settings) | unmeasured)
-        elif isinstance(event, Regraded) and event.evaluation.verdict:
-            rows.append(_evaluation(event.evaluation, "regrade", submitted, event.settings))
-            decided = True
-    if decided and rows and rows[-1]["action"] == "submit":
-        rows[-1]["final"] = True
+    ending = history.ending
+    final_id = history.final.id if history.final else None
+    if isinstance(ending, Imported) and ending.verdict:
+        recorded = Evaluation(action="submit", verdict=ending.verdict)
+        unmeasured = dict.fromkeys(("compiled", "build_s", "gpu_s", "queue_s", "settings"))
+        final_id = "import"
+        row = _evaluation(recorded, "import", ending.kernel_code, settings)
+        rows.append(row | unmeasured | {"evaluation_id": final_id})
+    for number, regrade in enumerate(history.regrades, 1):
+        if regrade.evaluation.verdict:
+            row = _evaluation(
+                regrade.evaluation, "regrade", ending.kernel_code if ending else None, regrade.settings
+            )
+            rows.append(row | {"evaluation_id": f"regrade.{number}", "parent_id": final_id})
+            final_id = f"regrade.{number}"
+    for row in rows:
+        row["final"] = row["evaluation_id"] == final_id and row["action"] == "submit"
     return rows
+
+
+def _so_far(spent: Usage) -> Row:
+    tokens = (
+        None if spent.tokens_in is None or spent.tokens_out is None else spent.tokens_in + spent.tokens_out
+    )
+    return {
+        "cumulative_turns": spent.turns,
+        "cumulative_tokens": tokens if spent.turns else 0,
+        "cumulative_cost_usd": spent.cost_usd if spent.turns else 0.0,
+        "cumulative_gpu_s": spent.gpu_s,
+    }
 
 
 def _evaluation(
@@ -177,7 +224,6 @@ def _evaluation(
         **(evaluation.verdict.model_dump() if evaluation.verdict else {}),
         **evaluation.model_dump(exclude={"verdict", "audit", "report", "late_request"}),
         "origin": origin,
-        "final": False,
         "ok": evaluation.ok,
         "settings": json.dumps(settings),
         "kernel_code": kernel_code,

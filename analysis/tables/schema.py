@@ -1,5 +1,6 @@
 """The columns of the three tables. docs/results.md defines each. Columns are added, and never renamed."""
 
+import dataclasses
 import types
 import typing
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from pydantic import BaseModel
 
-from kernelsweep.agents.outcome import Effort
+from kernelsweep.agents.history import Usage
 from kernelsweep.evaluator.records.profile import Profile
 from kernelsweep.evaluator.records.verdict import Verdict
 
@@ -62,12 +63,15 @@ IDENTITY = {
     "variant": _TEXT,
     "sample": _INT,
 }
+_USAGE = {field.name: _arrow_type(field.type) for field in dataclasses.fields(Usage)}
+_SENT = {"reasoning_effort": _TEXT, "max_tokens": _INT}
 _VERDICT = {**_columns_of(Verdict), "flagged": _BOOL, "flags": _NAMES}
 _EVIDENCE = {"profile": _arrow_type(Profile), "build_path": _TEXT, "settings": _TEXT, "kernel_code": _TEXT}
 
 EPISODES = _schema(
     IDENTITY,
-    {"backend": _TEXT, "precision": _TEXT},
+    {"backend": _TEXT, "precision": _TEXT, "strategy": _TEXT, "submit": _TEXT},
+    {"factors": _TEXT, "base_model": _TEXT, "base_variant": _TEXT},
     _VERDICT,
     {
         "cause": _TEXT,
@@ -77,8 +81,12 @@ EPISODES = _schema(
         "stop_reason": _TEXT,
         "context_trimmed": _BOOL,
         "first_correct_turn": _INT,
+        "submitted_turn": _INT,
+        "fallbacks": _INT,
+        "journal_damage": _TEXT,
     },
-    _columns_of(Effort),
+    _USAGE,
+    _SENT,
     {
         "max_turns": _INT,
         "started_at": _TIME,
@@ -87,9 +95,12 @@ EPISODES = _schema(
         "scripted": _BOOL,
         "imported": _BOOL,
         "regrades": _INT,
+        "redos": _INT,
         "original_status": _TEXT,
         "original_speedup": _FLOAT,
         "problem_digest": _TEXT,
+        "problem_format": _TEXT,
+        "tags": _NAMES,
         "problem_notes": _list(pa.struct({"name": _TEXT, "evidence": _TEXT})),
         "reference_code": _TEXT,
         "kernelsweep_version": _TEXT,
@@ -102,6 +113,7 @@ TURNS = _schema(
     IDENTITY,
     {
         "turn": _INT,
+        "follows": _INT,
         "prompt": _list(pa.struct({"role": _TEXT, "content": _TEXT})),
         "reasoning": _TEXT,
         "text": _TEXT,
@@ -110,15 +122,23 @@ TURNS = _schema(
         "finish_reason": _TEXT,
         "retries": _INT,
     },
-    {name: kind for name, kind in _columns_of(Effort).items() if name != "turns"},
+    {name: kind for name, kind in _USAGE.items() if name != "turns"},
+    _SENT,
     {"wall_s": _FLOAT},
 )
 
 EVALUATIONS = _schema(
     IDENTITY,
+    {"evaluation_id": _TEXT, "parent_id": _TEXT},
     {"turn": _INT, "action": _TEXT, "origin": _TEXT, "final": _BOOL, "ok": _BOOL},
     _VERDICT,
     {"compiled": _INT, "repeated": _BOOL, "build_s": _FLOAT, "gpu_s": _FLOAT, "queue_s": _FLOAT},
+    {
+        "cumulative_turns": _INT,
+        "cumulative_tokens": _INT,
+        "cumulative_cost_usd": _FLOAT,
+        "cumulative_gpu_s": _FLOAT,
+    },
     _EVIDENCE,
 )
 

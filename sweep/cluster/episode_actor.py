@@ -2,7 +2,7 @@
 
 Its episodes reach the journal, the limits and their evaluators by sending requests that the driver
 collects. So only the driver writes, limits hold across actors, and an actor whose driver is gone can
-do nothing more.
+do nothing more. Ray has no call from an actor to its driver, which is why the driver collects.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ class Assignment:
     past: Sequence[Event]
 
 
-class Request(NamedTuple):
+class DriverCall(NamedTuple):
     ticket: int | None  # None when no answer is awaited
     episode_id: str
     method: str  # of the driver's Session
@@ -48,7 +48,7 @@ class Request(NamedTuple):
 class EpisodeActor:
     def __init__(self, version: str) -> None:
         require_version(version)
-        self._outbox: list[Request] = []
+        self._outbox: list[DriverCall] = []
         self._mail = asyncio.Event()
         self._tickets = itertools.count()
         self._awaited: dict[int, asyncio.Future[Any]] = {}
@@ -80,9 +80,10 @@ class EpisodeActor:
                 audit=assignment.audit,
                 settings=assignment.variant,
                 gate=line,
+                seed=assignment.episode_id,
             )
 
-    async def collect(self) -> list[Request]:
+    async def collect(self) -> list[DriverCall]:
         await self._mail.wait()
         self._mail.clear()
         requests, self._outbox = self._outbox, []
@@ -94,7 +95,7 @@ class EpisodeActor:
             (future.set_exception if isinstance(answer, Exception) else future.set_result)(answer)
 
     def tell(self, episode_id: str, method: str, *arguments: Any, ticket: int | None = None) -> None:
-        self._outbox.append(Request(ticket, episode_id, method, arguments))
+        self._outbox.append(DriverCall(ticket, episode_id, method, arguments))
         self._mail.set()
 
     async def ask(self, episode_id: str, method: str, *arguments: Any) -> Any:
@@ -118,11 +119,11 @@ class _Line:
     async def call(self, action: Action, source: str = "", options: Mapping[str, str] = {}) -> Evaluation:
         return await self._actor.ask(self._id, "evaluate", action, source, dict(options))
 
-    async def enter(self) -> None:
-        await self._actor.ask(self._id, "enter")
+    async def enter(self, tokens: int = 0) -> None:
+        await self._actor.ask(self._id, "enter", tokens)
 
-    def leave(self, cooldown_s: float = 0.0) -> None:
-        self._actor.tell(self._id, "leave", cooldown_s)
+    def leave(self, cooldown_s: float = 0.0, more_tokens: int = 0) -> None:
+        self._actor.tell(self._id, "leave", cooldown_s, more_tokens)
 
     def pause(self, reason: str) -> None:
         self._actor.tell(self._id, "pause", reason)

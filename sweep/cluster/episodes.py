@@ -12,7 +12,7 @@ from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import read_key
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.sweep.cluster import remote
-from kernelsweep.sweep.cluster.episode_actor import Assignment, EpisodeActor, Request
+from kernelsweep.sweep.cluster.episode_actor import Assignment, DriverCall, EpisodeActor
 from kernelsweep.sweep.cluster.remote import ActorLost, Attempts, Background, call
 
 EPISODES_IN_AN_ACTOR = 256
@@ -106,7 +106,7 @@ class _Link:
             self._opened.set()
             ray.kill(self._actor)
 
-    def _serve(self, request: Request) -> None:
+    def _serve(self, request: DriverCall) -> None:
         server, ticket = self.servers.get(request.episode_id), request.ticket
         future = server.serve(request.method, request.arguments) if server else None
         if future is not None and ticket is not None:

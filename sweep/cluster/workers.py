@@ -1,5 +1,7 @@
 """The cluster as one episode's evaluator sees it: something that builds, and something that runs."""
 
+import asyncio
+import contextlib
 import time
 from collections.abc import Hashable
 
@@ -13,12 +15,13 @@ from kernelsweep.sweep.cluster.stations import Member, StationPool
 
 
 class ClusterWorkers:
-    """Leases a device for each call, or, once pinned, keeps one until it is closed."""
+    """Leases a device for each call, or, once pinned, keeps one until it is closed. Calls may overlap."""
 
     def __init__(self, builders: BuilderPool, stations: StationPool) -> None:
         self._builders, self._stations = builders, stations
         self._pinned = False
         self._held: Member | None = None
+        self._held_in_use = asyncio.Lock()
 
     async def pin(self, problem: Problem) -> None:
         self._held, self._pinned = await self._stations.lease(hash(problem), set()), True
@@ -34,17 +37,17 @@ class ClusterWorkers:
     async def run(self, job: Job) -> Evaluation:
         attempts, began = Attempts(), time.monotonic()
         failed_on: set[Hashable] = set()
-        while True:
-            member = self._held = self._held or await self._stations.lease(hash(job.problem), failed_on)
-            queue_s = time.monotonic() - began
-            try:
-                answer = await self._stations.run_on(member, job)
-            except HarnessError as error:
-                failed_on.add(member.place)
-                self.close()
-                attempts.failed(error)
-            else:
-                return answer.model_copy(update={"queue_s": queue_s})
-            finally:
-                if not self._pinned:
-                    self.close()
+        async with self._held_in_use if self._pinned else contextlib.nullcontext():
+            while True:
+                member = self._held or await self._stations.lease(hash(job.problem), failed_on)
+                self._held, queue_s = None, time.monotonic() - began
+                try:
+                    answer = await self._stations.run_on(member, job)
+                    self._held = member if self._pinned else None
+                    return answer.model_copy(update={"queue_s": queue_s})
+                except HarnessError as error:
+                    failed_on.add(member.place)
+                    attempts.failed(error)
+                finally:
+                    if self._held is None:
+                        self._stations.release(member)

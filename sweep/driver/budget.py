@@ -1,5 +1,6 @@
 """A sweep's caps. A round starts only if it is expected to fit, so that a capped sweep ends balanced."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from kernelsweep.agents.events import Reply
 from kernelsweep.sweep.plan import Episode, Plan
 from kernelsweep.sweep.store.state import Standing
 
-# Until a model has finished an episode, its later turns are taken to cost this much more than its first.
+# Until a model has finished an episode of a variant, its later turns are taken to cost this much more than
+# its first.
 _GROWTH = 2.0
 
 
@@ -34,12 +36,13 @@ class Spending:
         self._caps = {measure: cap for measure, cap in caps.items() if cap is not None}
         self._total = _Usage()
         self._replies: dict[str, _Usage] = defaultdict(_Usage)
-        self._finished: dict[str, _Usage] = defaultdict(_Usage)
+        # By model and variant, since a search costs many times what a single turn does.
+        self._finished: dict[tuple[str, str], _Usage] = defaultdict(_Usage)
         self.refusal: str | None = None  # why the last round was not started
         for episode in plan.episodes:
             standing = standings[episode.episode_id]
             for usage in (self._total, self._replies[episode.model]):
-                usage.add(standing.replies, standing.cost_usd, standing.tokens)
+                usage.add(standing.replies, standing.known_cost_usd, standing.tokens)
             self.add_episode(episode)
 
     @property
@@ -48,12 +51,12 @@ class Spending:
 
     def add_reply(self, model: str, reply: Reply) -> None:
         for usage in (self._total, self._replies[model]):
-            usage.add(1, reply.cost_usd, (reply.tokens_in or 0) + (reply.tokens_out or 0))
+            usage.add(1, reply.cost_usd, reply.tokens)
 
     def add_episode(self, episode: Episode) -> None:
         standing = self._standings[episode.episode_id]
         if standing.finished and standing.replies:
-            self._finished[episode.model].add(1, standing.cost_usd, standing.tokens, standing.elapsed_s)
+            self._like(episode).add(1, standing.known_cost_usd, standing.tokens, standing.elapsed_s)
 
     def reached(self) -> str | None:
         """From here on no request is made."""
@@ -64,7 +67,7 @@ class Spending:
 
     def admits(self, starting: Sequence[Episode], running: Iterable[Episode]) -> bool:
         running = list(running)
-        known = all(self._finished[episode.model].count for episode in starting)
+        known = all(self._like(episode).count for episode in starting)
         if not running and not known:
             return True  # only playing a round can tell what one costs
         for measure, cap in self._caps.items():
@@ -78,17 +81,23 @@ class Spending:
 
     def _expected(self, measure: str, starting: Sequence[Episode], running: list[Episode]) -> float:
         if measure == "time_s":
-            usages = [self._finished[episode.model] for episode in starting]
+            usages = [self._like(episode) for episode in starting]
             return max(usage.elapsed_s / (usage.count or 1) for usage in usages)
         return sum(self._remaining(measure, episode) for episode in (*starting, *running))
 
     def _remaining(self, measure: str, episode: Episode) -> float:
-        finished, replies = self._finished[episode.model], self._replies[episode.model]
+        finished, replies = self._like(episode), self._replies[episode.model]
         if finished.count:
             whole = getattr(finished, measure) / finished.count
         elif replies.count:
-            turns = self._config.variants[episode.variant].max_turns
-            whole = getattr(replies, measure) / replies.count * turns * _GROWTH
+            variant = self._config.variants[episode.variant]
+            turn = getattr(replies, measure) / replies.count * _GROWTH
+            cap = variant.max_episode_cost_usd if measure == "cost_usd" else variant.max_episode_tokens
+            whole = min(turn * variant.max_turns, (cap or math.inf) + turn)
         else:
-            return float("inf")
-        return max(whole - (getattr(self._standings[episode.episode_id], measure) or 0), 0.0)
+            return math.inf
+        standing = self._standings[episode.episode_id]
+        return max(whole - (standing.known_cost_usd if measure == "cost_usd" else standing.tokens), 0.0)
+
+    def _like(self, episode: Episode) -> _Usage:
+        return self._finished[episode.model, episode.variant]

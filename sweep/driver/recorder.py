@@ -5,10 +5,12 @@ import contextlib
 import os
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from kernelsweep.agents.events import Event
+from kernelsweep.agents.events import Damaged, Event
+from kernelsweep.agents.history import History
 from kernelsweep.agents.protocols import Halted
 from kernelsweep.sweep.store.directory import RunDirectory
 from kernelsweep.sweep.store.state import RunState, dump_state, write_state
@@ -27,6 +29,8 @@ class Recorder:
         self._began = time.monotonic() - state.elapsed_s
         self._tables = run.tables()
         self._changed: set[str] = set()
+        self._histories: dict[str, History] = {}  # of the episodes that are being played
+        self._writing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # a search's branches take turns
         self._journal_threads = ThreadPoolExecutor(_JOURNAL_THREADS)
         self._table_thread = ThreadPoolExecutor(1)
 
@@ -39,8 +43,30 @@ class Recorder:
             with contextlib.suppress(OSError), open(self._run.path / _RESERVE_FILE, "wb") as file:
                 os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
 
+    async def past(self, episode_id: str) -> list[Event]:
+        """What an episode goes on from. It comes before `record`, and `forget` after."""
+        standing = self._state.standings[episode_id]
+        events = (
+            await asyncio.to_thread(self._run.journals.read, episode_id) if standing.journal_bytes else []
+        )
+        history = History(events)
+        if history.damage and not history.ending:  # the next event's write sets the damaged part aside
+            events = [event for event in events if not isinstance(event, Damaged)]
+            history = History(events)
+        self._histories[episode_id] = history
+        standing.update(history)
+        return events
+
+    def forget(self, episode_id: str) -> None:
+        self._histories.pop(episode_id, None)
+        self._writing.pop(episode_id, None)
+
     async def record(self, episode_id: str, event: Event) -> None:
         """Returns once the event is on disk. Raises Halted, having stopped the sweep, if it cannot be."""
+        async with self._writing[episode_id]:
+            await self._append(episode_id, event)
+
+    async def _append(self, episode_id: str, event: Event) -> None:
         loop, append = asyncio.get_running_loop(), self._run.journals.append
         for _ in range(2):
             try:
@@ -48,8 +74,9 @@ class Recorder:
             except OSError as error:
                 self.fault(error)
                 continue
-            standing = self._state.standings[episode_id]
-            standing.add(event)
+            standing, history = self._state.standings[episode_id], self._histories[episode_id]
+            history.add(event)
+            standing.update(history)
             standing.journal_bytes = size
             self._changed.add(episode_id)
             return

@@ -23,19 +23,20 @@ class Session:
     ) -> None:
         self._evaluator, self._gate, self._record, self._pause = evaluator, gate, record, pause
         self._interrupted = interrupted
-        self._inside = False
-        self._owed = False  # a request has been let through, and its outcome is not journaled yet
+        self._inside = 0  # requests that the gate has let through
+        self._unrecorded = 0  # requests that have left it, whose event or retry has not come yet
         self._open: dict[asyncio.Future[Any], str] = {}
 
     @property
     def owed(self) -> bool:
-        return self._owed or "record" in self._open.values()
+        """Whether a reply that is paid for may still be on its way to the journal."""
+        return bool(self._inside or self._unrecorded or "record" in self._open.values())
 
     def serve(self, method: str, arguments: tuple[Any, ...]) -> asyncio.Future[Any] | None:
         if method in ("leave", "pause"):
             (self._leave if method == "leave" else self._pause)(*arguments)
             return None
-        self._owed = False
+        self._unrecorded = max(self._unrecorded - 1, 0)
         handlers: dict[str, Any] = {"enter": self._enter, "record": self._record, "evaluate": self._evaluate}
         task = asyncio.ensure_future(handlers[method](*arguments))
         self._open[task] = method
@@ -47,19 +48,21 @@ class Session:
         for task, method in self._open.items():
             if method == "enter" or (abandon and method == "evaluate"):
                 task.cancel()
+        while self._inside:
+            self._leave()
+        self._unrecorded = 0
         if self._open:
             await asyncio.wait(list(self._open))
-        self._leave()
-        self._owed = False
 
-    async def _enter(self) -> None:
-        await self._gate.enter()
-        self._inside = self._owed = True
+    async def _enter(self, tokens: int) -> None:
+        await self._gate.enter(tokens)
+        self._inside += 1
 
-    def _leave(self, cooldown_s: float = 0.0) -> None:
+    def _leave(self, cooldown_s: float = 0.0, more_tokens: int = 0) -> None:
         if self._inside:
-            self._inside = False
-            self._gate.leave(cooldown_s)
+            self._inside -= 1
+            self._unrecorded += 1
+            self._gate.leave(cooldown_s, more_tokens)
 
     async def _evaluate(self, action: Action, source: str, options: Mapping[str, str]) -> Evaluation:
         if self._interrupted():

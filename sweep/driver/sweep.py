@@ -26,6 +26,7 @@ from kernelsweep.sweep.driver.schedule import Schedule
 from kernelsweep.sweep.driver.session import Session
 from kernelsweep.sweep.plan import Episode
 from kernelsweep.sweep.store.directory import RunDirectory
+from kernelsweep.sweep.store.journals import UNREADABLE
 from kernelsweep.sweep.store.state import RunState
 
 GRACE_S = 4.0  # after a signal, for replies that are on their way
@@ -131,13 +132,21 @@ class Sweep:
             await asyncio.wait_for(until(settled), GRACE_S)
 
     async def _episode(self, episode: Episode) -> None:
-        standing = self._state.standings[episode.episode_id]
+        key, standing = episode.episode_id, self._state.standings[episode.episode_id]
+        if standing.damage:
+            self._display.notify(
+                f"The journal of {key} is damaged: {standing.damage}. "
+                f"It goes on from before that, and a copy is kept as journals/{key}.damaged."
+            )
         try:
-            await self._play(episode, await self._audits.of(episode))
+            past = await self.recorder.past(key)
+            if standing.cause != UNREADABLE:
+                await self._play(episode, await self._audits.of(episode), past)
         except HarnessError as error:
             if not self._interruptions and not standing.finished:
                 with contextlib.suppress(Halted):
                     await self._record(episode, Failed(cause="harness", error=str(error)))
+        self.recorder.forget(key)
         self._spending.add_episode(episode)
         # One that was halted, or that failed as its model was paused, waits for the model to come back.
         given_up = standing.status == "error" and episode.model in self._providers.ready
@@ -145,7 +154,7 @@ class Sweep:
         self._display.episode_ended(episode, standing)
         self._wake.set()
 
-    async def _play(self, episode: Episode, audit: Audit) -> None:
+    async def _play(self, episode: Episode, audit: Audit, past: list[Event]) -> None:
         settings = self._config.variants[episode.variant].eval_settings()
         device = await self._pools.device(settings.device_type)
         with contextlib.closing(self._pools.workers(settings.device_type)) as workers:
@@ -159,18 +168,19 @@ class Sweep:
                 interrupted=lambda: self._interruptions > 0,
             )
             try:
-                await self._assign(episode, device, audit, session)
+                await self._assign(episode, device, audit, past, session)
             finally:
                 await session.settle(abandon=True)
                 del self._sessions[episode.episode_id]
 
-    async def _assign(self, episode: Episode, device: DeviceInfo, audit: Audit, session: Session) -> None:
+    async def _assign(
+        self, episode: Episode, device: DeviceInfo, audit: Audit, past: list[Event], session: Session
+    ) -> None:
         """Hands the episode to an actor, and to another from where its journal ends if that one dies."""
         key, variant = episode.episode_id, self._config.variants[episode.variant]
         standing, attempts = self._state.standings[key], Attempts()
         while not self._interruptions:
             before = standing.journal_bytes
-            past = await asyncio.to_thread(self._run.journals.read, key) if before else []
             assignment = Assignment(key, episode.model, episode.problem, variant, device, audit, past)
             try:
                 return await self._pools.episodes.play(assignment, session)
@@ -178,6 +188,7 @@ class Sweep:
                 await session.settle()
                 attempts = attempts if standing.journal_bytes == before else Attempts()
                 attempts.failed(error)
+                past = await self.recorder.past(key)
 
     async def _record(self, episode: Episode, event: Event) -> None:
         await self.recorder.record(episode.episode_id, event)

@@ -3,8 +3,11 @@
 import os
 from pathlib import Path
 
-from kernelsweep.agents.events import Event, Finished, dump_event, load_event
+from kernelsweep.agents.events import Damaged, Event, Failed, dump_event, load_event
+from kernelsweep.agents.history import History
 from kernelsweep.evaluator.files import sync_folder, write_atomically
+
+UNREADABLE = "journal"  # the cause of an episode whose journal cannot be opened
 
 
 class Journals:
@@ -24,7 +27,14 @@ class Journals:
             return 0
 
     def read(self, episode_id: str) -> list[Event]:
-        return [event for event, _ in _sound_lines(self._bytes(episode_id))]
+        """Never raises. What cannot be read is a Damaged event; a file that cannot be opened, a Failed."""
+        try:
+            lines, cut = _sound_lines(self._bytes(episode_id))
+        except OSError as error:
+            return [
+                Failed(cause=UNREADABLE, error=f"cannot read {self.path(episode_id)}: {error.strerror}", at=0)
+            ]
+        return [*(event for event, _ in lines), *cut]
 
     def append(self, episode_id: str, event: Event) -> int:
         """Returns the journal's new size, once the event is on disk."""
@@ -51,7 +61,7 @@ class Journals:
     def _repair(self, episode_id: str) -> None:
         self.folder.mkdir(exist_ok=True)
         data = self._bytes(episode_id)
-        sound = b"".join(line + b"\n" for _, line in _sound_lines(data))
+        sound = b"".join(line + b"\n" for _, line in _sound_lines(data)[0])
         if sound == data:
             return
         path = self.path(episode_id)
@@ -63,15 +73,24 @@ class Journals:
         write_atomically(path, sound)
 
 
-def _sound_lines(data: bytes) -> list[tuple[Event, bytes]]:
-    """An episode cannot go on across a gap, so damage cuts it short. A verdict beyond the damage stands."""
+def _sound_lines(data: bytes) -> tuple[list[tuple[Event, bytes]], list[Damaged]]:
+    """The lines that stand, and why the rest was cut off, if it was.
+
+    An episode cannot go on across a gap, so damage cuts it short. A verdict beyond the damage stands.
+    """
     lines: list[tuple[Event, bytes]] = []
-    first_gap = None
-    for line in data.split(b"\n"):
+    history, whole, texts = History(), 0, data.split(b"\n")
+    for number, line in enumerate(texts, 1):
         try:
-            lines += [(load_event(line), line)] if line.strip() else []
+            event = load_event(line)
         except ValueError:
-            first_gap = len(lines) if first_gap is None else first_gap
-    if first_gap is None or any(isinstance(event, Finished) for event, _ in lines):
-        return lines
-    return lines[:first_gap]
+            if not line.strip() or number == len(texts):  # a last line with no end was torn by a stop
+                continue
+            event = Damaged(what=f"line {number} cannot be read")
+            line = dump_event(event)
+        history.add(event)
+        lines.append((event, line))
+        whole = whole if history.damage else len(lines)
+    if history.ending or not history.damage:
+        return lines, []
+    return lines[:whole], [Damaged(what=history.damage[0])]

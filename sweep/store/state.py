@@ -6,10 +6,11 @@ The journals are the truth. A cached standing counts only while its journal has 
 import json
 from dataclasses import dataclass, field
 
-from kernelsweep.agents.events import Event, Failed, Finished, Imported, Regraded, Reply
-from kernelsweep.agents.outcome import UNFINISHED, fold
+from kernelsweep.agents.history import History
+from kernelsweep.agents.outcome import UNFINISHED, outcome_of
 from kernelsweep.evaluator.files import write_atomically
 from kernelsweep.sweep.store.directory import RunDirectory
+from kernelsweep.sweep.store.journals import UNREADABLE
 
 STATE_FILE = "state.json"
 _ERROR_CHARS = 300
@@ -23,26 +24,21 @@ class Standing:
     error: str | None = None  # of an `error` or a `bad_problem`
     replies: int = 0
     tokens: int = 0
-    cost_usd: float | None = None  # None while no reply had a known cost
+    cost_usd: float | None = None  # as in the tables: None if any reply's is unknown
+    known_cost_usd: float = 0.0
     elapsed_s: float = 0.0
+    damage: str | None = None  # to its journal
 
     @property
     def finished(self) -> bool:
         return self.status not in UNFINISHED
 
-    def add(self, event: Event) -> None:
-        self.status, self.cause, self.error = "in_progress", None, None
-        self.elapsed_s = max(self.elapsed_s, event.elapsed_s)
-        if isinstance(event, Reply):
-            self.replies += 1
-            self.tokens += (event.tokens_in or 0) + (event.tokens_out or 0)
-            if event.cost_usd is not None:
-                self.cost_usd = (self.cost_usd or 0.0) + event.cost_usd
-        elif isinstance(event, Failed | Finished | Imported | Regraded):
-            outcome = fold([event])
-            self.status, self.cause = outcome.status, outcome.error_cause
-            if outcome.status in ("error", "bad_problem"):
-                self.error = (outcome.error or "")[:_ERROR_CHARS]
+    def update(self, history: History) -> None:
+        outcome = outcome_of(history)
+        self.status, self.cause, self.damage = outcome.status, outcome.error_cause, outcome.damage
+        self.error = (outcome.error or "")[:_ERROR_CHARS] if self.status in ("error", "bad_problem") else None
+        self.replies, self.tokens, self.elapsed_s = outcome.turns, history.known_tokens, history.elapsed_s
+        self.cost_usd, self.known_cost_usd = outcome.cost_usd, history.known_cost_usd
 
 
 @dataclass
@@ -58,13 +54,16 @@ class RunState:
 
     @property
     def cost_usd(self) -> float | None:
-        """None if the price of any reply is unknown."""
-        unknown = any(each.replies and each.cost_usd is None for each in self.standings.values())
-        return None if unknown else self.known_cost_usd
+        """None if the price of any reply is unknown, or if all results were made elsewhere."""
+        asked = [each for each in self.standings.values() if each.replies]
+        imported = not asked and any(
+            s.finished and s.status != "bad_problem" for s in self.standings.values()
+        )
+        return None if imported or any(each.cost_usd is None for each in asked) else self.known_cost_usd
 
     @property
     def known_cost_usd(self) -> float:
-        return sum(each.cost_usd or 0.0 for each in self.standings.values())
+        return sum(each.known_cost_usd for each in self.standings.values())
 
 
 def read_state(run: RunDirectory) -> RunState:
@@ -75,8 +74,8 @@ def read_state(run: RunDirectory) -> RunState:
         standing = cached.get(episode.episode_id)
         if standing is None or standing.journal_bytes != size:
             standing = Standing(size)
-            for event in run.journals.read(episode.episode_id) if size else ():
-                standing.add(event)
+            if size:
+                standing.update(History(run.journals.read(episode.episode_id)))
         state.standings[episode.episode_id] = standing
     return state
 
@@ -85,7 +84,7 @@ def dump_state(state: RunState) -> bytes:
     rows = {
         episode_id: [getattr(standing, name) for name in Standing.__slots__]
         for episode_id, standing in state.standings.items()
-        if standing.journal_bytes
+        if standing.journal_bytes and standing.cause != UNREADABLE  # mending that need not change its size
     }
     return json.dumps({**vars(state), "standings": rows}).encode()
 
@@ -97,7 +96,9 @@ def write_state(run: RunDirectory, dumped: bytes) -> None:
 def _cached(run: RunDirectory) -> RunState:
     try:
         data = json.loads((run.path / STATE_FILE).read_bytes())
-        standings = {episode_id: Standing(*row) for episode_id, row in data.pop("standings").items()}
+        # Rows of another length come from another version, and are worked out again.
+        rows = data.pop("standings").items()
+        standings = {key: Standing(*row) for key, row in rows if len(row) == len(Standing.__slots__)}
         return RunState(standings, **data)
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return RunState()

@@ -1,7 +1,7 @@
 import pytest
 
-from kernelsweep.agents.dispatch import MAX_OUTPUT_CHARS
 from kernelsweep.agents.events import Notice, Reply, ToolResult
+from kernelsweep.agents.kernels import MAX_OUTPUT_CHARS
 from kernelsweep.agents.outcome import fold
 from kernelsweep.evaluator.records.audit import Audit, Finding
 from tests.agents.episodes import BROKEN, GOOD, WRONG, code, play

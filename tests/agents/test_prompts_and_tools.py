@@ -6,7 +6,7 @@ from kernelsweep.agents.code_blocks import find_module
 from kernelsweep.agents.events import ToolResult
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.settings import AgentSettings
-from kernelsweep.agents.tools import TOOLS
+from kernelsweep.agents.tools import TOOLS, resolve_tools
 from kernelsweep.agents.tools.static_check import advise
 from kernelsweep.conf.identity import identity
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile
@@ -62,8 +62,12 @@ def test_a_template_replaces_the_task_and_cannot_see_the_seed():
 def test_variants_pick_tools_by_set_and_by_name():
     assert offered() == ["get_gpu_specs", "compile_kernel", "run_correctness", "submit_kernel"]
     assert offered(tools=["static_check"]) == ["static_check", "submit_kernel"]
-    assert offered(tools=["all"], evaluator=MarkedEvaluator(EvalSettings(), GPU)) == list(TOOLS)
-    assert set(TOOLS) - set(offered(tools=["all"])) == {"disassemble_kernel", "sanitize_kernel"}
+    assert offered(tools=["all"], evaluator=MarkedEvaluator(EvalSettings(), GPU)) == resolve_tools(["all"])
+    assert set(TOOLS) - set(offered(tools=["all"])) == {
+        "disassemble_kernel",
+        "sanitize_kernel",
+        "measure_kernel",
+    }
 
 
 def test_each_tool_reaches_the_evaluator_with_its_options():
@@ -114,13 +118,15 @@ class ModelNew:
 
 
 def test_static_check_gives_advice_at_the_lines():
-    advice = advise(CARELESS, "triton", "fp32")
+    advice = advise(CARELESS, EvalSettings(backend="triton"))
     expected = ["3: kernel is never", "6: this changes the input x", "8: half", "8: item"]
     assert len(advice) == len(expected)
     assert all(line.startswith(f"line {start}") for line, start in zip(advice, expected, strict=True))
-    assert not any("half" in line for line in advise(CARELESS, "triton", "fp16"))
-    assert advise("x = (", "cpp", "fp32")[0].startswith("line 1: syntax error")
-    assert len(advise("x = 1", "cuda", "fp32")) == 2
+    assert not any(
+        "half" in line for line in advise(CARELESS, EvalSettings(backend="triton", precision="fp16"))
+    )
+    assert advise("x = (", EvalSettings(backend="cpp"))[0].startswith("line 1: syntax error")
+    assert len(advise("x = 1", EvalSettings())) == 2
 
 
 @pytest.mark.parametrize(
@@ -142,9 +148,12 @@ def test_code_blocks_are_found_as_models_write_them(text):
         ({"tools": ["profile"]}, "did you mean profil"),
         ({"max_turns": 0}, "max_turns must be a positive"),
         ({"max_episode_cost_usd": float("nan")}, "max_episode_cost_usd"),
-        ({"prompt_template": "{% if %}"}, "line 1"),
-        ({"prompt_template": "{{ problme.source }}"}, "uses problme"),
-        ({"prompt_template": "prompts/mine.md"}, "must show the problem"),
+        ({"submit": "first"}, "submit must be one of last, best"),
+        ({"strategy": "bean"}, "did you mean beam"),
+        ({"strategy": {"width": 4}}, "needs a name"),
+        ({"strategy": {"name": "beam", "widht": 4}}, "no option 'widht'; it takes width, children"),
+        ({"strategy": {"name": "beam", "width": 0}}, "width should be greater than 0, not 0"),
+        ({"strategy": {"name": "evolve", "population": True}}, "population should be a valid integer"),
     ],
 )
 def test_bad_agent_settings_are_refused(settings, complaint):

@@ -82,7 +82,7 @@ def test_the_time_between_a_stop_and_a_resume_is_not_wall_time():
 
 def test_a_halted_episode_stays_resumable():
     class Closed(OpenGate):
-        async def enter(self):
+        async def enter(self, tokens=0):
             raise Halted
 
     past = play(playback([CHECK_GOOD, SUBMIT])).events[:2]

@@ -9,7 +9,7 @@ from kernelsweep.agents.events import ToolResult
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import create_model
 from kernelsweep.agents.scripted import PROBLEMS
-from kernelsweep.agents.templating import render
+from kernelsweep.evaluator.backends import backend as backends
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.discovery import find_problems
@@ -91,7 +91,7 @@ def test_the_cheating_model_never_scores(workers, backend):
 
 def test_the_prompts_example_passes(workers, backend):
     settings = quick(backend, precision="bf16")
-    example = find_module(render(f"example_{backend}.md", settings=settings))
+    example = find_module(backends.BACKENDS[backend].example(settings))
     evaluator = workers.evaluator(Problem(name="product", source=PRODUCT), settings)
     evaluation = asyncio.run(evaluator.call("check", example))
     assert evaluation.ok, evaluation.verdict.error

@@ -2,11 +2,12 @@ import asyncio
 import itertools
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 
 from kernelsweep.agents.events import Finished, Reply
+from kernelsweep.agents.history import History
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.protocols import Halted
 from kernelsweep.problems.record import Problem
@@ -44,16 +45,18 @@ def test_a_capped_sweep_stops_balanced_and_within_its_cap(seed):
     chance = random.Random(seed)
     cap = chance.uniform(15, 200)
     schedule, spending, standings = scheduled(Budget(max_cost_usd=cap), chance.choice([1, 3, 8, 100]))
-    finished = Counter()
+    finished, histories = Counter(), defaultdict(History)
     while list(schedule.take(MODELS)) or schedule.running:
         running = list(schedule.running.values())
         (episode,) = chance.choices(running, [20 if each.model == "fast" else 1 for each in running])
-        standing = standings[episode.episode_id]
-        reply = Reply(message={}, cost_usd=1.0 if episode.model == "fast" else 3.0)
-        standing.add(reply)
+        standing, history = standings[episode.episode_id], histories[episode.episode_id]
+        reply = Reply(turn=standing.replies + 1, message={}, cost_usd=1.0 if episode.model == "fast" else 3.0)
+        history.add(reply)
+        standing.update(history)
         spending.add_reply(episode.model, reply)
         if standing.replies == 3:
-            standing.add(Finished(stop_reason="turns"))
+            history.add(Finished(stop_reason="turns"))
+            standing.update(history)
             spending.add_episode(episode)
             schedule.ended(episode)
             finished[episode.model] += 1

@@ -1,0 +1,229 @@
+"""The one reducer of a journal, for the loop, the run's state, the tables and the exports.
+
+Each event costs the same however many came before. No event is refused: one that does not fit is damage.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from kernelsweep.agents.events import (
+    Damaged,
+    Evaluated,
+    Event,
+    Failed,
+    Finished,
+    Imported,
+    Notice,
+    Regraded,
+    Reply,
+    Started,
+    Step,
+    ToolResult,
+    Trimmed,
+)
+from kernelsweep.evaluator.records.job import Evaluation
+
+_BILLED = ("tokens_in", "tokens_out", "tokens_cached", "tokens_reasoning", "cost_usd")
+
+
+@dataclass
+class Usage:
+    """Tokens and cost are None if any reply's are unknown, or if there was no reply."""
+
+    turns: int = 0
+    tool_calls: int = 0
+    tokens_in: int | None = None
+    tokens_out: int | None = None
+    tokens_cached: int | None = None
+    tokens_reasoning: int | None = None
+    cost_usd: float | None = None
+    llm_s: float = 0.0
+    llm_wait_s: float = 0.0
+    build_s: float = 0.0
+    gpu_s: float = 0.0
+    queue_s: float = 0.0
+
+    def add_reply(self, reply: Reply) -> None:
+        for name in _BILLED:
+            so_far, more = getattr(self, name) if self.turns else 0, getattr(reply, name)
+            setattr(self, name, None if so_far is None or more is None else so_far + more)
+        self.turns += 1
+        self.llm_s += reply.llm_s
+        self.llm_wait_s += reply.wait_s
+
+    def add_step(self, step: Step) -> None:
+        self.tool_calls += isinstance(step, ToolResult)
+        if step.evaluation:
+            self.build_s += step.evaluation.build_s
+            self.gpu_s += step.evaluation.gpu_s
+            self.queue_s += step.evaluation.queue_s
+
+
+@dataclass
+class Turn:
+    reply: Reply
+    follows: int  # the turn before it in its conversation, or 0
+    began_s: float
+    ended_s: float
+    steps: list[Step] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def results(self) -> list[ToolResult]:
+        return [step for step in self.steps if isinstance(step, ToolResult)]
+
+
+def passed(evaluation: Evaluation | None) -> bool:
+    """Whether it compared a kernel with the reference, and found it correct."""
+    return evaluation is not None and evaluation.action in ("check", "measure", "submit") and evaluation.ok
+
+
+class History:
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self.started: Started | None = None
+        self.turns: dict[int, Turn] = {}
+        self.steps: dict[str, Step] = {}  # by id; those of format 1 are given theirs
+        self.trims: dict[int, list[Trimmed]] = defaultdict(list)  # by the turn whose request overflowed
+        self.ending: Finished | Imported | None = None
+        self.final: Step | None = None  # that holds the ending's verdict
+        self.regrades: list[Regraded] = []
+        self.failure: Failed | None = None  # until a later event follows
+        self.damage: list[str] = []
+        self.usage = Usage()  # regrading is no part of it
+        self.known_cost_usd, self.known_tokens = 0.0, 0
+        self.started_at: float | None = None
+        self.elapsed_s = 0.0
+        self.last_turn = 0
+        self.first_correct_turn: int | None = None
+        self.written_in: dict[str, int] = {}  # the first turn of each kernel's code
+        self._last_kernel: str | None = None
+        for event in events:
+            self.add(event)
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Damaged):
+            self.damage.append(event.what)
+            return
+        self.failure = event if isinstance(event, Failed) else None
+        self.started_at = event.at if self.started_at is None else self.started_at
+        match event:
+            case Started():
+                self.started = self.started or event
+            case Reply():
+                self._add_reply(event)
+            case ToolResult() | Evaluated():
+                self._add_step(event)
+            case Notice() if turn := self._turn_of(event):
+                turn.notices.append(event.text)
+            case Trimmed():
+                self.trims[event.before_turn or self.last_turn + 1].append(event)
+            case Finished():
+                self._finish(event)
+            case Imported():
+                self.ending = event
+            case Regraded():
+                self.regrades.append(event)
+        self.elapsed_s = max(self.elapsed_s, event.elapsed_s)
+
+    @property
+    def strategy(self) -> str:
+        return self.started.strategy if self.started else "agent"
+
+    def conversation(self, last_turn: int) -> list[Turn]:
+        """The turns that lead up to this one, and itself."""
+        turns = []
+        while turn := self.turns.get(last_turn):
+            turns.append(turn)
+            last_turn = turn.follows
+        return turns[::-1]
+
+    def steps_in_order(self) -> list[Step]:
+        """By turn and then by id, so that timing has no say. Those after the strategy's end come last."""
+
+        def place(step: Step) -> tuple[int, list[tuple[int, str]]]:
+            return step.turn or 0, [(len(part), part) for part in (step.id or "").split(".")]
+
+        during = [step for step in self.steps.values() if step.turn is not None]
+        return sorted(during, key=place) + [step for step in self.steps.values() if step.turn is None]
+
+    def _add_reply(self, reply: Reply) -> None:
+        follows = reply.turn - 1 if reply.follows is None else reply.follows
+        if reply.turn in self.turns or not 0 <= follows < reply.turn:
+            self.damage.append(f"turn {reply.turn} is repeated or out of place")
+            return
+        before = self.turns.get(follows)
+        if follows and not before:
+            self.damage.append(f"turn {follows} is missing")
+        # Other strategies may leave calls unanswered. This one never asks again until it has run them.
+        runs_all = self.started is not None and self.strategy == "agent"
+        if before and runs_all and len(before.results) < len(before.reply.raw_calls):
+            self.damage.append(f"a tool result of turn {follows} is missing")
+        if before:
+            began_s = before.ended_s
+        else:
+            began_s = 0.0 if reply.turn == 1 else max(reply.elapsed_s - reply.llm_s - reply.wait_s, 0.0)
+        self.turns[reply.turn] = Turn(reply, follows, began_s, max(began_s, reply.elapsed_s))
+        self.last_turn = max(self.last_turn, reply.turn)
+        self.usage.add_reply(reply)
+        self.known_cost_usd += reply.cost_usd or 0.0
+        self.known_tokens += reply.tokens
+
+    def _add_step(self, step: Step) -> None:
+        has_turn = isinstance(step, ToolResult) or step.turn
+        turn = self._turn_of(step) if has_turn else None
+        if step.id is None:
+            place = len(turn.steps if turn else self.steps) + 1
+            parent_id = self._last_kernel if step.kernel_code else None
+            step = step.model_copy(update={"id": f"{step.turn}.{place}", "parent_id": parent_id})
+        assert step.id is not None
+        if step.id in self.steps:
+            self.damage.append(f"step {step.id} is repeated")
+            return
+        if step.parent_id is not None and step.parent_id not in self.steps:
+            self.damage.append(f"step {step.parent_id} is missing")
+            step = step.model_copy(update={"parent_id": None})
+        self.steps[step.id or ""] = step
+        self.usage.add_step(step)
+        if turn:
+            turn.steps.append(step)
+        if step.kernel_code:
+            self._add_kernel(step, step.kernel_code)
+
+    def _add_kernel(self, step: Step, code: str) -> None:
+        turn = self.last_turn if step.turn is None else step.turn
+        self.written_in[code] = min(turn, self.written_in.get(code, turn))
+        if step.evaluation:
+            self._last_kernel = step.id
+        if passed(step.evaluation):
+            first = self.first_correct_turn
+            self.first_correct_turn = turn if first is None else min(first, turn)
+
+    def _turn_of(self, event: Step | Notice) -> Turn | None:
+        turn = self.turns.get(event.turn or 0)
+        if turn:
+            turn.ended_s = max(turn.ended_s, event.elapsed_s)
+        else:
+            self.damage.append(f"turn {event.turn} is missing")
+        return turn
+
+    def _finish(self, ending: Finished) -> None:
+        if ending.judged_in is not None:
+            final = self.steps.get(ending.judged_in)
+            if not (final and final.evaluation and final.evaluation.verdict):
+                self.damage.append(f"step {ending.judged_in}, with the verdict, is missing")
+                return
+            self.final = final
+        elif ending.evaluation and ending.kernel_code:  # format 1
+            if ending.stop_reason not in ("submitted", "bad_problem"):
+                held = {"kernel_code": ending.kernel_code, "evaluation": ending.evaluation}
+                self._add_step(Evaluated(id="final", parent_id=self._holder(ending), origin="limit", **held))
+            last = next(reversed(self.steps.values()), None)
+            self.final = last if last and last.evaluation == ending.evaluation else None
+        self.ending = ending
+        if last_turn := self.turns.get(self.last_turn):
+            last_turn.ended_s = max(last_turn.ended_s, ending.elapsed_s)
+
+    def _holder(self, ending: Finished) -> str | None:
+        steps = reversed(self.steps.values())
+        return next((s.id for s in steps if s.evaluation and s.kernel_code == ending.kernel_code), None)

@@ -1,0 +1,148 @@
+"""The keyed journal: an action is answered from it, or else is carried out and made durable first."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from kernelsweep.agents import prompts, transcript
+from kernelsweep.agents.branch import Branch
+from kernelsweep.agents.dispatch import answer_call
+from kernelsweep.agents.events import (
+    Evaluated,
+    Event,
+    Notice,
+    Reply,
+    ToolCall,
+    ToolResult,
+    dump_event,
+    load_event,
+)
+from kernelsweep.agents.history import History
+from kernelsweep.agents.kernels import Kernel
+from kernelsweep.agents.limits import Allowance
+from kernelsweep.agents.protocols import Gate, Model, ProviderError, Recorder
+from kernelsweep.agents.retry import request_reply
+from kernelsweep.agents.settings import AgentSettings
+from kernelsweep.agents.tools.tool import Tool
+from kernelsweep.evaluator.episode import ProblemEvaluator
+from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.job import Action
+
+_Event = TypeVar("_Event", bound=Event)
+
+
+class Player:
+    def __init__(
+        self,
+        past: Sequence[Event],
+        record: Recorder,
+        model: Model,
+        evaluator: ProblemEvaluator,
+        settings: AgentSettings,
+        gate: Gate,
+        seed: str,
+    ) -> None:
+        self.history = History(past)
+        self.evaluator, self.settings, self.seed = evaluator, settings, seed
+        self.tools: dict[str, Tool] = {}
+        self.start: Kernel | None = None
+        self._record, self._model, self._gate = record, model, gate
+        self._origin = time.monotonic() - self.history.elapsed_s
+
+    @property
+    def tool_calling(self) -> bool:
+        return bool(self.history.started and self.history.started.tools)
+
+    async def journal(self, event: _Event) -> _Event:
+        """Returns the event as a resume will read it, so that both go on from the same text."""
+        stored: Any = load_event(
+            dump_event(event.model_copy(update={"elapsed_s": time.monotonic() - self._origin}))
+        )
+        await asyncio.shield(self._record(stored))  # a stop must not lose a reply that was paid for
+        self.history.add(stored)
+        return stored
+
+    async def reply(self, turn: int, follows: int, prompt: str) -> Reply:
+        history = self.history
+        if known := history.turns.get(turn):
+            self._require_same(known.follows == follows, f"turn {turn}")
+            return known.reply
+        assert history.started
+        while True:
+            messages = transcript.request(history, turn, follows, prompt)
+            try:
+                reply = await request_reply(self._model, self._gate, messages, history.started.tools)
+            except ProviderError as error:
+                if error.cause != "context" or not (trim := transcript.next_trim(history, turn, follows)):
+                    raise
+                await self.journal(trim)
+            else:
+                key = {"turn": turn, "follows": follows, "prompt": prompt}
+                return await self.journal(_storable(reply).model_copy(update=key))
+
+    async def evaluate(
+        self, step_id: str, action: Action, code: str, parent: Kernel | None, **place: Any
+    ) -> Evaluated:
+        """`place` is the event's `turn` and `origin`."""
+        code = code.encode(errors="replace").decode()
+        if known := self.history.steps.get(step_id):
+            self._require_same(isinstance(known, Evaluated) and known.kernel_code == code, f"step {step_id}")
+            assert isinstance(known, Evaluated)
+            return known
+        evaluation = await self.evaluator.call(action, code)
+        parent_id = parent.id if parent else None
+        return await self.journal(
+            Evaluated(id=step_id, parent_id=parent_id, kernel_code=code, evaluation=evaluation, **place)
+        )
+
+    async def tool_result(self, branch: Branch, reply: Reply, call: ToolCall) -> ToolResult:
+        step_id = branch.next_id()
+        if known := self.history.steps.get(step_id):
+            self._require_same(isinstance(known, ToolResult) and known.name == call.name, f"step {step_id}")
+            assert isinstance(known, ToolResult)
+            return known
+        answer = answer_call(
+            step_id,
+            reply,
+            call,
+            branch=branch,
+            tools=self.tools,
+            evaluator=self.evaluator,
+            takes_edits=self.settings.optimises,
+        )
+        return await self.journal(await answer)
+
+    async def remind(self, reply: Reply, left: Allowance) -> None:
+        turn = self.history.turns[reply.turn]
+        useless = None if turn.steps else _why_useless(reply)
+        if (useless or left.low) and not (left.exhausted or turn.notices):
+            text = prompts.notice(useless, left, list(self.tools), self.tool_calling)
+            await self.journal(Notice(turn=reply.turn, text=text))
+
+    def proposal(self, turn: int, parent: Kernel | None, other: Kernel | None) -> str:
+        if turn in self.history.turns:
+            return ""  # its reply is journaled, so nothing will be sent
+        return prompts.proposal(turn, parent, other, self.start)
+
+    def _require_same(self, same: bool, key: str) -> None:
+        if not same:
+            raise HarnessError(
+                f"the strategy {self.settings.strategy_name} did something else at {key} than its journal "
+                "holds: it has changed, or it depends on more than its options and its context"
+            )
+
+
+def _storable(reply: Reply) -> Reply:
+    """A message can be nested more deeply than a journal's reader accepts. It is still billed."""
+    try:
+        load_event(dump_event(reply))
+    except (ValueError, TypeError, RecursionError):
+        return reply.model_copy(update={"message": {"role": "assistant"}, "finish_reason": "malformed_call"})
+    return reply
+
+
+def _why_useless(reply: Reply) -> str:
+    if reply.finish_reason and (reply.void or reply.finish_reason == "length"):
+        return reply.finish_reason
+    return "no_call" if reply.text.strip() else "empty"

@@ -1,0 +1,1 @@
+"""How an episode spends its budget."""
