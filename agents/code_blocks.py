@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 _FENCE = re.compile(r"(?<!`)(`{3,})[ \t]*([\w+#.-]{0,20})[^`]{0,200}$")
@@ -27,10 +28,12 @@ def find_edits(text: str) -> dict[str, Any] | None:
     return {"base": base, "edits": edits} if edits and not part else None
 
 
-def find_module(text: str) -> str | None:
-    """The last complete Python block that defines ModelNew. Later ones often only show how to call it."""
+def find_module(text: str, entry_points: Sequence[str] = ("ModelNew",)) -> str | None:
+    """The last complete Python block that defines an entry point. Later ones often only show how to call it."""
+    names = "|".join(map(re.escape, entry_points))
+    definition = re.compile(rf"^\s*((class|def)\s+({names})\b|({names})\s*=)", re.M)
     blocks = [code for language, code in _blocks(text) if language in _PYTHON]
-    defining = [code for code in blocks if re.search(r"^\s*(class\s+ModelNew\b|ModelNew\s*=)", code, re.M)]
+    defining = [code for code in blocks if definition.search(code)]
     return defining[-1] if defining else None
 
 

@@ -32,7 +32,7 @@ class Context:
         self._player, self._branch = player, branch
         self._seed = f"{player.seed} {branch.prefix}"
         self._busy = False
-        self.problem = player.evaluator.problem
+        self.problem = player.problem
         self.settings = player.settings  # the variant's
         self.start: Kernel | None = player.start  # the variant's first kernel, measured
         self.tools = list(player.tools)  # the names of those on offer
@@ -87,11 +87,11 @@ class Context:
         The model is asked to improve or repair `parent`, and is shown `other` for ideas.
         """
         reply = await self.ask(self._player.proposal(self._branch.next_turn, parent, other))
-        if not (arguments := written_kernel(reply, takes_edits=parent is not None)):
+        if not (arguments := written_kernel(reply, self.problem, takes_edits=parent is not None)):
             return None
         try:
             code, parent = read_kernel(
-                arguments, reply, self._branch, parent, parent.code if parent else None
+                arguments, self.problem, self._branch, parent, parent.code if parent else None
             )
         except BadCall:
             return None

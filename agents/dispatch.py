@@ -10,6 +10,7 @@ from kernelsweep.agents.kernels import Kernel, clip
 from kernelsweep.agents.tools.tool import Tool, ToolInput, ToolOutput
 from kernelsweep.agents.transcript import parse_arguments
 from kernelsweep.evaluator.episode import ProblemEvaluator
+from kernelsweep.problems.record import Problem
 
 
 class BadCall(Exception):
@@ -35,7 +36,8 @@ async def answer_call(
         arguments = _arguments(call, tool, takes_edits)
         options = {name: _choice(tool, name, arguments.get(name)) for name in tool.options}
         if tool.takes_code:
-            code, parent = read_kernel(arguments, reply, branch, branch.last_kernel, branch.last_code)
+            last_code = branch.last_code or find_module(reply.text, evaluator.problem.entry_points)
+            code, parent = read_kernel(arguments, evaluator.problem, branch, branch.last_kernel, last_code)
     except BadCall as mistake:
         output = ToolOutput(str(mistake), ok=False)
     else:
@@ -53,18 +55,22 @@ async def answer_call(
     )
 
 
-def written_kernel(reply: Reply, takes_edits: bool) -> dict[str, Any] | None:
+def written_kernel(reply: Reply, problem: Problem, takes_edits: bool) -> dict[str, Any] | None:
     """The kernel in a reply's text, as the arguments that a call would have for it."""
     if reply.void:
         return None
     # Edits come first, since one inside a fence that touches ModelNew would pass for a module.
     if takes_edits and (edits := find_edits(reply.text)):
         return edits
-    return {"kernel_code": code} if (code := find_module(reply.text)) else None
+    return {"kernel_code": code} if (code := find_module(reply.text, problem.entry_points)) else None
 
 
 def read_kernel(
-    arguments: Mapping[str, Any], reply: Reply, branch: Branch, parent: Kernel | None, last_code: str | None
+    arguments: Mapping[str, Any],
+    problem: Problem,
+    branch: Branch,
+    parent: Kernel | None,
+    last_code: str | None,
 ) -> tuple[str, Kernel | None]:
     """The module that the arguments stand for, and the kernel that it was made from. Raises BadCall."""
     given, base, edits = (arguments.get(name) for name in ("kernel_code", "base", "edits"))
@@ -76,8 +82,8 @@ def read_kernel(
             raise BadCall(f"There is no kernel {base}. Leave base out to start from the last one sent.")
         last_code = parent.code
     if given and given.strip():
-        code = (given.lstrip().startswith("```") and find_module(given)) or given
-    elif not (code := last_code or find_module(reply.text) or ""):
+        code = (given.lstrip().startswith("```") and find_module(given, problem.entry_points)) or given
+    elif not (code := last_code or ""):
         raise BadCall("kernel_code is needed: you have not sent a kernel yet.")
     if edits:
         code = _edited(code, edits)

@@ -45,6 +45,7 @@ class Player:
     ) -> None:
         self.history = History(past)
         self.evaluator, self.settings, self.seed = evaluator, settings, seed
+        self.problem = prompts.shown(evaluator.problem, evaluator.settings)
         self.tools: dict[str, Tool] = {}
         self.start: Kernel | None = None
         self._record, self._model, self._gate = record, model, gate
@@ -117,7 +118,7 @@ class Player:
         turn = self.history.turns[reply.turn]
         useless = None if turn.steps else _why_useless(reply)
         if (useless or left.low) and not (left.exhausted or turn.notices):
-            text = prompts.notice(useless, left, list(self.tools), self.tool_calling)
+            text = prompts.notice(useless, left, self.problem, list(self.tools), self.tool_calling)
             await self.journal(Notice(turn=reply.turn, text=text))
 
     def proposal(self, turn: int, parent: Kernel | None, other: Kernel | None) -> str:

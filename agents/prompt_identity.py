@@ -71,7 +71,7 @@ def _wording(agent: AgentSettings, settings: EvalSettings) -> list[object]:
         for useless, turns in (("length", 9), ("empty", 2), ("no_call", 1)):
             left = Allowance({"tool_calls": 2 * turns, "turns": turns, "cost": 1.0})
             left.spent["cost"] = 1 / turns
-            said.append(prompts.notice(useless, left, agent.offered_tools(), either))
+            said.append(prompts.notice(useless, left, task.problem, agent.offered_tools(), either))
     if agent.optimises:
         said += [kernel.feedback for kernel in _KERNELS]
     if not agent.offered_tools():

@@ -43,6 +43,11 @@ class Task:
         return cls(problem, settings, device, audit)
 
 
+def shown(problem: Problem, settings: EvalSettings) -> Problem:
+    """Without the workloads that are held back from the model."""
+    return problem.shown(getattr(settings, "hold_back", 0.0))
+
+
 def opening(task: Task, agent: AgentSettings, tool_calling: bool) -> Started:
     tools = agent.load_tools(task.device)
     variables = _variables(task, agent, tool_calling)
@@ -52,7 +57,8 @@ def opening(task: Task, agent: AgentSettings, tool_calling: bool) -> Started:
         parts.append(render("start.md", given=given, measured=task.start, backend=task.settings.backend))
     text = "\n\n".join([*parts, agent.prompt]).strip()
     messages: list[Message] = [{"role": "system", "content": system}, {"role": "user", "content": text}]
-    schemas = [tool.schema(agent.optimises) for tool in tools.values()] if tool_calling else []
+    entry_point = " and ".join(task.problem.entry_points)
+    schemas = [tool.schema(agent.optimises, entry_point) for tool in tools.values()] if tool_calling else []
     return Started(messages=messages, tools=schemas, strategy=agent.strategy_name)
 
 
@@ -60,9 +66,13 @@ def proposal(turn: int, parent: Kernel | None, other: Kernel | None, start: Kern
     return render("proposal.md", turn=turn, parent=parent, other=other, start=start)
 
 
-def notice(useless: str | None, left: Allowance, tools: list[str], tool_calling: bool) -> str:
+def notice(
+    useless: str | None, left: Allowance, problem: Problem, tools: list[str], tool_calling: bool
+) -> str:
     """Empty when there is nothing to say. `useless` is why the last reply led to no call."""
-    return render("notice.md", useless=useless, left=left, tools=tools, tool_calling=tool_calling)
+    return render(
+        "notice.md", useless=useless, left=left, problem=problem, tools=tools, tool_calling=tool_calling
+    )
 
 
 def check_templates(agent: AgentSettings, settings: EvalSettings, labels: tuple[str, str]) -> None:
@@ -87,7 +97,7 @@ def _variables(task: Task, agent: AgentSettings, tool_calling: bool) -> dict[str
     settings, tools = task.settings, list(agent.load_tools(task.device))
     default = settings.precision_spec.tolerance
     return {
-        "problem": task.problem,
+        "problem": shown(task.problem, settings),
         "audit": task.audit,
         "device": task.device,
         "settings": {**asdict(settings), "seed": None},  # the final seed is not the model's to know

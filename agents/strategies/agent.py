@@ -35,7 +35,7 @@ class Agent(Strategy):
 async def _use_code_block(context: Context, reply: Reply) -> None:
     """A kernel in the reply's text goes to the tool that the model would have called."""
     optimises = context.settings.optimises
-    if not (arguments := written_kernel(reply, takes_edits=optimises)):
+    if not (arguments := written_kernel(reply, context.problem, takes_edits=optimises)):
         return
     checking = [tool.name for tool in (MEASURE, CHECK) if tool.name in context.tools]
     name = checking[0] if checking and (optimises or context.turns_left) else SUBMIT.name

@@ -1,7 +1,7 @@
 """Advice from a submission's syntax tree. It informs the model, and never decides a verdict."""
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from kernelsweep.agents.tools.tool import Tool, ToolInput, ToolOutput
 from kernelsweep.evaluator.backends.backend import BACKENDS, Backend
@@ -21,29 +21,28 @@ _IN_FORWARD = {"load_inline": "build at the top of the module, not in forward"}
 _IN_FORWARD_ON_GPU = dict.fromkeys(("item", "tolist", "cpu", "numpy", "synchronize"), _WAITS)
 
 
-def advise(source: str, settings: EvalSettings) -> list[str]:
+def advise(source: str, settings: EvalSettings, entry_points: Sequence[str] = ("ModelNew",)) -> list[str]:
     try:
         tree = ast.parse(source)
     except SyntaxError as error:
         return [f"line {error.lineno or 1}: syntax error: {error.msg}"]
     except (ValueError, RecursionError, MemoryError) as error:
         return [f"Python cannot parse this module: {error}"]
-    found = {*_structure(tree, BACKENDS[settings.backend]), *_calls(tree, _ANYWHERE)}
+    found = {*_structure(tree, BACKENDS[settings.backend], entry_points), *_calls(tree, _ANYWHERE)}
     if settings.precision == "fp32":
         found.update(_calls(tree, _UNDER_FP32))
     in_forward = _IN_FORWARD | _IN_FORWARD_ON_GPU if settings.device_kind.is_gpu else _IN_FORWARD
-    for forward in _forwards(tree):
+    for forward in _forwards(tree, entry_points):
         found.update(_calls(forward, in_forward))
         found.update(_mutations(forward))
     return [f"line {line}: {text}" if line else text for line, text in sorted(found)]
 
 
-def _structure(tree: ast.Module, backend: Backend) -> Iterator[Advice]:
+def _structure(tree: ast.Module, backend: Backend, entry_points: Sequence[str]) -> Iterator[Advice]:
     nodes = list(ast.walk(tree))
-    defined = {node.name for node in nodes if isinstance(node, ast.ClassDef)}
+    defined = {node.name for node in nodes if isinstance(node, ast.ClassDef | ast.FunctionDef)}
     defined |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    if "ModelNew" not in defined:
-        yield 0, "the module does not define ModelNew"
+    yield from ((0, f"the module does not define {name}") for name in entry_points if name not in defined)
     loads = any(isinstance(node, ast.Call) and _name(node) in ("load_inline", "load") for node in nodes)
     if "triton" in backend.packages:
         yield from _triton_kernels(nodes)
@@ -62,9 +61,9 @@ def _triton_kernels(nodes: list[ast.AST]) -> Iterator[Advice]:
             yield kernel.lineno, f"{kernel.name} is never launched"
 
 
-def _forwards(tree: ast.Module) -> Iterator[ast.FunctionDef]:
+def _forwards(tree: ast.Module, entry_points: Sequence[str]) -> Iterator[ast.FunctionDef]:
     for node in ast.walk(tree):
-        if isinstance(node, ast.ClassDef) and node.name == "ModelNew":
+        if isinstance(node, ast.ClassDef) and node.name in entry_points:
             yield from (f for f in node.body if isinstance(f, ast.FunctionDef) and f.name == "forward")
 
 
@@ -116,7 +115,7 @@ def _name(node: ast.expr) -> str:
 
 
 async def _check(given: ToolInput) -> ToolOutput:
-    advice = advise(given.code, given.evaluator.settings)
+    advice = advise(given.code, given.evaluator.settings, given.evaluator.problem.entry_points)
     return ToolOutput("\n".join(advice) or "Nothing to remark on. Only run_correctness shows that it works.")
 
 

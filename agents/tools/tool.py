@@ -1,5 +1,6 @@
 """What a tool is."""
 
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,10 +70,12 @@ class Tool:
         options = {name: {"type": "string", "enum": list(choices)} for name, choices in self.options.items()}
         return {**code, **options} if self.takes_code else options
 
-    def schema(self, takes_edits: bool = False) -> dict[str, Any]:
+    def schema(self, takes_edits: bool = False, entry_point: str = "ModelNew") -> dict[str, Any]:
+        """Descriptions say ModelNew, and a model reads the name that its own problem asks for."""
         parameters = {"type": "object", "properties": self.parameters(takes_edits)}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
-        return {"type": "function", "function": function}
+        renamed = json.dumps(function).replace("ModelNew", json.dumps(entry_point)[1:-1])
+        return {"type": "function", "function": json.loads(renamed)}
 
 
 def evaluates(action: Action) -> Callable[[ToolInput], Awaitable[ToolOutput]]:

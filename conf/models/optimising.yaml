@@ -1,0 +1,2 @@
+optimising:
+  id: scripted/optimising
