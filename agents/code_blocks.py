@@ -29,7 +29,7 @@ def find_edits(text: str) -> dict[str, Any] | None:
 
 
 def find_module(text: str, entry_points: Sequence[str] = ("ModelNew",)) -> str | None:
-    """The last complete Python block that defines an entry point. Later ones often only show how to call it."""
+    """The last complete Python block that defines an entry point. Later ones often only show a call."""
     names = "|".join(map(re.escape, entry_points))
     definition = re.compile(rf"^\s*((class|def)\s+({names})\b|({names})\s*=)", re.M)
     blocks = [code for language, code in _blocks(text) if language in _PYTHON]
