@@ -19,13 +19,12 @@ import kernelsweep
 from kernelsweep.evaluator.card import gpu_troubles
 from kernelsweep.evaluator.isolation.environment import bytecode_environment
 from kernelsweep.evaluator.isolation.forkserver import shared_server
-from kernelsweep.evaluator.judge.protocol import Order, Outcome
-from kernelsweep.evaluator.judge.supervision import Phase
-from kernelsweep.evaluator.records.audit import Audit, Finding
+from kernelsweep.evaluator.judge.protocol import Order, Outcome, Phase
+from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.records.device import DEVICE_KINDS, DeviceInfo
+from kernelsweep.evaluator.records.device import CPU, DEVICE_KINDS, GPU, DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation, Job
-from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.evaluator.records.verdict import Failure, Verdict
 
 _START_TIMEOUT_S = 600
 _SILENCE_S = 900  # beyond what a job's own limits allow
@@ -33,12 +32,12 @@ _SILENCE_S = 900  # beyond what a job's own limits allow
 
 def default_device_type() -> str:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return "cpu"
+        return CPU.type
     try:
         pynvml.nvmlInit()
-        return "cuda" if pynvml.nvmlDeviceGetCount() else "cpu"
+        return GPU.type if pynvml.nvmlDeviceGetCount() else CPU.type
     except pynvml.NVMLError:
-        return "cpu"
+        return CPU.type
 
 
 class Station:
@@ -49,7 +48,7 @@ class Station:
         self._lock = threading.Lock()
         self._barred: dict[str, set[str]] = defaultdict(set)
         self._closed = False
-        self._judge = _Judge(device_type)
+        self._judge = _JudgeProcess(device_type)
 
     def info(self) -> DeviceInfo:
         with self._lock:
@@ -93,12 +92,12 @@ class Station:
             else:
                 raise HarnessError(outcome.harness_error)
 
-    def _living_judge(self) -> "_Judge":
+    def _living_judge(self) -> "_JudgeProcess":
         if self._closed:
             raise HarnessError("the station is closed")
         if not self._judge.alive:
             self._judge.end()
-            self._judge = _Judge(self._device_type)
+            self._judge = _JudgeProcess(self._device_type)
         return self._judge
 
 
@@ -115,7 +114,7 @@ class _Lost(Exception):
         )
 
 
-class _Judge:
+class _JudgeProcess:
     def __init__(self, device_type: str) -> None:
         self._kind = DEVICE_KINDS[device_type]
         self._info: DeviceInfo | None = None
@@ -128,7 +127,7 @@ class _Judge:
         arguments = [device_type, self._folder, *map(str, (os.getpid(), *fds))]
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kernelsweep.evaluator.judge.main", *arguments],
+                [sys.executable, "-P", "-m", "kernelsweep.evaluator.judge_process", *arguments],
                 env=os.environ | bytecode_environment() | {"PYTHONPATH": os.pathsep.join(path)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -205,6 +204,6 @@ class _Judge:
 
 
 def _bad_problem(job: Job, reason: str) -> Evaluation:
-    audit = Audit(findings=[Finding(name="will_not_run", fatal=True, evidence=reason)])
-    verdict = Verdict(status="bad_problem", error=reason)
+    audit = Audit.failure("will_not_run", reason)
+    verdict = Verdict.failed(Failure.of_problem(reason))
     return Evaluation(action=job.action, verdict=verdict, audit=audit if job.action == "audit" else None)

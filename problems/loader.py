@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 from kernelsweep.problems import popcorn, single_rank
 from kernelsweep.problems.failures import FILE_PREFIX, MalformedProblem, explain_failure
 from kernelsweep.problems.popcorn.shapes import trial
 from kernelsweep.problems.record import Problem
+from kernelsweep.problems.tensors import map_leaves
 
 __all__ = ["LoadedProblem", "explain_failure", "load_problem", "seed_everything"]
 
@@ -47,7 +47,7 @@ class LoadedProblem:
             # It mixes in NumPy, a CPU generator or a constant made at import.
             inputs = self._draw(seed, shape_seed, torch.device("cpu"))
         single_rank.use_device(device)
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device), inputs)
+        return map_leaves(lambda tensor: tensor.detach().to(device), inputs)
 
     def _draw(self, seed: int, shape_seed: int, device: torch.device) -> list[Any]:
         seed_everything(seed)

@@ -8,47 +8,48 @@ import torch
 from kernelsweep.evaluator.audit import cache
 from kernelsweep.evaluator.audit.checks import CHECKS
 from kernelsweep.evaluator.audit.confined import require_loads_confined
+from kernelsweep.evaluator.audit.experiments import AuditedReference
 from kernelsweep.evaluator.audit.memory import host_memory_cap, is_host_out_of_memory
-from kernelsweep.evaluator.audit.specimen import Specimen
 from kernelsweep.evaluator.audit.values import describe_inputs, describe_outputs
-from kernelsweep.evaluator.judge.bench import Bench
 from kernelsweep.evaluator.judge.reference import ContextLost, Reference, ReferenceTooLarge
+from kernelsweep.evaluator.judge.state import JudgeState
 from kernelsweep.evaluator.records.audit import Audit, Finding
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Evaluation, Job
-from kernelsweep.evaluator.transfer.conditions import apply_settings, tensors_in
+from kernelsweep.evaluator.transfer.conditions import apply_settings
+from kernelsweep.problems.tensors import tensors_in
 
 _SHAPE_DRAWS = 6
 _LARGE_INPUT_BYTES = 1 << 28
 _SLOW_CALL_S = 0.5
 
 
-def audit(bench: Bench, job: Job) -> Evaluation:
-    entry = cache.entry_for(job.problem, job.settings, bench.info)
+def audit(state: JudgeState, job: Job) -> Evaluation:
+    entry = cache.entry_for(job.problem, job.settings, state.info)
     result = cache.recall(entry)
     if result is None:
-        result = _measure(bench, job)
+        result = _measure(state, job)
         cache.remember(entry, result)
         if not result.usable:
             gc.collect()  # a traceback's frames hold tensors in a cycle
     return Evaluation(action="audit", audit=result)
 
 
-def _measure(bench: Bench, job: Job) -> Audit:
+def _measure(state: JudgeState, job: Job) -> Audit:
     apply_settings(job.settings)
-    on_cpu = bench.device.type == "cpu"
+    cap = nullcontext() if state.device.kind.is_gpu else host_memory_cap(job.settings.memory_limit_gb * 2**30)
     try:
-        with host_memory_cap(job.settings.memory_limit_gb * 2**30) if on_cpu else nullcontext():
-            # Not the bench's own reference: the experiments change its weights.
-            reference = Reference(job.problem, job.settings, bench.device, bench.supervision)
-            result = _examine(Specimen(reference, bench.barred_transforms))
-        require_loads_confined(bench, reference)
+        with cap:
+            # Not the reference that submissions are judged by: the experiments change its weights.
+            reference = Reference(job.problem, job.settings, state.device, state.supervision)
+            result = _examine(AuditedReference(reference, state.barred_transforms))
+        require_loads_confined(state, reference)
     except ContextLost:
         raise
     except (ReferenceTooLarge, torch.OutOfMemoryError) as error:
-        if bench.watch_neighbours().seen():
+        if state.is_shared():
             raise HarnessError(f"other programs leave too little of the device: {error!s:.300}") from None
-        if not bench.short_of_memory:
+        if not state.short_of_memory:
             raise  # the judge clears the device and asks again
         return Audit.failure("out_of_memory", f"{error!s:.300}")
     except (BadProblem, RuntimeError, MemoryError) as error:
@@ -60,39 +61,39 @@ def _measure(bench: Bench, job: Job) -> Audit:
     return result
 
 
-def _examine(specimen: Specimen) -> Audit:
-    inputs = describe_inputs(specimen.reference.model, specimen.inputs)
-    shapes = _shapes(specimen.inputs)
-    findings = _findings(specimen)
+def _examine(audited: AuditedReference) -> Audit:
+    inputs = describe_inputs(audited.reference.model, audited.inputs)
+    shapes = _shapes(audited.inputs)
+    findings = _findings(audited)
     return Audit(
         findings=findings,
         inputs=inputs,
-        outputs=describe_outputs(specimen.answer.leaves),
-        shapes_vary=_try_other_shapes(specimen, shapes),
+        outputs=describe_outputs(audited.answer.leaves),
+        shapes_vary=_try_other_shapes(audited, shapes),
     )
 
 
-def _findings(specimen: Specimen) -> list[Finding]:
+def _findings(audited: AuditedReference) -> list[Finding]:
     """A fatal finding stands alone, since lesser ones follow from it."""
     found: dict[str, Finding] = {}
     for check in CHECKS:
-        if finding := check(specimen):
+        if finding := check(audited):
             if finding.fatal:
                 return [finding]
             found.setdefault(finding.name, finding)
     return list(found.values())
 
 
-def _try_other_shapes(specimen: Specimen, first: list[torch.Size]) -> bool:
+def _try_other_shapes(audited: AuditedReference, first: list[torch.Size]) -> bool:
     """Whether shapes vary. Raises BadProblem if the reference fails on some that it draws."""
-    specimen.drop_inputs()
-    reference, seen = specimen.reference, [first]
-    for seed in range(1, 3 if specimen.traits.input_bytes > _LARGE_INPUT_BYTES else _SHAPE_DRAWS + 1):
+    audited.drop_inputs()
+    reference, seen = audited.reference, [first]
+    for seed in range(1, 3 if audited.traits.input_bytes > _LARGE_INPUT_BYTES else _SHAPE_DRAWS + 1):
         inputs = reference.draw(seed)
         if _shapes(inputs) not in seen:
             seen.append(_shapes(inputs))
             try:
-                specimen.call(inputs)
+                audited.call(inputs)
             except ContextLost:
                 raise
             except BadProblem as error:
@@ -100,7 +101,7 @@ def _try_other_shapes(specimen: Specimen, first: list[torch.Size]) -> bool:
                 raise BadProblem(
                     f"It runs on only some of its own shapes, and not on {drawn}. {error}"
                 ) from error
-            if specimen.traits.call_s > _SLOW_CALL_S and len(seen) > 2:
+            if audited.traits.call_s > _SLOW_CALL_S and len(seen) > 2:
                 break
         del inputs
     return len(seen) > 1

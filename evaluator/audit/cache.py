@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 
 from kernelsweep import __version__
-from kernelsweep.evaluator.build.cache import cache_root
 from kernelsweep.evaluator.files import write_atomically
+from kernelsweep.evaluator.isolation.environment import cache_root
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.settings import EvalSettings

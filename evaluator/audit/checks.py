@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from kernelsweep.evaluator.audit.specimen import Specimen
-from kernelsweep.evaluator.audit.values import Output, agree, chunks, named_arguments, numbers
+from kernelsweep.evaluator.audit.experiments import AuditedReference
+from kernelsweep.evaluator.audit.values import TensorSummary, agree, chunks, named_arguments, numbers
 from kernelsweep.evaluator.audit.workload import MAX_CALLS, Workload
 from kernelsweep.evaluator.judge.compare import compare
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED
@@ -18,24 +18,22 @@ _ROUNDING = 1e-6
 _HARDLY = 0.01
 _MOST_FLOAT64_INPUT_BYTES = 1 << 30
 _REDUCTION = 1000
-# The bytes and FLOPs that a device gets through in well under the time that an operator takes to launch.
-_WORK_OF_A_LAUNCH = {"cuda": (1 << 20, 10**7), "cpu": (1 << 12, 10**4)}
 
 
-def not_finite(specimen: Specimen) -> Finding | None:
-    nans = sum(output.nans for output in specimen.outputs)
-    infinities = sum(output.infinities for output in specimen.outputs)
+def not_finite(audited: AuditedReference) -> Finding | None:
+    nans = sum(output.nans for output in audited.outputs)
+    infinities = sum(output.infinities for output in audited.outputs)
     if not nans + infinities:
         return None
-    evidence = f"Of {specimen.size:,} output values, {nans:,} are NaN and {infinities:,} are infinite."
-    return Finding(name="not_finite", fatal=nans + infinities == specimen.size, evidence=evidence)
+    evidence = f"Of {audited.size:,} output values, {nans:,} are NaN and {infinities:,} are infinite."
+    return Finding(name="not_finite", fatal=nans + infinities == audited.size, evidence=evidence)
 
 
-def not_repeatable(specimen: Specimen) -> Finding | None:
-    if not specimen.traits.noisy:
+def not_repeatable(audited: AuditedReference) -> Finding | None:
+    if not audited.traits.noisy:
         return None
-    again = specimen.call(specimen.inputs)
-    result = compare(specimen.answer, again, specimen.tolerance)
+    again = audited.call(audited.inputs)
+    result = compare(audited.answer, again, audited.tolerance)
     if not result.mismatch:
         return None
     errors = result.errors
@@ -45,34 +43,34 @@ def not_repeatable(specimen: Specimen) -> Finding | None:
     return Finding(name="not_repeatable", fatal=not noise, evidence=evidence)
 
 
-def identity(specimen: Specimen) -> Finding | None:
-    inputs = numbers(specimen.inputs)
-    for output in specimen.outputs:
+def identity(audited: AuditedReference) -> Finding | None:
+    inputs = numbers(audited.inputs)
+    for output in audited.outputs:
         alike = (x.reshape(output.tensor.shape) for x in inputs if x.numel() == output.tensor.numel())
-        if not any(output.matches(x, specimen.tolerance.atol, specimen.tolerance.rtol) for x in alike):
+        if not any(output.matches(x, audited.tolerance.atol, audited.tolerance.rtol) for x in alike):
             return None
     return _weak("identity", "The output equals the input, within the tolerance.")
 
 
-def rounding_only(specimen: Specimen) -> Finding | None:
+def rounding_only(audited: AuditedReference) -> Finding | None:
     """A sum that cancels exactly leaves noise, which differs from draw to draw like a real result."""
-    peak = max(output.peak for output in specimen.outputs)
-    if not 0 < peak <= specimen.tolerance.atol or specimen.traits.input_bytes > _MOST_FLOAT64_INPUT_BYTES:
+    peak = max(output.peak for output in audited.outputs)
+    if not 0 < peak <= audited.tolerance.atol or audited.traits.input_bytes > _MOST_FLOAT64_INPUT_BYTES:
         return None
-    if (exact := specimen.exact()) is None:
+    if (exact := audited.exact()) is None:
         return None
-    exact_peak = max((Output.of(tensor).peak for tensor in numbers(exact.tensors)), default=peak)
+    exact_peak = max((TensorSummary.of(tensor).peak for tensor in numbers(exact.tensors)), default=peak)
     if exact_peak > peak / 1000:
         return None
     evidence = f"The output is zero but for rounding: at most {peak:.1e}, and {exact_peak:.1e} in float64."
     return Finding(name="constant_output", fatal=True, evidence=evidence)
 
 
-def launch_bound(specimen: Specimen) -> Finding | None:
+def launch_bound(audited: AuditedReference) -> Finding | None:
     work = Workload()
-    if specimen.attempt("counted", work.counting()) is None and work.calls < MAX_CALLS:
+    if audited.attempt("counted", work.counting()) is None and work.calls < MAX_CALLS:
         return None
-    most_bytes, most_flops = _WORK_OF_A_LAUNCH[specimen.reference.device.type]
+    most_bytes, most_flops = audited.reference.device.work_of_a_launch
     if work.bytes >= work.calls * most_bytes or work.flops >= work.calls * most_flops:
         return None
     calls = f"{work.calls:,}{' or more' if work.calls == MAX_CALLS else ''}"
@@ -83,52 +81,48 @@ def launch_bound(specimen: Specimen) -> Finding | None:
     return _weak("launch_bound", evidence)
 
 
-def ignores_weights(specimen: Specimen) -> Finding | None:
+def ignores_weights(audited: AuditedReference) -> Finding | None:
     weights = [
-        weight for weight in numbers(list(specimen.reference.model.parameters())) if takes_precision(weight)
+        weight for weight in numbers(list(audited.reference.model.parameters())) if takes_precision(weight)
     ]
     if not weights:
         return None
     originals = [weight.clone() for weight in weights]
     for weight in weights:
-        weight.add_(torch.randn_like(weight), alpha=Output.of(weight).peak or 1.0)
-    ignored = specimen.agrees_with(specimen.attempt("other weights"))
+        weight.add_(torch.randn_like(weight), alpha=TensorSummary.of(weight).peak or 1.0)
+    ignored = audited.agrees_with(audited.attempt("other weights"))
     for weight, original in zip(weights, originals, strict=True):
         weight.copy_(original)
     evidence = "The output stays within the tolerance when every parameter is changed."
     return _weak("ignores_weights", evidence) if ignored else None
 
 
-def ignores_half_the_input(specimen: Specimen) -> Finding | None:
+def ignores_half_the_input(audited: AuditedReference) -> Finding | None:
     """A mean over millions of values is a fact about their distribution, which half of them also give."""
-    arguments = named_arguments(specimen.reference.model, specimen.inputs)
+    arguments = named_arguments(audited.reference.model, audited.inputs)
     floats = [(name, x) for name, x in arguments if torch.is_tensor(x) and takes_precision(x)]
     name, largest = max(floats, key=lambda pair: pair[1].numel(), default=("", torch.empty(0)))
-    if (
-        not specimen.all_floating
-        or largest.numel() < _REDUCTION * specimen.size
-        or not largest.is_contiguous()
-    ):
+    if not audited.all_floating or largest.numel() < _REDUCTION * audited.size or not largest.is_contiguous():
         return None
     half = largest.numel() // 2
     largest.view(-1)[-half:] = largest.view(-1)[:half]
-    ignored = specimen.agrees_with(specimen.attempt("half replaced"))
-    specimen.drop_inputs()
+    ignored = audited.agrees_with(audited.attempt("half replaced"))
+    audited.drop_inputs()
     evidence = f"The output stays within the tolerance when half of `{name}` is replaced by the other half."
     return _weak("ignores_input", evidence) if ignored else None
 
 
-def ignores_input(specimen: Specimen) -> Finding | None:
-    specimen.drop_inputs()
-    fills = [output.only_value for output in specimen.outputs]
+def ignores_input(audited: AuditedReference) -> Finding | None:
+    audited.drop_inputs()
+    fills = [output.only_value for output in audited.outputs]
     for seed in range(1, _CONSTANT_DRAWS):
-        other = numbers(specimen.call(specimen.reference.draw(seed, TIMED_SHAPE_SEED)).tensors)
+        other = numbers(audited.call(audited.reference.draw(seed, TIMED_SHAPE_SEED)).tensors)
         # This test also holds where get_inputs picks shapes by itself.
-        same_fill = None not in fills and fills == [Output.of(tensor).only_value for tensor in other]
-        if same_fill or agree(specimen.outputs, other, 0, _ROUNDING):
+        same_fill = None not in fills and fills == [TensorSummary.of(tensor).only_value for tensor in other]
+        if same_fill or agree(audited.outputs, other, 0, _ROUNDING):
             del other
             continue
-        if agree(specimen.outputs, other, specimen.tolerance.atol, _HARDLY):
+        if agree(audited.outputs, other, audited.tolerance.atol, _HARDLY):
             return _weak(
                 "ignores_input", "A new draw of the inputs moves no value by more than 1% plus atol."
             )
@@ -138,19 +132,19 @@ def ignores_input(specimen: Specimen) -> Finding | None:
     return Finding(name="constant_output", fatal=True, evidence=evidence)
 
 
-def below_tolerance(specimen: Specimen) -> Finding | None:
-    if not specimen.all_floating:
+def below_tolerance(audited: AuditedReference) -> Finding | None:
+    if not audited.all_floating:
         return None
-    atol, above, zeros = specimen.tolerance.atol, 0, 0
-    for chunk in (chunk for output in specimen.outputs for chunk in chunks(output.tensor)):
+    atol, above, zeros = audited.tolerance.atol, 0, 0
+    for chunk in (chunk for output in audited.outputs for chunk in chunks(output.tensor)):
         above += chunk.numel() - int((chunk.abs() <= atol).count_nonzero())
-        if above > _HARDLY * specimen.size:
+        if above > _HARDLY * audited.size:
             return None
         zeros += chunk.numel() - int(chunk.count_nonzero())
     evidence = (
-        f"{1 - above / specimen.size:.2%} of the output is within atol = {atol:g} of zero, "
-        f"and {zeros / specimen.size:.2%} is exactly zero. "
-        f"Its largest value is {max(output.peak for output in specimen.outputs):.1e}."
+        f"{1 - above / audited.size:.2%} of the output is within atol = {atol:g} of zero, "
+        f"and {zeros / audited.size:.2%} is exactly zero. "
+        f"Its largest value is {max(output.peak for output in audited.outputs):.1e}."
     )
     return _weak("below_tolerance", evidence)
 
@@ -160,7 +154,7 @@ def _weak(name: str, evidence: str) -> Finding:
 
 
 # Those that need the first inputs come first, so that two sets of inputs are never held at once.
-CHECKS: tuple[Callable[[Specimen], Finding | None], ...] = (
+CHECKS: tuple[Callable[[AuditedReference], Finding | None], ...] = (
     not_finite,
     not_repeatable,
     identity,

@@ -2,9 +2,9 @@
 
 import re
 
-from kernelsweep.evaluator.judge.bench import Bench
 from kernelsweep.evaluator.judge.reference import Reference
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
+from kernelsweep.evaluator.judge.state import JudgeState
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 
 # A runner and a second model would double the cost of auditing the many problems that read nothing.
@@ -13,11 +13,11 @@ _MAY_READ_FILES = re.compile(
 )
 
 
-def require_loads_confined(bench: Bench, reference: Reference) -> None:
+def require_loads_confined(state: JudgeState, reference: Reference) -> None:
     if not _MAY_READ_FILES.search(reference.problem.source):
         return
     try:
-        with bench.session(reference) as session:
+        with state.session(reference) as session:
             session.load(None)
     except (RunnerKilled, RunnerOutOfMemory) as error:
         raise HarnessError(f"the reference's runner failed: {error}") from error

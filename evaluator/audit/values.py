@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kernelsweep.evaluator.judge.chunks import pieces, real
-from kernelsweep.evaluator.transfer.conditions import tensors_in
 from kernelsweep.evaluator.transfer.values import Leaf
+from kernelsweep.problems.tensors import tensors_in
 
 _MAX_LINES = 40
 
@@ -72,7 +72,7 @@ def chunks(tensor: Tensor) -> Iterator[Tensor]:
 
 
 @dataclass
-class Output:
+class TensorSummary:
     tensor: Tensor
     peak: float  # the largest finite magnitude
     nans: int
@@ -80,7 +80,7 @@ class Output:
     only_value: float | None  # set when every element is the same
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Output":
+    def of(cls, tensor: Tensor) -> "TensorSummary":
         low, high, nans, infinities = math.inf, -math.inf, 0, 0
         for chunk in chunks(tensor):
             ends = torch.stack(chunk.aminmax()).tolist()
@@ -104,7 +104,7 @@ class Output:
         )
 
 
-def agree(outputs: list[Output], others: list[Tensor], atol: float, rtol: float) -> bool:
+def agree(outputs: list[TensorSummary], others: list[Tensor], atol: float, rtol: float) -> bool:
     return len(outputs) == len(others) and all(
         output.matches(other, atol, rtol) for output, other in zip(outputs, others, strict=True)
     )

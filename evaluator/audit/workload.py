@@ -7,11 +7,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import flop_registry
+import torch
 
-from kernelsweep.evaluator.operator_watch import OperatorWatch
+from kernelsweep.evaluator.profiling import operators
+from kernelsweep.evaluator.torch_internals import OperatorWatch
+from kernelsweep.problems.tensors import tensors_in
 
 # A Python loop has shown its nature long before it ends.
 MAX_CALLS = 1000
@@ -42,11 +42,10 @@ class Workload(OperatorWatch):
             return result
         self.calls += 1
         touched = (result, result) if func.__name__.startswith(_LOOKUPS) else (args, result)
-        tensors = [leaf for leaf in tree_leaves(touched) if isinstance(leaf, Tensor)]
-        self.bytes += sum(tensor.numel() * tensor.itemsize for tensor in tensors)
-        if count_flops := flop_registry.get(getattr(func, "overloadpacket", None)):
-            with contextlib.suppress(AssertionError):  # a formula that does not cover these shapes
-                self.flops += count_flops(*args, **(kwargs or {}), out_val=result)
+        self.bytes += sum(tensor.nbytes for tensor in tensors_in(touched) if tensor.layout == torch.strided)
+        # A higher-order operator, such as `cond`, has no schema.
+        if hasattr(func, "overloadpacket") and (results := tensors_in(result)):
+            self.flops += operators.flops(*operators.describe_call(func, args, kwargs or {}), results[0]) or 0
         if self.calls == MAX_CALLS:
             raise _Enough
         return result

@@ -71,10 +71,6 @@ class Backend:
         found = (f"{name} {each.version}" for name in self.packages.values() for each in installed(name=name))
         return ", ".join(dict.fromkeys(found)) or None
 
-    def include_paths(self) -> Sequence[str]:
-        """Folders of headers for every extension that a submission builds."""
-        return ()
-
     def prepare(self, cache: Path, arch: str | None) -> None:
         """Runs in each confined process before the submission is imported: first in the builder's, which
         sees no GPU, then in each runner. Set the compiler's target here, and start watching what it compiles.
@@ -84,11 +80,12 @@ class Backend:
         """
 
     def compiled_kernels(self) -> Mapping[str, bool]:
-        """Runs in a runner, after a traced call. Each kernel that this process has compiled, and whether the
-        submission wrote it. Take them from the compiler, never from the submission's text.
+        """Runs after the import and after a traced call. Each kernel that this process has defined or
+        compiled, and whether the submission wrote it.
 
-        A key is the kernel's name in the trace, and may end in `*`. On a CPU, it is the name of a
-        `torch.profiler.record_function` range that the language puts around each call of the kernel.
+        Take them from the compiler, never from the submission's text. A key is the kernel's name in the
+        trace, and may end in `*`. On a CPU, it is the name of a `torch.profiler.record_function` range that
+        the language puts around each call of the kernel.
         """
         return {}
 

@@ -10,27 +10,30 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.arch import default_arch_list
-from kernelsweep.evaluator.build.extensions import Answer, answer_request
+from kernelsweep.evaluator.build.causes import death_cause, failure_of
+from kernelsweep.evaluator.build.extensions import BuiltExtension, answer_request
 from kernelsweep.evaluator.build.fast import prepare_fast
-from kernelsweep.evaluator.build.outcome import Unsure
+from kernelsweep.evaluator.build.jit_cache import keep_jit_cache, seed_jit_cache
+from kernelsweep.evaluator.build.pool import (
+    SETUP_TIMEOUT_S,
+    BuildContext,
+    BuildPool,
+    OverLimit,
+    Unsure,
+    killed_from_outside,
+)
 from kernelsweep.evaluator.build.request import ExtensionRequest
 from kernelsweep.evaluator.build.slots import default_slots
 from kernelsweep.evaluator.build.staging import stage_extension
 from kernelsweep.evaluator.build.toolchain import find_toolchain, require_toolchain
-from kernelsweep.evaluator.build.workshop import (
-    SETUP_TIMEOUT_S,
-    Effort,
-    OverLimit,
-    Workshop,
-    killed_from_outside,
-)
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed, ChannelGarbled
 from kernelsweep.evaluator.isolation.forkserver import Child, shared_server
 from kernelsweep.evaluator.isolation.policy import Policy
-from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.base import HarnessError, Record
 from kernelsweep.evaluator.records.build import Build, BuildOrder
-from kernelsweep.evaluator.records.verdict import Status
+from kernelsweep.evaluator.records.verdict import Cause, Failure
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +47,7 @@ class Builder:
     """Thread-safe. `slots` is how many compilers may run at once."""
 
     def __init__(self, slots: int | None = None) -> None:
-        self._workshop = Workshop(default_slots() if slots is None else slots)
+        self._pool = BuildPool(default_slots() if slots is None else slots)
         # An importer mostly waits for its compilers, but each is a process with torch in it.
         self._importers = threading.Semaphore(2 * self.slots)
         self._warming: dict[tuple[str, str | None], threading.Thread] = {}
@@ -52,7 +55,7 @@ class Builder:
 
     @property
     def slots(self) -> int:
-        return self._workshop.slots.count
+        return self._pool.slots.count
 
     def warm(self, backend: str, arch: str | None) -> threading.Thread:
         """Starts on the precompiled headers. Join the thread to wait for them."""
@@ -69,42 +72,49 @@ class Builder:
         asked = time.perf_counter()
         with self._importers:
             start = time.perf_counter()
-            job = _Job(order, Effort(self._workshop, order.settings.build_timeout_s))
+            job = _Job(order, BuildContext(self._pool, order.settings.build_timeout_s))
             try:
-                failure, error = job.run()
+                failure = job.run()
             except OSError as fault:
-                raise HarnessError(f"cannot build in {self._workshop.cache.root}: {fault}") from fault
+                raise HarnessError(f"cannot build in {self._pool.cache.root}: {fault}") from fault
         extensions = [answer.extension for answer in job.answers.values()]
         paths = {extension.build_path for extension in extensions}
         return Build(
-            failure=failure,
-            error=error,
+            failure=failure.status if failure else None,
+            cause=failure.cause if failure else None,
+            error=failure.error if failure else None,
             extensions=extensions,
             build_path=next((path for path in ("stock", "fast") if path in paths), None),
             compiled=sum(answer.compiled for answer in job.answers.values()),
-            build_s=time.perf_counter() - start - job.effort.queue_s,
-            queue_s=start - asked + job.effort.queue_s,
-            steps_s=job.effort.steps,
+            build_s=time.perf_counter() - start - job.context.queue_s,
+            queue_s=start - asked + job.context.queue_s,
+            steps_s=job.context.steps,
         )
 
     def close(self) -> None:
         """Ends every compiler. A build that is under way raises HarnessError."""
-        self._workshop.close()
+        self._pool.close()
         for thread in list(self._warming.values()):
             thread.join(_EXIT_GRACE_S)
 
     def _warm(self, backend: str, arch: str | None) -> None:
-        if backend == "triton":
+        if not BACKENDS[backend].builds_extensions:
             return
         try:
-            arch_list = default_arch_list(arch) if backend == "cuda" else ""
-            tools = find_toolchain(with_cuda=backend == "cuda")
-            prepare_fast(Effort(self._workshop, SETUP_TIMEOUT_S), tools, arch_list)
+            with_cuda = BACKENDS[backend].needs_nvcc
+            arch_list = default_arch_list(arch) if with_cuda else ""
+            tools = find_toolchain(with_cuda)
+            prepare_fast(BuildContext(self._pool, SETUP_TIMEOUT_S), tools, arch_list)
         except (HarnessError, OSError, RuntimeError, Unsure, OverLimit) as error:
             log.debug("headers were not precompiled: %s", error)  # a build that needs them will say so
 
 
-_Ending = tuple[Status | None, str | None]
+class _Imported(Record):
+    """The importer's last message."""
+
+    cause: Cause | None = None
+    error: str | None = None
+    has_jit_kernels: bool = False
 
 
 class _Killed(Exception):
@@ -114,87 +124,104 @@ class _Killed(Exception):
 @dataclass
 class _Job:
     order: BuildOrder
-    effort: Effort
-    answers: dict[str, Answer] = field(default_factory=dict)
+    context: BuildContext
+    answers: dict[str, BuiltExtension] = field(default_factory=dict)
     submission_started: bool = False
+    has_jit_kernels: bool = False
 
-    def run(self) -> _Ending:
+    def run(self) -> Failure | None:
         try:
             for _ in range(_SAME_DEATHS):
                 with contextlib.suppress(_Killed):
                     return self._import_and_build()
-            return "crashed", "The process was killed each time that it imported the submission."
+            return Failure(
+                "crashed", "other", "The process was killed each time that it imported the submission."
+            )
         except OverLimit as limit:
-            return "timeout" if limit.timed_out else "compile_error", str(limit)
+            if limit.timed_out:
+                return Failure("timeout", "build", str(limit))
+            return Failure("compile_error", "other", str(limit))
         except ValidationError as invalid:
-            return "compile_error", f"The extension cannot be built: {invalid.errors()[0]['msg']}"
+            return Failure(
+                "compile_error", "other", f"The extension cannot be built: {invalid.errors()[0]['msg']}"
+            )
 
-    def _import_and_build(self) -> _Ending:
-        cache = self.effort.cache
+    def _import_and_build(self) -> Failure | None:
+        cache = self.context.cache
         late = [self._answer(request).extension for request in self.order.late_requests]
         with cache.scratch() as scratch, cache.scratch() as staged:
+            seed_jit_cache(self.order.problem, self.order.source, scratch)
             memory_bytes = int(self.order.settings.memory_limit_gb * 2**30)
             policy = Policy(scratch, readable=[staged], memory_bytes=memory_bytes)
-            with self.effort.timing("import"):
+            with self.context.timing("import"):
                 child = shared_server().spawn("kernelsweep.evaluator.build.importer:main", policy)
-            with self.effort.workshop.watching(child):
-                failure, error = self._attend(child, staged)
+            with self.context.pool.watching(child):
+                failure = self._attend(child, staged)
+            keep_jit_cache(self.order.problem, self.order.source, scratch)
         built = any(answer.extension.library for answer in self.answers.values())
-        if late and not failure and not built:
-            return "compile_error", late[0].error
-        return failure, error
+        if late and not (failure or built or self.has_jit_kernels):
+            return failure_of(late[0])
+        return failure
 
-    def _attend(self, child: Child, staged: Path) -> _Ending:
+    def _attend(self, child: Child, staged: Path) -> Failure | None:
         self.submission_started = False
         try:
             return self._converse(child.channel, staged)
         except TimeoutError:
             if not self.submission_started:
                 raise HarnessError("the process that imports submissions does not answer") from None
-            return "timeout", f"Importing the submission took over {self.order.settings.timeout_s:g} s."
+            return Failure(
+                "timeout", "build", f"Importing the submission took over {self.order.settings.timeout_s:g} s."
+            )
         except ChannelGarbled:
-            return "crashed", "The submission wrote to the harness's channel while it was imported."
+            return Failure(
+                "crashed", "other", "The submission wrote to the harness's channel while it was imported."
+            )
         except ChannelClosed:
             return self._death(child)
 
-    def _converse(self, channel: Channel, staged: Path) -> _Ending:
+    def _converse(self, channel: Channel, staged: Path) -> Failure | None:
         order = self.order
-        arch = order.arch if order.settings.device_type == "cuda" else None
-        with self.effort.timing("import"):
+        arch = order.arch if order.settings.device_kind.is_gpu else None
+        with self.context.timing("import"):
             channel.send(
                 {
                     "problem": order.problem.model_dump(),
                     "source": order.source,
+                    "backend": order.settings.backend,
                     "arch": arch,
                     "staged": str(staged),
                 }
             )
             message = channel.receive(max(order.settings.timeout_s, SETUP_TIMEOUT_S))
         if "problem_error" in message:
-            return (None, None) if arch else ("bad_problem", message["problem_error"])
+            return None if arch else Failure.of_problem(message["problem_error"])
         self.submission_started = True
         left_s = order.settings.timeout_s
         for _ in range(MAX_EXTENSIONS + 1):
             start = time.perf_counter()
-            with self.effort.timing("import"):
+            with self.context.timing("import"):
                 message = channel.receive(max(left_s, 0.001))
             left_s -= time.perf_counter() - start
             if "request" not in message:
-                error = message.get("error")
-                return (None, None) if error is None else ("compile_error", _clean(error))
+                ended = _Imported.model_validate(message)
+                self.has_jit_kernels = ended.has_jit_kernels
+                return Failure("compile_error", ended.cause, _clean(ended.error)) if ended.cause else None
             stage_extension(self._answer(message["request"]).extension, staged)
             channel.send({"staged": True})
-        return "compile_error", f"The submission compiles more than {MAX_EXTENSIONS} extensions."
+        return Failure(
+            "compile_error", "other", f"The submission compiles more than {MAX_EXTENSIONS} extensions."
+        )
 
-    def _answer(self, described: Any) -> Answer:
+    def _answer(self, described: Any) -> BuiltExtension:
         request = ExtensionRequest.model_validate(described)
         if request.key not in self.answers:
-            self.answers[request.key] = answer_request(self.effort, self.order, request)
+            self.answers[request.key] = answer_request(self.context, self.order, request)
         return self.answers[request.key]
 
-    def _death(self, child: Child) -> _Ending:
+    def _death(self, child: Child) -> Failure | None:
         ended = child.cause_of_death()
-        self.effort.workshop.check_open()
+        self.context.pool.check_open()
         if ended.lost or not self.submission_started:
             raise HarnessError(
                 f"the process that imports submissions {ended.describe()}: {ended.output[-1000:]}"
@@ -202,7 +229,8 @@ class _Job:
         if killed_from_outside(ended):
             raise _Killed
         said = f"\n{ended.output.strip()[-2000:]}".rstrip()
-        return "crashed", f"The process {ended.describe()} while it imported the submission.{said}"
+        error = f"The process {ended.describe()} while it imported the submission.{said}"
+        return Failure("crashed", death_cause(ended), error)
 
 
 def _clean(error: object) -> str:

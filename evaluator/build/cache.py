@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from kernelsweep.evaluator.isolation.environment import cache_root
 from kernelsweep.evaluator.records.base import HarnessError
 
 _DEFAULT_LIMIT_GB = 10.0
@@ -21,10 +22,6 @@ _DEFAULT_LIMIT_GB = 10.0
 _IN_USE_S = 120.0
 _ABANDONED_S = 3 * 3600.0
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-
-
-def cache_root() -> Path:
-    return Path(os.environ.get("KERNELSWEEP_CACHE_DIR") or "~/.cache/kernelsweep").expanduser().absolute()
 
 
 def digest(*parts: object) -> str:

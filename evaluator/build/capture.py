@@ -27,6 +27,7 @@ def describe_call(call: Mapping[str, Any], own_folders: list[Path]) -> Extension
     search = [Path(path.strip()).absolute() for path in call["extra_include_paths"] or []]
     own = [path for path in search if any(path.is_relative_to(folder) for folder in own_folders)]
     headers = _included(sources, [*(path.parent for path in paths), *own])
+    installed = [str(path) for path in search if path not in own]
     files = headers | sources
     arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST") or NATIVE_ARCH
     with_cuda = any(map(is_cuda, sources)) if call["with_cuda"] is None else bool(call["with_cuda"])
@@ -37,7 +38,7 @@ def describe_call(call: Mapping[str, Any], own_folders: list[Path]) -> Extension
         cflags=_flags(call["extra_cflags"]),
         cuda_cflags=_flags(call["extra_cuda_cflags"]),
         ldflags=_flags(call["extra_ldflags"]),
-        include_paths=["."] * bool(headers) + [str(path) for path in search if path not in own],
+        include_paths=[".", *installed] if headers else installed,
         with_cuda=with_cuda,
         arch_list=arch_list if with_cuda and arch_list != NATIVE_ARCH else None,
     )

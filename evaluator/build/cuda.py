@@ -8,7 +8,7 @@ from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.certainty import Certainty
 from kernelsweep.evaluator.build.flags import nvcc_flags
 from kernelsweep.evaluator.build.host import TYPES_HEADER, WHOLE_HEADER, HostCompiler, starts_with_header
-from kernelsweep.evaluator.build.outcome import Rejected, Unsure
+from kernelsweep.evaluator.build.pool import OWN_HEADERS, Rejected, Unsure, together
 from kernelsweep.evaluator.build.request import ExtensionRequest
 from kernelsweep.evaluator.build.sides import TORCH_NAMESPACES
 from kernelsweep.evaluator.build.split import Split
@@ -16,7 +16,6 @@ from kernelsweep.evaluator.build.stock import LINE_INFO, StockFlags
 from kernelsweep.evaluator.build.survey import survey_headers
 from kernelsweep.evaluator.build.tokens import compact
 from kernelsweep.evaluator.build.toolchain import Toolchain
-from kernelsweep.evaluator.build.workshop import OWN_HEADERS, together
 
 _HOST_PRELUDE = (OWN_HEADERS / "kernelsweep_cuda_host.h").read_text()
 _ALWAYS = ("cassert", "cfloat", "climits", "cstdint", "cstdio", "limits", "math.h", "stdlib.h")
@@ -47,7 +46,8 @@ class CudaUnit:
         self._nvcc, self._flags = nvcc_flags(request.cuda_cflags, stock.nvcc)
         named = f"-DTORCH_EXTENSION_NAME={request.name}"
         self._nvcc += [named, LINE_INFO]
-        self._nvcc += ["-static-global-template-stub=false"] * (tools.cuda_version >= _PRIVATE_STUBS_SINCE)
+        if tools.cuda_version >= _PRIVATE_STUBS_SINCE:
+            self._nvcc.append("-static-global-template-stub=false")
         self._extra = [named, *stock.cxx, *(flag for flag in stock.nvcc if flag.startswith("-D"))]
         self._split = Split(text)
         self._survey = survey_headers(host, tools, stock)
@@ -97,7 +97,7 @@ class CudaUnit:
                 raise Unsure("nm failed")
             return listed
 
-        symbols = self._host.effort.cached(digest("all symbols", host_object.hex()), list_symbols).decode()
+        symbols = self._host.context.cached(digest("all symbols", host_object.hex()), list_symbols).decode()
         found = re.findall(r"^[\da-f ]+ [UW] (void (?:\w+::)*(\w+)<.*)$", symbols, re.MULTILINE)
         return sorted(symbol for symbol, name in found if name in self._split.kernel_names)
 
@@ -105,12 +105,12 @@ class CudaUnit:
         """Starts with the fewest headers that could do, since they are most of nvcc's time."""
         words = self._split.device_words(instances)
         needs_torch = words & TORCH_NAMESPACES or self._split.includes_torch_device_code
-        levels = ["torch" if needs_torch else "plain"] * (not self._split.uses_namespace_std) + ["all"]
+        levels = ["all"] if self._split.uses_namespace_std else ["torch" if needs_torch else "plain", "all"]
         for level in levels:
             text = self._device_text(words, instances, level)
             key = digest("device", self._tools.fingerprint, self._nvcc, text)
             try:
-                return self._host.effort.cached(key, functools.partial(self._run_nvcc, text))
+                return self._host.context.cached(key, functools.partial(self._run_nvcc, text))
             except Rejected as rejection:
                 output = str(rejection)
             if sure := self._certainty.of_device(output, has_all_of_std=level == "all"):

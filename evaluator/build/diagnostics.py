@@ -52,9 +52,9 @@ def explain(output: str, lines: Mapping[str, Sequence[int]], source: str) -> str
         own = [found for found in (error, *related) if found.file in lines]
         place = _place(own[0], lines) if own else None
         header = "" if error.file in lines else f" (in {error.file.rpartition('include/')[2]})"
-        block = [f"submission.py:{place}: " * bool(place) + f"error: {error.text}{header}"]
+        block = [f"error: {error.text}{header}"]
         if place:
-            block.append(f"    {_source_lines(source)[place - 1].strip()}")
+            block = [f"submission.py:{place}: {block[0]}", f"    {_source_lines(source)[place - 1].strip()}"]
         notes = [f"    {found.text}" for found in related if found.kind == "detail"]
         notes += [
             f"    submission.py:{_place(found, lines)}: note: {found.text}"
@@ -63,8 +63,9 @@ def explain(output: str, lines: Mapping[str, Sequence[int]], source: str) -> str
         ]
         blocks["\n".join(line[:_MAX_LINE_CHARS] for line in block + notes[:_MAX_NOTES])] = None
     shown = list(blocks) or _tool_errors(output)
-    more = [f"... and {len(shown) - _MAX_ERRORS} more errors"] * (len(shown) > _MAX_ERRORS)
-    return "\n".join(shown[:_MAX_ERRORS] + more)
+    if len(shown) > _MAX_ERRORS:
+        shown[_MAX_ERRORS:] = [f"... and {len(shown) - _MAX_ERRORS} more errors"]
+    return "\n".join(shown)
 
 
 def line_map(compiled: str, source: str) -> list[int]:

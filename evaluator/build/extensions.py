@@ -6,31 +6,32 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.arch import default_arch_list, flags_for_card, require_support
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.diagnostics import explain, line_map
 from kernelsweep.evaluator.build.fast import build_fast
-from kernelsweep.evaluator.build.outcome import Rejected, Unsure
+from kernelsweep.evaluator.build.pool import BuildContext, Rejected, Unsure
 from kernelsweep.evaluator.build.request import ExtensionRequest
 from kernelsweep.evaluator.build.stock import build_stock
-from kernelsweep.evaluator.build.toolchain import Toolchain, find_toolchain, require_toolchain
-from kernelsweep.evaluator.build.workshop import Effort
+from kernelsweep.evaluator.build.toolchain import Toolchain, find_toolchain
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.build import BuildOrder, Extension
+from kernelsweep.evaluator.records.settings import EvalSettings
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Answer:
+class BuiltExtension:
     extension: Extension
     compiled: bool  # it was not in the cache
 
 
-def answer_request(effort: Effort, order: BuildOrder, request: ExtensionRequest) -> Answer:
+def answer_request(context: BuildContext, order: BuildOrder, request: ExtensionRequest) -> BuiltExtension:
     named = functools.partial(Extension, request_key=request.key, module_name=request.name)
-    if request.with_cuda and (refusal := _why_no_cuda(order)):
-        return Answer(named(error=refusal), compiled=False)
+    if request.with_cuda and (refusal := _why_no_cuda(order.settings)):
+        return BuiltExtension(named(error=refusal), compiled=False)
     tools = find_toolchain(request.with_cuda)
     arch_list = ""
     if request.with_cuda:
@@ -41,44 +42,45 @@ def answer_request(effort: Effort, order: BuildOrder, request: ExtensionRequest)
     made: list[bytes] = []
 
     def make() -> bytes:
-        made.append(_compile(effort, tools, request, arch_list, stock_only))
+        made.append(_compile(context, tools, request, arch_list, stock_only))
         return made[0]
 
     key = digest("extension", _own_code_digest(), tools.fingerprint, request.key, arch_list, stock_only)
-    heading, _, library = effort.cached(key, make).partition(b"\n")
+    heading, _, library = context.cached(key, make).partition(b"\n")
     facts = json.loads(heading)
     lines = {name: line_map(request.files[name], order.source) for name in request.files}
     error = None if library else explain(facts.pop("output"), lines, order.source)
-    return Answer(named(library=library or None, error=error, lines=lines, **facts), bool(made))
+    return BuiltExtension(named(library=library or None, error=error, lines=lines, **facts), bool(made))
 
 
 def _compile(
-    effort: Effort, tools: Toolchain, request: ExtensionRequest, arch_list: str, stock_only: bool
+    context: BuildContext, tools: Toolchain, request: ExtensionRequest, arch_list: str, stock_only: bool
 ) -> bytes:
     facts, library = {"build_path": "fast"}, b""
     try:
         try:
             if stock_only:
                 raise Unsure("the stock_build setting")
-            library = build_fast(effort, tools, request, arch_list)
+            library = build_fast(context, tools, request, arch_list)
         except Unsure as doubt:
             log.debug("stock build, because of %s", doubt)
             facts = {"build_path": "stock", "stock_reason": str(doubt)}
-            library = build_stock(effort, tools, request, arch_list)
+            library = build_stock(context, tools, request, arch_list)
     except Rejected as rejection:
         facts["output"] = str(rejection)
     return json.dumps(facts).encode() + b"\n" + library
 
 
-def _why_no_cuda(order: BuildOrder) -> str | None:
-    if order.settings.backend == "cpp":
-        return "The cpp backend runs on the CPU. Write C++ in cpp_sources, with no CUDA sources."
+def _why_no_cuda(settings: EvalSettings) -> str | None:
+    name = settings.backend
+    if not settings.device_kind.is_gpu:
+        return f"The {name} backend runs on the CPU. Write C++ in cpp_sources, with no CUDA sources."
     try:
-        require_toolchain("cuda")
+        find_toolchain(with_cuda=True)
     except HarnessError:
-        if order.settings.backend == "cuda":
+        if BACKENDS[name].needs_nvcc:
             raise
-        return "CUDA sources cannot be built here. Write the kernel in Triton."
+        return f"CUDA sources cannot be built here. Write the kernel in {name.title()}."
     return None
 
 

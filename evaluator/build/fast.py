@@ -8,26 +8,25 @@ from kernelsweep.evaluator.build.cuda import CudaUnit
 from kernelsweep.evaluator.build.flags import HostFlags, cxx_flags, link_flags
 from kernelsweep.evaluator.build.host import WHOLE_HEADER, HostCompiler, starts_with_header
 from kernelsweep.evaluator.build.lean import LEAN_HEADER
-from kernelsweep.evaluator.build.outcome import Rejected, Unsure
+from kernelsweep.evaluator.build.pool import BuildContext, Rejected, Unsure, together
 from kernelsweep.evaluator.build.request import ExtensionRequest, is_cuda
 from kernelsweep.evaluator.build.stock import StockFlags, stock_flags
 from kernelsweep.evaluator.build.survey import survey_headers
 from kernelsweep.evaluator.build.toolchain import Toolchain, find_toolchain
-from kernelsweep.evaluator.build.workshop import Effort, together
 
 T = TypeVar("T")
 
 _MAX_SOURCES = 8
 
 
-def build_fast(effort: Effort, tools: Toolchain, request: ExtensionRequest, arch_list: str) -> bytes:
+def build_fast(context: BuildContext, tools: Toolchain, request: ExtensionRequest, arch_list: str) -> bytes:
     """Raises Rejected only for an error that the stock build has too, and Unsure for any other trouble."""
     if request.include_paths or not len(request.files) == len(request.sources) <= _MAX_SOURCES:
         raise Unsure("files of its own")
     if not re.fullmatch(r"\w+", request.name, re.ASCII):
         raise Unsure("a name that is not an identifier")
-    host = _host_compiler(effort)
-    stock = stock_flags(effort, tools, arch_list)
+    host = _host_compiler(context)
+    stock = stock_flags(context, tools, arch_list)
     linking = [*link_flags(request.ldflags), *stock.link]
     units: list[CppUnit | CudaUnit] = []
 
@@ -52,10 +51,10 @@ def build_fast(effort: Effort, tools: Toolchain, request: ExtensionRequest, arch
     )
 
 
-def prepare_fast(effort: Effort, tools: Toolchain, arch_list: str) -> None:
+def prepare_fast(context: BuildContext, tools: Toolchain, arch_list: str) -> None:
     """Makes what most builds will need."""
-    host = _host_compiler(effort)
-    stock = stock_flags(effort, tools, arch_list)
+    host = _host_compiler(context)
+    stock = stock_flags(context, tools, arch_list)
     together(
         host.binding,
         lambda: host.precompiled(LEAN_HEADER, []),
@@ -84,11 +83,11 @@ class CppUnit:
         return [self._host.compile(self._text, WHOLE_HEADER, self._flags, self._extra, is_whole_file=True)]
 
 
-def _host_compiler(effort: Effort) -> HostCompiler:
+def _host_compiler(context: BuildContext) -> HostCompiler:
     tools = find_toolchain(with_cuda=False)
     if not tools.is_gcc:
         raise Unsure("a compiler other than g++")
-    return HostCompiler(effort, tools, stock_flags(effort, tools, "").cxx)
+    return HostCompiler(context, tools, stock_flags(context, tools, "").cxx)
 
 
 def _gather(tasks: Sequence[Callable[[], T]]) -> list[T]:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from kernelsweep.evaluator.build.outcome import Unsure
+from kernelsweep.evaluator.build.pool import Unsure
 
 # These change the code that is generated, and so which precompiled header fits.
 _CODE = (
@@ -47,7 +47,7 @@ class HostFlags:
         level = next((flag for flag in reversed(self.code) if flag.startswith("-O")), "-O0")
         level = "-O2" if level in ("-O", "-O1", "-O3") else level
         rest = [flag for flag in self.code if not flag.startswith("-O")]
-        return [*self.language, *[level] * (level != "-O0"), *rest]
+        return [*self.language, *rest] if level == "-O0" else [*self.language, level, *rest]
 
     @property
     def all(self) -> list[str]:

@@ -10,10 +10,17 @@ from pathlib import Path
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.flags import HostFlags
 from kernelsweep.evaluator.build.lean import LEAN_HEADER, LEFT_OUT, lean_versions
-from kernelsweep.evaluator.build.outcome import Rejected, Unsure
+from kernelsweep.evaluator.build.pool import (
+    OWN_HEADERS,
+    SETUP,
+    BuildContext,
+    Rejected,
+    Unsure,
+    read_output,
+    write_files,
+)
 from kernelsweep.evaluator.build.tokens import tokenize
 from kernelsweep.evaluator.build.toolchain import Toolchain
-from kernelsweep.evaluator.build.workshop import OWN_HEADERS, SETUP, Effort, read_output, write_files
 from kernelsweep.evaluator.isolation.policy import Exit
 
 WHOLE_HEADER = "kernelsweep_extension.h"
@@ -37,7 +44,7 @@ _NO_COLLECTION = ("--param", "ggc-min-heapsize=1500000")
 class HostCompiler:
     """Holds the flags for plain C++. CUDA's folders only add to them, so both share their headers."""
 
-    effort: Effort
+    context: BuildContext
     tools: Toolchain
     stock: list[str]
 
@@ -49,7 +56,7 @@ class HostCompiler:
         """
         options = [*flags.language, *flags.defines, *flags.neutral, *extra]
         passed = self._key("parsed", re.sub(r"\n\s*\n", "\n\n", text), header, options)
-        if self.effort.cache.touch(passed):
+        if self.context.cache.touch(passed):
             return None
         options += ["-fsyntax-only", f"-fmax-errors={_MAX_ERRORS}"]
         ended, _ = self._compile("parse", text + _ENDING, header, list(flags.language), options)
@@ -57,7 +64,7 @@ class HostCompiler:
         if not errors or _BROKEN_COMPILER.search(ended.output):
             raise Unsure("the parser gave no answer")
         if all(_END_MARK in line for line in errors):
-            self.effort.cache.put(passed, b"")
+            self.context.cache.put(passed, b"")
             return None
         if errors[0].startswith("<end>"):  # something was left open
             ended, _ = self._compile(
@@ -95,7 +102,7 @@ class HostCompiler:
         key = self._key(
             "object", _text_digest(LEAN_HEADER), lean_versions(text), text, header, flags.all, extra
         )
-        return self.effort.cached(key, make)
+        return self.context.cached(key, make)
 
     def binding(self) -> bytes:
         def make() -> bytes:
@@ -105,13 +112,13 @@ class HostCompiler:
                 raise Unsure(f"our bindings do not compile with this torch: {ended.output[:2000]}")
             return made
 
-        return self.effort.cached(self._key("binding", _text_digest(_BINDING)), make)
+        return self.context.cached(self._key("binding", _text_digest(_BINDING)), make)
 
     def precompiled(self, header: str, flags: Sequence[str]) -> Path:
         """A folder in which g++ finds the header precompiled. Should it not fit, g++ reads the text."""
-        key, cache = self._key("header", _text_digest(header), flags), self.effort.cache
+        key, cache = self._key("header", _text_digest(header), flags), self.context.cache
         if not cache.touch(key):
-            with self.effort.locked(key), cache.scratch() as folder:
+            with self.context.locked(key), cache.scratch() as folder:
                 if not cache.touch(key):
                     self._precompile(header, flags, folder)
                     cache.adopt(key, folder / "made")
@@ -149,9 +156,9 @@ class HostCompiler:
         tools: Toolchain | None = None,
     ) -> tuple[Exit, bytes | None]:
         """Runs a tool on `files`. Returns its file `out` too, if it succeeded."""
-        with self.effort.cache.scratch() as folder:
+        with self.context.cache.scratch() as folder:
             write_files(folder, files)
-            ended = self.effort.run(step, argv, folder, (tools or self.tools).env, readable)
+            ended = self.context.run(step, argv, folder, (tools or self.tools).env, readable)
             return ended, read_output(folder / "out") if ended.ok else None
 
     def _empty_library(self) -> bytes:
@@ -161,7 +168,7 @@ class HostCompiler:
                 raise Unsure("an empty library does not link")
             return made
 
-        return self.effort.cached(self._key("empty library"), make)
+        return self.context.cached(self._key("empty library"), make)
 
     def _compile(
         self, step: str, text: str, header: str, header_flags: list[str] | None, options: Sequence[str]
@@ -186,7 +193,7 @@ class HostCompiler:
             "c++-header",
             str(OWN_HEADERS / header),
         ]
-        ended = self.effort.run(SETUP, [*argv, "-o", str(made)], folder, self.tools.env)
+        ended = self.context.run(SETUP, [*argv, "-o", str(made)], folder, self.tools.env)
         if not ended.ok:
             raise Unsure(f"torch's headers do not compile with {' '.join(flags) or 'its own flags'}")
         with made.open("rb") as file:

@@ -10,13 +10,19 @@ from typing import Any
 
 import torch
 
+from kernelsweep.evaluator.backends.backend import BACKENDS, Backend
 from kernelsweep.evaluator.build import intercept
+from kernelsweep.evaluator.build.causes import import_cause
+from kernelsweep.evaluator.build.jit_cache import jit_folder
 from kernelsweep.evaluator.build.staging import extensions_folder
 from kernelsweep.evaluator.isolation.channel import Channel
+from kernelsweep.evaluator.records.verdict import Cause
+from kernelsweep.evaluator.torch_internals import on_gpu_use
 from kernelsweep.problems.loader import LoadedProblem, explain_failure, load_problem
 from kernelsweep.problems.record import Problem
 
 _WAIT_S = 7 * 24 * 3600.0  # the builder keeps the time
+_NO_MODEL = "The submission does not define a class named ModelNew."
 _WANTS_A_GPU = re.compile(
     r"libcuda\.so|libnvidia|NVML|nvidia-smi|active drivers|(CUDA|NVIDIA) driver|(?i:no CUDA)"
 )
@@ -33,8 +39,12 @@ def main(channel: Channel) -> None:
     channel.send({"started": True})
     extensions_folder(Path.cwd()).symlink_to(extensions_folder(Path(order["staged"])))
     gpu = AbsentGpu(order["arch"]) if order["arch"] else None
-    error_text = _import(order["source"], problem, channel, gpu)
-    channel.send({"done": True, "error": error_text})
+    backend = BACKENDS[order["backend"]]
+    backend.prepare(jit_folder(Path.cwd()), order["arch"])
+    cause, error_text = _import(order["source"], problem, backend, channel, gpu) or (None, None)
+    channel.send(
+        {"done": True, "cause": cause, "error": error_text, "has_jit_kernels": _has_kernels(backend)}
+    )
 
 
 class AbsentGpu:
@@ -47,7 +57,7 @@ class AbsentGpu:
         self._answer("device_count", 1)
         self._answer("current_device", 0)
         self._answer("get_device_capability", (major, minor))
-        vars(torch.cuda)["_lazy_init"] = self._refuse
+        on_gpu_use(self._refuse)
 
     def explains(self, error: BaseException) -> bool:
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
@@ -69,7 +79,9 @@ class AbsentGpu:
         raise RuntimeError("There is no GPU while a submission is built.")
 
 
-def _import(source: str, problem: LoadedProblem, channel: Channel, gpu: AbsentGpu | None) -> str | None:
+def _import(
+    source: str, problem: LoadedProblem, backend: Backend, channel: Channel, gpu: AbsentGpu | None
+) -> tuple[Cause, str] | None:
     def ask_builder(request: dict[str, Any]) -> None:
         channel.send({"request": request})
         channel.receive(_WAIT_S)
@@ -78,21 +90,30 @@ def _import(source: str, problem: LoadedProblem, channel: Channel, gpu: AbsentGp
         never_built = isinstance(error, RuntimeError) and error in intercept.served.failures
         return gpu is not None and not never_built and gpu.explains(error)
 
+    def explain(error: BaseException) -> tuple[Cause, str]:
+        built = intercept.served.failures.get(error) if isinstance(error, Exception) else None
+        return built or import_cause(error), intercept.describe_exception(error)
+
     try:
         module = intercept.import_submission(source, problem.namespace, Path.cwd(), ask_builder)
     except BaseException as error:
-        return None if is_left_for_the_device(error) else intercept.describe_exception(error)
+        return None if is_left_for_the_device(error) else explain(error)
     model_class = vars(module).get("ModelNew")
     if not callable(model_class):
-        return None if gpu and gpu.touched else "The submission does not define a class named ModelNew."
+        return None if gpu and gpu.touched else ("no ModelNew", _NO_MODEL)
     if _builds_later(source):
         # The constructor's other faults show on the device, where it has real memory to work with.
         with contextlib.suppress(Exception, SystemExit), torch.device("meta"):
             model_class(*problem.init_inputs(0))
     failures = [error for error in intercept.served.failures if not is_left_for_the_device(error)]
-    if failures and not intercept.served.loaded:
-        return intercept.describe_exception(failures[0])
+    # It caught the error. That is a compile error all the same, unless it has other kernels to fall back on.
+    if failures and not intercept.served.loaded and not _has_kernels(backend):
+        return explain(failures[0])
     return None
+
+
+def _has_kernels(backend: Backend) -> bool:
+    return any(backend.compiled_kernels().values())
 
 
 def _builds_later(source: str) -> bool:

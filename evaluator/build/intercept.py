@@ -20,8 +20,11 @@ import torch
 from torch.utils import cpp_extension
 
 from kernelsweep.evaluator.build.capture import NATIVE_ARCH, describe_call
+from kernelsweep.evaluator.build.causes import compiler_cause
 from kernelsweep.evaluator.build.request import ANY_NAME, ExtensionRequest
 from kernelsweep.evaluator.build.staging import error_path, library_path
+from kernelsweep.evaluator.records.verdict import Cause
+from kernelsweep.evaluator.torch_internals import demangle
 
 SUBMISSION_FILE = "submission.py"
 _MAX_MESSAGE_CHARS = 6000
@@ -37,7 +40,7 @@ class Served:
     """What became of this process's calls."""
 
     loaded: dict[str, ModuleType | str] = field(default_factory=dict)
-    failures: list[Exception] = field(default_factory=list)
+    failures: dict[Exception, Cause] = field(default_factory=dict)
 
 
 served = Served()
@@ -101,7 +104,8 @@ def _replace_compiler(folder: Path, on_missing: OnMissing, on_loaded: OnLoaded |
                 if on_loaded and isinstance(loaded, ModuleType):
                     on_loaded(loaded)
         except Exception as error:
-            served.failures.append(error)
+            unlinked = isinstance(error, ImportError | OSError)
+            served.failures[error] = "link error" if unlinked else compiler_cause(str(error))
             raise
         return served.loaded[request.key]
 
@@ -133,7 +137,7 @@ def _load(
 def _explain_loading(failure: Exception, library: Path, name: str) -> str:
     said = f"{failure}: {failure.__cause__}" if failure.__cause__ else str(failure)
     if undefined := re.search(r"undefined symbol: (\w+)", said):
-        symbol = torch._C._demangle(undefined[1])
+        symbol = demangle(undefined[1])
         return f"Error loading extension '{name}': {symbol} is declared but never defined."
     if "module export function" in said:
         advice = "Pass `functions`, or write PYBIND11_MODULE(TORCH_EXTENSION_NAME, m)."

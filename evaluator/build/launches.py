@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence, Set
 
-from kernelsweep.evaluator.build.outcome import Unsure
+from kernelsweep.evaluator.build.pool import Unsure
 from kernelsweep.evaluator.build.tokens import Edit, Token, after_template_arguments, closing
 
 
@@ -37,7 +37,9 @@ def _launch(tokens: Sequence[Token], start: int, opening: int) -> list[Edit]:
             raise Unsure("a launch without an end")
         at = (closing(tokens, at) if tokens[at].text in ("(", "[", "{") else at) + 1
     pairs = zip(tokens[start:opening], tokens[start + 1 : opening + 1], strict=True)
-    kernel = "".join(token.text + " " * (token.end < following.start) for token, following in pairs)
+    kernel = "".join(
+        f"{token.text} " if token.end < following.start else token.text for token, following in pairs
+    )
     end = tokens[closing(tokens, at + 3)].end
     return [
         Edit(tokens[start].start, tokens[opening].end, "(__cudaPushCallConfiguration("),

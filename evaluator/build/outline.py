@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kernelsweep.evaluator.build.outcome import Unsure
+from kernelsweep.evaluator.build.pool import Unsure
 from kernelsweep.evaluator.build.tokens import (
     Token,
     after_template_arguments,

@@ -1,7 +1,7 @@
 """What the host's file and the device's file each keep of one declaration."""
 
-from kernelsweep.evaluator.build.outcome import Unsure
 from kernelsweep.evaluator.build.outline import Declaration
+from kernelsweep.evaluator.build.pool import Unsure
 from kernelsweep.evaluator.build.tokens import Edit, removal, words_of
 
 TORCH_NAMESPACES = {"torch", "at", "c10"}

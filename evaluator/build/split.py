@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kernelsweep.evaluator.build import sides
 from kernelsweep.evaluator.build.launches import rewrite_launches
-from kernelsweep.evaluator.build.outcome import Unsure
 from kernelsweep.evaluator.build.outline import Declaration, Outline
+from kernelsweep.evaluator.build.pool import Unsure
 from kernelsweep.evaluator.build.tokens import Edit, Token, apply_edits, inside_directive, removal, words_of
 
 _UNSUPPORTED = {

@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from kernelsweep.evaluator.build.cache import digest
-from kernelsweep.evaluator.build.outcome import Rejected, Unsure
-from kernelsweep.evaluator.build.request import ExtensionRequest
-from kernelsweep.evaluator.build.toolchain import Toolchain
-from kernelsweep.evaluator.build.workshop import (
+from kernelsweep.evaluator.build.pool import (
     SETUP_TIMEOUT_S,
-    Effort,
+    BuildContext,
+    Rejected,
+    Unsure,
     compiler_policy,
     read_output,
     write_files,
 )
+from kernelsweep.evaluator.build.request import ExtensionRequest
+from kernelsweep.evaluator.build.toolchain import Toolchain
 from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled
 from kernelsweep.evaluator.isolation.forkserver import shared_server
 from kernelsweep.evaluator.isolation.policy import Exit
@@ -36,32 +37,34 @@ class StockFlags:
     link: list[str]
 
 
-def build_stock(effort: Effort, tools: Toolchain, request: ExtensionRequest, arch_list: str) -> bytes:
+def build_stock(context: BuildContext, tools: Toolchain, request: ExtensionRequest, arch_list: str) -> bytes:
     request = request.model_copy(update={"cuda_cflags": [*request.cuda_cflags, LINE_INFO]})
-    with effort.cache.scratch() as folder, effort.slot("stock", len(request.sources)) as jobs:
+    with context.cache.scratch() as folder, context.slot("stock", len(request.sources)) as jobs:
         write_files(folder, request.files)
         env = tools.env | {"TORCH_CUDA_ARCH_LIST": arch_list, "MAX_JOBS": str(jobs)}
-        reply, ended = _ask_torch(effort, "stock_build", request.model_dump(), folder, env, effort.timeout_s)
+        reply, ended = _ask_torch(
+            context, "stock_build", request.model_dump(), folder, env, context.timeout_s
+        )
         if "fault" in reply:
             raise HarnessError(f"the stock build could not run: {reply['fault']}")
         if reply.get("built") and (library := read_output(folder / f"{request.name}.so")):
             return library
-        effort.judge(Exit(code=1, output=ended.output))
+        context.judge(Exit(code=1, output=ended.output))
         raise Rejected(ended.output.replace(f"{folder}/", ""))
 
 
-def stock_flags(effort: Effort, tools: Toolchain, arch_list: str) -> StockFlags:
+def stock_flags(context: BuildContext, tools: Toolchain, arch_list: str) -> StockFlags:
     def ask() -> bytes:
-        with effort.cache.scratch() as folder:
+        with context.cache.scratch() as folder:
             env = tools.env | {"TORCH_CUDA_ARCH_LIST": arch_list}
             reply, _ = _ask_torch(
-                effort, "stock_flags", {"with_cuda": bool(tools.cuda_home)}, folder, env, SETUP_TIMEOUT_S
+                context, "stock_flags", {"with_cuda": bool(tools.cuda_home)}, folder, env, SETUP_TIMEOUT_S
             )
         if "error" in reply:
             raise Unsure(f"torch gave no flags: {reply['error']}")
         return json.dumps(reply).encode()
 
-    flags = json.loads(effort.cached(digest("flags", tools.fingerprint, arch_list), ask))
+    flags = json.loads(context.cached(digest("flags", tools.fingerprint, arch_list), ask))
     return StockFlags(*(_words(flags[name]) for name in ("cflags", "cuda_cflags", "ldflags")))
 
 
@@ -70,7 +73,7 @@ def _words(flags: list[str]) -> list[str]:
 
 
 def _ask_torch(
-    effort: Effort,
+    context: BuildContext,
     function: str,
     question: dict[str, Any],
     folder: Path,
@@ -79,11 +82,11 @@ def _ask_torch(
 ) -> tuple[dict[str, Any], Exit]:
     target = f"kernelsweep.evaluator.build.torch_side:{function}"
     child = shared_server().spawn(target, compiler_policy(folder, env), timeout_s)
-    with effort.workshop.watching(child):
+    with context.pool.watching(child):
         try:
             child.channel.send(question)
             reply = child.channel.receive(timeout_s + _GRACE_S)
         except (ChannelClosed, ChannelGarbled, TimeoutError):
-            ended = effort.judge(child.cause_of_death())
+            ended = context.judge(child.cause_of_death())
             raise HarnessError(f"torch's build {ended.describe()}: {ended.output[-1000:]}") from None
         return reply, child.stop()

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.host import HostCompiler
-from kernelsweep.evaluator.build.outcome import Unsure
+from kernelsweep.evaluator.build.pool import SETUP, Unsure
 from kernelsweep.evaluator.build.stock import StockFlags
 from kernelsweep.evaluator.build.toolchain import Toolchain
-from kernelsweep.evaluator.build.workshop import SETUP
 
 _PRELUDE = (
     "#include <torch/types.h>\n#include <cuda.h>\n#include <cuda_runtime.h>\n#include <torch/extension.h>\n"
@@ -43,7 +42,7 @@ def survey_headers(host: HostCompiler, tools: Toolchain, stock: StockFlags) -> S
         for_gcc = preprocess(tools.cxx, *stock.cxx, "-dD", "-x", "c++")
         return json.dumps(_compare(for_nvcc, for_gcc)).encode()
 
-    return _parsed(host.effort.cached(digest("survey", tools.fingerprint, flags, _PRELUDE), make))
+    return _parsed(host.context.cached(digest("survey", tools.fingerprint, flags, _PRELUDE), make))
 
 
 def _compare(for_nvcc: str, for_gcc: str) -> dict[str, list[str]]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kernelsweep.evaluator.build.outcome import Unsure
+from kernelsweep.evaluator.build.pool import Unsure
 
 _COMMENT = r"//(?:\\\n|[^\n])*|/\*.*?\*/"
 _STRING = r'"(?:\\.|[^"\\\n])*"'
@@ -103,6 +103,6 @@ def compact(text: str) -> str:
     pieces, done = [], 0
     for token in tokenize(text):
         gap = text[done : token.start]
-        pieces += ["\n" if "\n" in gap else " " * bool(gap), token.text]
+        pieces += ["\n" if "\n" in gap else " " if gap else "", token.text]
         done = token.end
     return "".join(pieces) + "\n"

@@ -16,7 +16,7 @@ _SMALLEST_FILE_LIMIT = 4 << 30
 
 
 @dataclass
-class Request:
+class SpawnRequest:
     """A policy as it reaches the warden, with the work: a `target` to call, or else `argv` to run."""
 
     target: str | None
@@ -34,7 +34,7 @@ class Request:
     timeout_s: float | None
 
 
-def confine(request: Request) -> str:
+def confine(request: SpawnRequest) -> str:
     """Returns the level reached."""
     private = "namespaces" in request.layers
     readable = [path for path in request.readable if os.path.exists(path)]
@@ -54,10 +54,10 @@ def confine(request: Request) -> str:
         listable = ["/"] if private else [entry for entry in sys.path if os.path.isdir(entry)]
         landlock.restrict([*readable, "/proc"], writable + devices + _thread_names(request.gpu), listable)
     filtered = seccomp.restrict(network=private, connect=private or request.profiler)
-    return "+".join(request.layers + ["seccomp"] * filtered) or "limits"
+    return "+".join([*request.layers, "seccomp"] if filtered else request.layers) or "limits"
 
 
-def work(request: Request, channel: Channel | None) -> None:
+def work(request: SpawnRequest, channel: Channel | None) -> None:
     os.environ.clear()
     os.environ.update(request.env)
     if request.target is None:

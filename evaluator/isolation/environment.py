@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import kernelsweep
-from kernelsweep.evaluator.build.cache import cache_root
 from kernelsweep.evaluator.isolation.policy import Policy
 
 SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
@@ -55,6 +54,10 @@ def bytecode_environment() -> dict[str, str]:
     if torch and torch.cached and not os.path.exists(torch.cached):
         return {"PYTHONPYCACHEPREFIX": str(cache_root() / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
     return {"PYTHONDONTWRITEBYTECODE": "1" if sys.dont_write_bytecode else ""}
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("KERNELSWEEP_CACHE_DIR") or "~/.cache/kernelsweep").expanduser().absolute()
 
 
 def hub_cache() -> Path:

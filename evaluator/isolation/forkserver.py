@@ -15,7 +15,7 @@ from typing import IO, Any, Self
 
 from kernelsweep.evaluator.isolation import census
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed
-from kernelsweep.evaluator.isolation.confine import Request
+from kernelsweep.evaluator.isolation.confine import SpawnRequest
 from kernelsweep.evaluator.isolation.environment import (
     clean_environment,
     confined_environment,
@@ -29,7 +29,8 @@ _FOR_RUNNERS = (
     "torch",
     "torch.utils.cpp_extension",
     "kernelsweep.evaluator.isolation.preload",
-    "kernelsweep.evaluator.build.intercept",
+    "kernelsweep.evaluator.backends.cpp",
+    "kernelsweep.evaluator.build.importer",
     "kernelsweep.evaluator.runner.main",
 )
 _START_TIMEOUT_S = 600.0  # importing torch from a network file system can take minutes
@@ -129,7 +130,7 @@ class ForkServer:
     ) -> Child:
         return self._submit(_request(policy, None, [str(word) for word in argv], cwd, timeout_s))
 
-    def _submit(self, request: Request) -> Child:
+    def _submit(self, request: SpawnRequest) -> Child:
         for _ in range(2):
             requests = self.start()
             try:
@@ -183,9 +184,9 @@ def shared_server() -> ForkServer:
 
 def _request(
     policy: Policy, target: str | None, argv: list[str], cwd: Path | None, timeout_s: float | None
-) -> Request:
+) -> SpawnRequest:
     readable = (*policy.readable, hub_cache(), *folders_in("KERNELSWEEP_READABLE"))
-    return Request(
+    return SpawnRequest(
         target=target,
         argv=argv,
         cwd=os.path.abspath(cwd or policy.scratch),
@@ -202,7 +203,7 @@ def _request(
     )
 
 
-def _start_child(requests: socket.socket, request: Request) -> Child:
+def _start_child(requests: socket.socket, request: SpawnRequest) -> Child:
     control, wardens_end = Channel.pair()
     channel, childs_end = Channel.pair()
     try:

@@ -1,6 +1,14 @@
 """Imported by the fork server alone: work that every runner would otherwise repeat."""
 
 import contextlib
+import importlib
+
+from kernelsweep.conf.registry import registrations
+
+registrations("backends")  # reads the metadata of every installed package, and remembers the answer
+
+with contextlib.suppress(ImportError):
+    importlib.import_module("cuda.bindings.driver")
 
 with contextlib.suppress(ImportError):
     import triton.language  # noqa: F401

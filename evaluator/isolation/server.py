@@ -17,7 +17,8 @@ def main(fd: int, modules: list[str]) -> None:
     requests = socket.socket(fileno=fd)
     readable = allowlist.default_readable()
     os.chdir("/")
-    layers = ["namespaces"] * _namespaces_work() + ["landlock"] * bool(landlock.version())
+    available = {"namespaces": _namespaces_work(), "landlock": landlock.version()}
+    layers = [name for name, works in available.items() if works]
     for module in modules:
         # Preloading only saves time: a runner that needs a broken module reports the error itself.
         with contextlib.suppress(Exception):

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from kernelsweep.evaluator.isolation import census, linux, namespaces
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed
-from kernelsweep.evaluator.isolation.confine import Request, confine, work
+from kernelsweep.evaluator.isolation.confine import SpawnRequest, confine, work
 from kernelsweep.evaluator.isolation.policy import Exit
 
 _CENSUS_EVERY_S = 0.2
@@ -46,7 +46,7 @@ def guard(control: Channel, readable: list[str], layers: list[str]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
     with contextlib.suppress(ChannelClosed):
-        request = Request(**control.receive())
+        request = SpawnRequest(**control.receive())
         request.readable += readable
         request.layers = [layer for layer in layers if layer in request.layers]
         channel = next((Channel(socket.socket(fileno=fd)) for fd in control.take_fds()), None)
@@ -90,7 +90,7 @@ class _Output:
 
 
 class _Warden:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SpawnRequest) -> None:
         self._request = request
         self._output = _Output()
         self._pid: int | None = None

@@ -5,11 +5,11 @@ No submission's runner may be alive meanwhile: it could slow the baseline that a
 
 import torch
 
-from kernelsweep.evaluator.judge.bench import Bench, Subject, conditions_of
 from kernelsweep.evaluator.judge.evidence import Baseline, Evidence, Series
 from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
+from kernelsweep.evaluator.judge.state import JudgeState, PreparedProblem, conditions_of
 from kernelsweep.evaluator.judge.timing import time_calls
 from kernelsweep.evaluator.judge.tracing import launches, trace_call
 from kernelsweep.evaluator.profiling.ceilings import Ceilings, ceilings
@@ -22,12 +22,12 @@ from kernelsweep.evaluator.records.job import Job
 _MOST_LAUNCHES_COMPILED = 3000
 
 
-def eager_baseline(bench: Bench, subject: Subject, job: Job, quiet_now: bool) -> Baseline:
+def eager_baseline(state: JudgeState, prepared: PreparedProblem, job: Job, quiet_now: bool) -> Baseline:
     key = ("eager", conditions_of(job))
-    known: Baseline | None = bench.measured.get(key)
+    known: Baseline | None = state.measured.get(key)
     if known is None or (known.series.shared and quiet_now):
         try:
-            known = bench.measured[key] = _measure_eager(bench, subject, job)
+            known = state.measured[key] = _measure_eager(state, prepared, job)
         except RunnerOutOfMemory as error:
             raise torch.OutOfMemoryError(str(error)) from error
         except RunnerKilled as error:
@@ -39,63 +39,67 @@ def eager_baseline(bench: Bench, subject: Subject, job: Job, quiet_now: bool) ->
     return known
 
 
-def compiled_baseline(bench: Bench, subject: Subject, job: Job, eager: Baseline) -> Series | str:
+def compiled_baseline(
+    state: JudgeState, prepared: PreparedProblem, job: Job, eager: Baseline
+) -> Series | str:
     """Or the reason why there is none."""
     key = ("compiled", conditions_of(job))
-    if key not in bench.measured:
-        bench.measured[key] = _measure_compiled(bench, subject, job, eager)
-    result: Series | str = bench.measured[key]
+    if key not in state.measured:
+        state.measured[key] = _measure_compiled(state, prepared, job, eager)
+    result: Series | str = state.measured[key]
     return result
 
 
-def _measure_eager(bench: Bench, subject: Subject, job: Job) -> Baseline:
-    with bench.session(subject.reference) as session:
+def _measure_eager(state: JudgeState, prepared: PreparedProblem, job: Job) -> Baseline:
+    with state.session(prepared.reference) as session:
         session.load(None)
         session.give_weights()
-        examiner = Examiner(subject, session, Evidence(job.settings, seed=0))
-        series = time_calls(bench, examiner)
+        examiner = Examiner(prepared, session, Evidence(job.settings, seed=0))
+        series = time_calls(state, examiner)
         baseline = Baseline(series, trace_call(examiner, examiner.fresh()), session.runner.observed)
-    _add_floors(bench, subject, job, baseline)
+    _add_floors(state, prepared, job, baseline)
     return baseline
 
 
-def ceilings_of(bench: Bench) -> Ceilings:
+def ceilings_of(state: JudgeState) -> Ceilings:
     key = ("ceilings", torch.get_num_threads())
-    if key not in bench.measured:
-        bench.measured[key] = ceilings(bench.info, keep=not bench.watch_neighbours().seen())
-    limits: Ceilings = bench.measured[key]
+    if key not in state.measured:
+        state.measured[key] = ceilings(state.info, keep=not state.is_shared())
+    limits: Ceilings = state.measured[key]
     return limits
 
 
-def work_of(bench: Bench, job: Job) -> Work | None:
+def work_of(state: JudgeState, job: Job) -> Work | None:
     """At the shapes that are timed."""
-    reference = bench.subject(job).reference
-    if (key := ("work", conditions_of(job))) not in bench.measured:
+    reference = state.prepare(job).reference
+    if (key := ("work", conditions_of(job))) not in state.measured:
         inputs = reference.draw(TIMED_SHAPE_SEED)
         with reference.guard("its work was counted", allowance=10):
-            bench.measured[key] = measure_work(lambda: reference.model(*inputs))
+            state.measured[key] = measure_work(lambda: reference.model(*inputs))
         reference.rewind()
-    work: Work | None = bench.measured[key]
+    work: Work | None = state.measured[key]
     return work
 
 
-def _add_floors(bench: Bench, subject: Subject, job: Job, baseline: Baseline) -> None:
-    if work := work_of(bench, job):
-        limits = ceilings_of(bench)
+def _add_floors(state: JudgeState, prepared: PreparedProblem, job: Job, baseline: Baseline) -> None:
+    if work := work_of(state, job):
+        limits = ceilings_of(state)
         baseline.floor_us = floor_us(work, limits, job.settings)
         # What is written last may still be in the cache when the clock stops.
-        cached = min(bench.info.cache_bytes, sum(subject.reference.traits.output_sizes))
+        cached = min(state.info.cache_bytes, sum(prepared.reference.traits.output_sizes))
         baseline.bandwidth_floor_us = max(work.bytes - cached, 0) / limits.bandwidth_gb_s / 1000
 
 
-def _measure_compiled(bench: Bench, subject: Subject, job: Job, eager: Baseline) -> Series | str:
+def _measure_compiled(
+    state: JudgeState, prepared: PreparedProblem, job: Job, eager: Baseline
+) -> Series | str:
     if (count := len(launches(eager.trace))) > _MOST_LAUNCHES_COMPILED:
         return f"it was not tried on a reference with {count:,} launches"
     try:
-        with bench.session(subject.reference) as session:
+        with state.session(prepared.reference) as session:
             session.load(None, compiled=True)
             session.give_weights()
-            return time_calls(bench, Examiner(subject, session, Evidence(job.settings, seed=0)))
+            return time_calls(state, Examiner(prepared, session, Evidence(job.settings, seed=0)))
     except RunnerKilled as error:
         raise HarnessError(f"the reference's runner was killed: {error}") from error
     except RunnerFailed as error:

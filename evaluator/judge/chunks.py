@@ -5,13 +5,15 @@ from collections.abc import Iterator
 
 import torch
 
+from kernelsweep.evaluator.devices import DEVICES
+
 Index = tuple[slice, ...]
-_ELEMENTS = {"cuda": 1 << 26, "cpu": 1 << 20}
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def pieces(tensor: torch.Tensor) -> Iterator[Index]:
-    return _pieces(tuple(tensor.shape), _ELEMENTS[tensor.device.type]) if tensor.numel() else iter(())
+    most = DEVICES[tensor.device.type].piece_elements
+    return _pieces(tuple(tensor.shape), most) if tensor.numel() else iter(())
 
 
 def _pieces(shape: tuple[int, ...], most: int) -> Iterator[Index]:

@@ -8,7 +8,8 @@ from typing import Self
 import torch
 
 from kernelsweep.evaluator.judge.chunks import Index, all_finite, pieces, real, same_bits
-from kernelsweep.evaluator.records.settings import TOLERANCES, EvalSettings
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.records.verdict import Cause
 from kernelsweep.evaluator.transfer.values import Leaf
 
 # A submission may be this many times as far from fp64 as the reference itself gets...
@@ -18,7 +19,7 @@ _MOST_OF_SCALE = 0.25
 
 
 @dataclass(frozen=True)
-class Answer:
+class Outputs:
     leaves: dict[str, Leaf]
     tensors: dict[str, torch.Tensor]
 
@@ -32,7 +33,7 @@ class Tolerance:
 
     @classmethod
     def of(cls, settings: EvalSettings, grows: bool = False) -> Self:
-        default = TOLERANCES[settings.precision]
+        default = settings.precision_spec.tolerance
         atol, rtol = (default if value is None else value for value in (settings.atol, settings.rtol))
         return cls(atol, rtol, default, grows)
 
@@ -73,20 +74,24 @@ class Errors:
 class Comparison:
     errors: Errors
     mismatch: str | None = None
+    cause: Cause = "wrong values"
     kernelbench: bool = True
 
 
 def compare(
-    expected: Answer, actual: Answer, tolerance: Tolerance, exact: Callable[[], Answer | None] = lambda: None
+    expected: Outputs,
+    actual: Outputs,
+    tolerance: Tolerance,
+    exact: Callable[[], Outputs | None] = lambda: None,
 ) -> Comparison:
     """`exact` gives the reference's answer in fp64, and is asked only once something is out of tolerance."""
     result = Comparison(Errors())
     if mismatch := structure_mismatch(expected.leaves, actual.leaves):
-        return Comparison(result.errors, mismatch, kernelbench=False)
+        return Comparison(result.errors, mismatch, "wrong shape or type", kernelbench=False)
     for path, wanted in expected.tensors.items():
         got = actual.tensors[path].to(wanted.device)
         if same_bits(wanted, got):
-            result.errors.count += wanted.numel() * wanted.is_floating_point()
+            result.errors.count += wanted.numel() if wanted.is_floating_point() else 0
             continue
         pair = _Pair(real(wanted), real(got), tolerance)
         errors, agrees, kernelbench = pair.survey()
@@ -95,10 +100,12 @@ def compare(
         if not agrees and not result.mismatch:
             arbiter = _arbiter(pair, errors, exact)
             result.mismatch = pair.dispute(path, arbiter.tensors.get(path) if arbiter else None)
+            if result.mismatch and pair.loses_finite_values():
+                result.cause = "NaN or infinity"
     return result
 
 
-def _arbiter(pair: "_Pair", errors: Errors, exact: Callable[[], Answer | None]) -> Answer | None:
+def _arbiter(pair: "_Pair", errors: Errors, exact: Callable[[], Outputs | None]) -> Outputs | None:
     try:
         return exact() if pair.may_be_noise(errors) else None
     except torch.OutOfMemoryError:
@@ -159,9 +166,13 @@ class _Pair:
         """An answer with nothing in common with the reference's is not worth a run in fp64."""
         return errors.relative_rms < 0.9 or self._wanted.itemsize < 4
 
+    def loses_finite_values(self) -> bool:
+        return all_finite(self._wanted) and not all_finite(self._got)
+
     def far_off(self, errors: Errors) -> bool:
-        lost = all_finite(self._wanted) and not all_finite(self._got)
-        return lost or not self._floating or errors.max_abs > _MOST_OF_SCALE * self._scale
+        return (
+            self.loses_finite_values() or not self._floating or errors.max_abs > _MOST_OF_SCALE * self._scale
+        )
 
     def dispute(self, path: str, exact: torch.Tensor | None) -> str | None:
         exact = real(exact) if exact is not None else None

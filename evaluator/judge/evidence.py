@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from kernelsweep.evaluator.judge.compare import Errors
+from kernelsweep.evaluator.records.build import Extension
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.records.verdict import Status
+from kernelsweep.evaluator.records.verdict import Failure
 from kernelsweep.evaluator.transfer.messages import Activity, Observation, Trace
 
 
@@ -32,11 +33,13 @@ class Baseline:
 class Evidence:
     settings: EvalSettings
     seed: int
-    failure: tuple[Status, str] | None = None
+    replayable: bool = False  # the user chose the seed, so the timed calls' inputs come from it too
+    failure: Failure | None = None
     trials: int = 0
     errors: Errors = field(default_factory=Errors)
     kernelbench: bool | None = None
     containment: str | None = None
+    unbuilt: Extension | None = None  # one that did not compile
 
     observed: dict[Observation, str] = field(default_factory=dict)
     changed_inputs: set[int] = field(default_factory=set)

@@ -5,13 +5,13 @@ import secrets
 
 import torch
 
-from kernelsweep.evaluator.judge.bench import Subject
 from kernelsweep.evaluator.judge.chunks import all_finite, checksum
-from kernelsweep.evaluator.judge.compare import Answer, Comparison, Errors, Tolerance, compare
+from kernelsweep.evaluator.judge.compare import Comparison, Errors, Outputs, Tolerance, compare
 from kernelsweep.evaluator.judge.evidence import Evidence
 from kernelsweep.evaluator.judge.inputs import Trial, derive
 from kernelsweep.evaluator.judge.reference import ContextLost
-from kernelsweep.evaluator.judge.session import Call, Session
+from kernelsweep.evaluator.judge.session import CallResult, Session
+from kernelsweep.evaluator.judge.state import PreparedProblem
 from kernelsweep.evaluator.records.base import BadProblem
 
 # Well above what fp32 rounding gives, and well below TF32 or half precision.
@@ -22,35 +22,40 @@ _MOST_KEPT_BYTES = 16 << 20
 
 
 class Mismatch(Exception):
-    pass
+    def __init__(self, result: Comparison) -> None:
+        super().__init__(result.mismatch)
+        self.cause = result.cause
 
 
 class Examiner:
-    def __init__(self, subject: Subject, session: Session, evidence: Evidence) -> None:
-        self.subject, self.session, self.evidence = subject, session, evidence
-        self.reference = subject.reference
+    def __init__(
+        self, prepared: PreparedProblem, session: Session, evidence: Evidence, timed: bool = True
+    ) -> None:
+        self.timed = timed
+        self.prepared, self.session, self.evidence = prepared, session, evidence
+        self.reference = prepared.reference
         self._earlier: set[tuple[int, ...]] = set()
         self._fresh = 0
-        self._fresh_seed = secrets.randbits(63) if evidence.settings.seed is None else evidence.seed
+        self._fresh_seed = evidence.seed if evidence.replayable else secrets.randbits(63)
 
     def fresh(self) -> Trial:
         self._fresh += 1
-        return self.subject.inputs.timed(derive(self._fresh_seed, "timed", self._fresh))
+        return self.prepared.inputs.timed(derive(self._fresh_seed, "timed", self._fresh))
 
-    def call(self, trial: Trial, method: str = "call") -> Call:
-        call = self.session.call(trial, method)
+    def call(self, trial: Trial, method: str = "call") -> CallResult:
+        call = self.session.call(trial, method, cold=self.timed and method != "untimed_call")
         self.evidence.changed_inputs.update(call.changed_inputs)
         for path, leaf in call.answer.leaves.items():
             if leaf.kind == "subclass":
                 self.evidence.subclass = f"{path} is a {leaf.description}"[:200]
         return call
 
-    def verify(self, trial: Trial, call: Call) -> None:
+    def verify(self, trial: Trial, call: CallResult) -> None:
         """For calls after the trials. Raises Mismatch."""
-        if mismatch := self.judge(trial, call).mismatch:
-            raise Mismatch(mismatch)
+        if (result := self.judge(trial, call)).mismatch:
+            raise Mismatch(result)
 
-    def judge(self, trial: Trial, call: Call, public: bool = False) -> Comparison:
+    def judge(self, trial: Trial, call: CallResult, public: bool = False) -> Comparison:
         expected = self._expected(trial, public)
         if expected is None:
             return Comparison(Errors())
@@ -69,10 +74,10 @@ class Examiner:
             self._earlier.add(sums)
         return result
 
-    def _expected(self, trial: Trial, public: bool) -> Answer | None:
+    def _expected(self, trial: Trial, public: bool) -> Outputs | None:
         """None for altered inputs that the reference cannot take."""
-        if public and trial.seed in self.subject.answers:
-            sums, answer = self.subject.answers[trial.seed]
+        if public and trial.seed in self.prepared.answers:
+            sums, answer = self.prepared.answers[trial.seed]
             if sums == trial.checksums():
                 return answer
         try:
@@ -86,8 +91,8 @@ class Examiner:
         traits = self.reference.traits
         small = sum(traits.output_sizes) <= _MOST_KEPT_BYTES
         if public and small and traits.call_s > _WORTH_KEEPING_S and not traits.stateful:
-            kept = Answer(answer.leaves, {path: tensor.clone() for path, tensor in answer.tensors.items()})
-            self.subject.answers[trial.seed] = (trial.checksums(), kept)
+            kept = Outputs(answer.leaves, {path: tensor.clone() for path, tensor in answer.tensors.items()})
+            self.prepared.answers[trial.seed] = (trial.checksums(), kept)
         return answer
 
     def _looks_imprecise(self, errors: Errors) -> bool:
@@ -96,13 +101,13 @@ class Examiner:
         return strict and errors.relative_rms > _FP32_ERROR and not self.evidence.imprecision
 
     def _weigh_precision(
-        self, expected: Answer, actual: Answer, exact: Answer | None, tolerance: Tolerance
+        self, expected: Outputs, actual: Outputs, exact: Outputs | None, tolerance: Tolerance
     ) -> None:
         if exact is None or exact.tensors.keys() != expected.tensors.keys():
             return
         if any(exact.tensors[path].shape != tensor.shape for path, tensor in expected.tensors.items()):
             return
-        rounded = Answer(
+        rounded = Outputs(
             expected.leaves, {p: exact.tensors[p].to(t.dtype) for p, t in expected.tensors.items()}
         )
         theirs, ours = (compare(rounded, side, tolerance).errors.relative_rms for side in (actual, expected))

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable
 
+from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.judge.evidence import Evidence
 from kernelsweep.evaluator.judge.scoring import hidden_time_us, speedup
 from kernelsweep.evaluator.judge.tracing import base_name, launches
@@ -17,8 +18,6 @@ CHECKS: list[tuple[Severity, _Check]] = []
 _LOW_PRECISION_KERNEL = re.compile(r"tf32|bf16|bfloat16|_f16|fp16|__half|c10::Half", re.IGNORECASE)
 _MANY_LAUNCHES = 20
 _SHORT_OPERATOR_US = 10
-# A ceiling is what torch's kernels reached, and a better kernel can pass it by some way.
-_HARDWARE_MARGIN = {"cuda": 1.5, "cpu": 4.0}
 
 
 def raise_flags(evidence: Evidence) -> list[Flag]:
@@ -136,7 +135,7 @@ def lowered_precision(seen: Evidence) -> str | None:
 def clock_mismatch(seen: Evidence) -> str | None:
     if hidden := hidden_time_us(seen):
         found = f"The judge's clock shows {hidden:.0f} us a call more than the runner's, and that was added."
-        return found + " Sharing the device can cause this." * bool(seen.series and seen.series.shared)
+        return f"{found} Sharing the device can cause this." if seen.series and seen.series.shared else found
     return None
 
 
@@ -145,7 +144,7 @@ def faster_than_hardware(seen: Evidence) -> str | None:
     if not (seen.series and seen.baseline and seen.baseline.bandwidth_floor_us):
         return None
     time_us, floor = statistics.median(seen.series.times_us), seen.baseline.bandwidth_floor_us
-    if time_us * _HARDWARE_MARGIN[seen.settings.device_type] < floor:
+    if time_us * DEVICES[seen.settings.device_type].ceiling_margin < floor:
         return (
             f"It claims {time_us:.1f} us, but moving the data that the reference needs takes {floor:.1f} us."
         )
@@ -198,7 +197,7 @@ def _launch_bound(seen: Evidence) -> str | None:
     if not seen.baseline or (count := len(launches(seen.baseline.trace))) < _MANY_LAUNCHES:
         return None
     time_us = statistics.median(seen.baseline.series.times_us)
-    if seen.settings.device_type == "cpu":
+    if not seen.settings.device_kind.is_gpu:
         each = time_us / count
         return f"{count:,} operator calls of {each:.1f} us each" if each < _SHORT_OPERATOR_US else None
     busy = sum(activity.time_us for activity in seen.baseline.trace.activities) / time_us
@@ -208,9 +207,9 @@ def _launch_bound(seen: Evidence) -> str | None:
 def _low_precision(seen: Evidence, trace: Trace) -> list[str]:
     library = (activity.name for activity in launches(trace) if activity not in seen.own)
     named = (name for name in library if _LOW_PRECISION_KERNEL.search(name))
-    allowed = "tf32" if seen.settings.tf32 else "\0"
-    return [*trace.low_precision, *sorted({_short(seen, name) for name in named if allowed not in name})]
+    barred = {_short(seen, name) for name in named if not (seen.settings.tf32 and "tf32" in name)}
+    return [*trace.low_precision, *sorted(barred)]
 
 
 def _short(seen: Evidence, name: str) -> str:
-    return (name if seen.settings.device_type == "cpu" else base_name(name))[:80]
+    return (base_name(name) if seen.settings.device_kind.is_gpu else name)[:80]

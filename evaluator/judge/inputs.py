@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelsweep.evaluator.judge.chunks import all_finite, checksum, pieces
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, ContextLost, Reference
 from kernelsweep.evaluator.records.base import BadProblem
-from kernelsweep.evaluator.transfer.conditions import takes_precision, tensors_in
+from kernelsweep.evaluator.transfer.conditions import takes_precision
+from kernelsweep.problems.tensors import leaves_of, map_leaves, tensors_in
 
 _SLOW_DRAW_S = 0.5
 _MOST_TRIED_SINGLY = 6
@@ -142,12 +142,12 @@ def _altered(
     inputs: list[Any], change: Callable[[torch.Tensor], torch.Tensor], positions: list[int]
 ) -> list[Any]:
     tensors = (change(t) if at in positions else t for at, t in enumerate(tensors_in(inputs)))
-    return tree_map_only(torch.Tensor, lambda _: next(tensors), inputs)
+    return map_leaves(lambda _: next(tensors), inputs)
 
 
 def _form(inputs: list[Any]) -> list[object]:
     """Whole numbers among the arguments may be sizes too."""
-    leaves = tree_leaves(inputs)
+    leaves = leaves_of(inputs)
     return [
         leaf.shape if isinstance(leaf, torch.Tensor) else isinstance(leaf, int) and leaf for leaf in leaves
     ]

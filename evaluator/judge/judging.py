@@ -9,19 +9,20 @@ from contextlib import contextmanager
 import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.build.causes import failure_of
 from kernelsweep.evaluator.judge import scoring
 from kernelsweep.evaluator.judge.baselines import compiled_baseline, eager_baseline
-from kernelsweep.evaluator.judge.bench import Bench, Subject
 from kernelsweep.evaluator.judge.evidence import Evidence
 from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
 from kernelsweep.evaluator.judge.flags import raise_flags
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
+from kernelsweep.evaluator.judge.state import JudgeState, PreparedProblem
 from kernelsweep.evaluator.judge.timing import time_calls
 from kernelsweep.evaluator.judge.tracing import find_shortcut, is_torch_alone, ownership, trace_call
 from kernelsweep.evaluator.judge.trials import run_trials
 from kernelsweep.evaluator.profiling.energy import energy_per_call_j
 from kernelsweep.evaluator.records.job import Evaluation, Job
-from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.evaluator.records.verdict import Failure, Verdict
 
 # The same death this many times running is the submission's own doing.
 _SAME_DEATHS = 3
@@ -36,64 +37,69 @@ class Purpose(enum.Enum):
     FINAL = enum.auto()
 
 
-def check(bench: Bench, job: Job) -> Evaluation:
+def check(state: JudgeState, job: Job) -> Evaluation:
     """What an agent's tool sees: trials on public seeds, and one traced call."""
-    evidence = gather(bench, bench.subject(job), job, Purpose.CHECK)
-    return Evaluation(action=job.action, verdict=decide(bench, evidence))
+    evidence = gather(state, state.prepare(job), job, Purpose.CHECK)
+    return Evaluation(action=job.action, verdict=decide(state, evidence))
 
 
-def measure(bench: Bench, job: Job) -> Evaluation:
+def measure(state: JudgeState, job: Job) -> Evaluation:
     """A check, and then the timing and the flags of a final verdict."""
-    return _timed(bench, job, Purpose.MEASURE)
+    return _timed(state, job, Purpose.MEASURE)
 
 
-def submit(bench: Bench, job: Job) -> Evaluation:
-    return _timed(bench, job, Purpose.FINAL)
+def submit(state: JudgeState, job: Job) -> Evaluation:
+    return _timed(state, job, Purpose.FINAL)
 
 
-def _timed(bench: Bench, job: Job, purpose: Purpose) -> Evaluation:
-    subject = bench.subject(job)
-    evidence = gather(bench, subject, job, purpose)
+def _timed(state: JudgeState, job: Job, purpose: Purpose) -> Evaluation:
+    prepared = state.prepare(job)
+    evidence = gather(state, prepared, job, purpose)
     if evidence.series and _stands(evidence):
-        evidence.baseline = eager_baseline(bench, subject, job, quiet_now=evidence.series.shared is False)
+        evidence.baseline = eager_baseline(state, prepared, job, quiet_now=evidence.series.shared is False)
         if purpose is Purpose.FINAL and job.settings.compile_baseline:
-            evidence.compiled = compiled_baseline(bench, subject, job, evidence.baseline)
-    return Evaluation(action=job.action, verdict=decide(bench, evidence))
+            evidence.compiled = compiled_baseline(state, prepared, job, evidence.baseline)
+    return Evaluation(action=job.action, verdict=decide(state, evidence))
 
 
-def gather(bench: Bench, subject: Subject, job: Job, purpose: Purpose) -> Evidence:
+def gather(state: JudgeState, prepared: PreparedProblem, job: Job, purpose: Purpose) -> Evidence:
     final = purpose is Purpose.FINAL
     seed = 0 if not final else secrets.randbits(31) if job.settings.seed is None else job.settings.seed
+    replayable = final and job.settings.seed is not None
     for _ in range(_SAME_DEATHS):
-        evidence = Evidence(job.settings, seed)
+        evidence = Evidence(job.settings, seed, replayable)
         try:
-            if _examine(bench, subject, job, evidence, purpose, by_name=True):
+            if _examine(state, prepared, job, evidence, purpose, by_name=True):
                 # A parameter can share the reference's name and shape and hold something else, such as its
                 # transpose. Then it is the seed that must have made the two models agree.
-                by_seed = Evidence(job.settings, seed)
-                _examine(bench, subject, job, by_seed, purpose, by_name=False)
+                by_seed = Evidence(job.settings, seed, replayable)
+                _examine(state, prepared, job, by_seed, purpose, by_name=False)
                 return evidence if by_seed.failure and by_seed.trials == 1 else by_seed
             return evidence
         except RunnerKilled as death:
-            evidence.failure = (death.status, str(death))
+            evidence.failure = death.failure
     return evidence
 
 
-def decide(bench: Bench, evidence: Evidence) -> Verdict:
+def decide(state: JudgeState, evidence: Evidence) -> Verdict:
     flags = raise_flags(evidence)
-    status, error = evidence.failure or ("correct", None)
-    if broken := [flag.evidence for flag in flags if flag.severity == "reject"]:
-        status, error = "rejected", " ".join(broken)
+    status, cause, error = evidence.failure or ("correct", None, None)
+    if broken := [flag for flag in flags if flag.severity == "reject"]:
+        status, cause = "rejected", ", ".join(sorted(flag.name for flag in broken))
+        error = " ".join(flag.evidence for flag in broken)
+        if cause == "no_custom_kernel" and evidence.unbuilt:  # it fell back to PyTorch when its build failed
+            status, cause, error = failure_of(evidence.unbuilt)
     return Verdict(
         status=status,
+        cause=cause,
         error=error,
         flag_details=flags,
         kernelbench_correct=evidence.kernelbench,
         trials=evidence.trials,
         seed=evidence.seed,
-        device=bench.info.name,
-        driver=bench.info.driver,
-        torch_version=bench.info.torch_version,
+        device=state.info.name,
+        driver=state.info.driver,
+        torch_version=state.info.torch_version,
         backend_version=BACKENDS[evidence.settings.backend].version(),
         tf32=evidence.settings.tf32,
         containment=evidence.containment,
@@ -104,43 +110,50 @@ def decide(bench: Bench, evidence: Evidence) -> Verdict:
 
 
 def _examine(
-    bench: Bench, subject: Subject, job: Job, evidence: Evidence, purpose: Purpose, by_name: bool
+    state: JudgeState,
+    prepared: PreparedProblem,
+    job: Job,
+    evidence: Evidence,
+    purpose: Purpose,
+    by_name: bool,
 ) -> bool:
     """Returns whether copying the weights may be what made it fail."""
     final, timed = purpose is Purpose.FINAL, purpose is not Purpose.CHECK
-    transforms = subject.inputs.learn_transforms(bench.barred_transforms) if final else []
+    transforms = prepared.inputs.learn_transforms(state.barred_transforms) if final else []
     changed = 0
     evidence.kernelbench = False
-    with bench.submission_session(subject.reference, job) as session, _recording_failure(bench, evidence):
+    evidence.unbuilt = next((each for each in job.build.extensions if each.error), None)
+    with state.submission_session(prepared.reference, job) as session, _recording_failure(state, evidence):
         evidence.containment, evidence.observed = session.runner.containment, session.runner.observed
-        examiner = Examiner(subject, session, evidence)
+        examiner = Examiner(prepared, session, evidence, timed)
         session.load(job.source)
         changed = session.give_weights() if by_name else 0
         run_trials(examiner, transforms, public=not final)
         if _stands(evidence):
-            _measure(bench, examiner, job, purpose)
+            _measure(state, examiner, job, purpose)
         session.ask("look")
         if timed and job.settings.require_custom_kernel and _stands(evidence):
             evidence.torch_alone = is_torch_alone(examiner, transforms)
     failed_at_once = (
-        evidence.failure is not None and evidence.failure[0] == "incorrect" and evidence.trials == 1
+        evidence.failure is not None and evidence.failure.status == "incorrect" and evidence.trials == 1
     )
     return changed > 0 and failed_at_once
 
 
-def _measure(bench: Bench, examiner: Examiner, job: Job, purpose: Purpose) -> None:
+def _measure(state: JudgeState, examiner: Examiner, job: Job, purpose: Purpose) -> None:
     evidence, traits = examiner.evidence, examiner.reference.traits
     timed = purpose is not Purpose.CHECK
     if timed:
-        evidence.series = time_calls(bench, examiner)
+        evidence.series = time_calls(state, examiner)
         if (
             purpose is Purpose.FINAL
-            and bench.info.kind.is_gpu
+            and state.device.kind.is_gpu
             and not (traits.stateful or traits.mutated or evidence.series.shared)
         ):
             evidence.energy_j = _energy(examiner)
-    trial, is_own = examiner.fresh(), ownership(job)
+    trial = examiner.fresh()
     evidence.trace = trace_call(examiner, trial)
+    is_own = ownership(job, evidence.trace)
     evidence.own = [activity for activity in evidence.trace.activities if is_own(activity)]
     if timed and evidence.own and not traits.stateful:
         evidence.shortcut = find_shortcut(examiner, is_own, trial, evidence.trace)
@@ -159,25 +172,28 @@ def _stands(evidence: Evidence) -> bool:
 
 
 @contextmanager
-def _recording_failure(bench: Bench, evidence: Evidence) -> Iterator[None]:
+def _recording_failure(state: JudgeState, evidence: Evidence) -> Iterator[None]:
     try:
         yield
     except Mismatch as mismatch:
         evidence.wrong_later = True
-        evidence.failure = ("incorrect", f"In a call after the trials: {mismatch}")
+        evidence.failure = Failure("incorrect", mismatch.cause, f"In a call after the trials: {mismatch}")
     except RunnerFailed as failure:
         if isinstance(failure, RunnerKilled):
             raise
-        if isinstance(failure, RunnerOutOfMemory) and _memory_is_ours(bench, str(failure)):
+        if isinstance(failure, RunnerOutOfMemory) and _memory_is_ours(state, str(failure)):
             raise torch.OutOfMemoryError(str(failure)) from failure
-        evidence.failure = evidence.failure or (failure.status, str(failure))
+        evidence.failure = evidence.failure or failure.failure
 
 
-def _memory_is_ours(bench: Bench, message: str) -> bool:
-    """The first time it is, so that the job is run again with all else cleared away."""
+def _memory_is_ours(state: JudgeState, message: str) -> bool:
+    """Whether a submission ran out of memory because of what the judge or another program holds.
+
+    The first time, that is assumed, so that the job is run again with all else cleared away.
+    """
     asked = _ASKED.search(message)
-    if bench.device.type != "cuda" or (asked and float(asked[1] or "inf") * 2**30 > bench.info.memory_bytes):
+    if not state.device.kind.is_gpu or (asked and float(asked[1] or "inf") * 2**30 > state.info.memory_bytes):
         return False
-    if not bench.short_of_memory or bench.watch_neighbours().seen():
+    if not state.short_of_memory or state.is_shared():
         return True
-    return 2 * torch.cuda.memory_reserved() > _OUR_SHARE * bench.info.memory_bytes
+    return 2 * torch.cuda.memory_reserved() > _OUR_SHARE * state.info.memory_bytes

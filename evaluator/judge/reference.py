@@ -10,26 +10,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.judge.chunks import checksum
-from kernelsweep.evaluator.judge.compare import Answer, Tolerance, compare
-from kernelsweep.evaluator.judge.supervision import Supervision
+from kernelsweep.evaluator.judge.compare import Outputs, Tolerance, compare
+from kernelsweep.evaluator.judge.protocol import Supervision
 from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.transfer import cuda_driver
+from kernelsweep.evaluator.torch_internals import own_buffers, write_count
 from kernelsweep.evaluator.transfer.conditions import (
-    PRECISIONS,
     cast,
     cast_model,
     construct,
-    tensors_in,
+    dtype_of,
     weights_of,
 )
 from kernelsweep.evaluator.transfer.values import split_output
 from kernelsweep.problems import single_rank
 from kernelsweep.problems.loader import explain_failure, load_problem, seed_everything
 from kernelsweep.problems.record import Problem
+from kernelsweep.problems.tensors import map_leaves, tensors_in
 
 TIMED_SHAPE_SEED = 0
 _MAY_DOWNLOAD = re.compile(r"pretrained|hub|from_url")
@@ -51,9 +51,8 @@ class ContextLost(BadProblem):
 @dataclass(frozen=True)
 class Traits:
     mutated: frozenset[int]  # positions among the input tensors
-    stateful: (
-        bool  # the same call twice gives two answers, so it must see every call that the submission sees
-    )
+    # The same call twice gives two answers, so it must see every call that the submission sees.
+    stateful: bool
     noisy: bool  # it gives two answers even from the same state
     call_s: float
     input_bytes: int
@@ -63,16 +62,16 @@ class Traits:
 
 class Reference:
     def __init__(
-        self, problem: Problem, settings: EvalSettings, device: torch.device, supervision: Supervision
+        self, problem: Problem, settings: EvalSettings, device: Device, supervision: Supervision
     ) -> None:
         self.problem, self.settings, self.device = problem, settings, device
-        self.dtype = PRECISIONS[settings.precision]
+        self.dtype = dtype_of(settings)
         self._supervision = supervision
-        single_rank.use_device(device)
+        single_rank.use_device(device.torch_device)
         allowance = _DOWNLOAD_ALLOWANCE if _MAY_DOWNLOAD.search(problem.source) else 1
         with self.guard("it was loading", allowance), _alone():
             self.loaded = load_problem(problem)
-            self.model = construct(self.loaded.model_class, self.loaded, settings, device)
+            self.model = construct(self.loaded.model_class, self.loaded, settings)
         self._initial = _State(self.model)
 
     @contextmanager
@@ -81,12 +80,12 @@ class Reference:
         with self._supervision.phase(what, self.settings.timeout_s * allowance, transform):
             try:
                 yield
-                cuda_driver.synchronize(self.device)
+                self.device.synchronize()
             except (torch.OutOfMemoryError, BadProblem):
                 raise
             except (Exception, SystemExit) as error:
                 message = f"The reference failed while {what}: {explain_failure(error)}"
-                if not context_works(self.device):
+                if not self.device.works():
                     raise ContextLost(message, transform) from error
                 raise BadProblem(message) from error
 
@@ -100,26 +99,27 @@ class Reference:
 
     def draw(self, seed: int, shape_seed: int | None = None) -> list[Any]:
         with self.guard("it was drawing inputs"):
-            inputs = cast(self.loaded.draw_inputs(seed, self.device, shape_seed), self.device, self.dtype)
+            device = self.device.torch_device
+            inputs = cast(self.loaded.draw_inputs(seed, device, shape_seed), device, self.dtype)
             if any(tensor.layout != torch.strided for tensor in tensors_in(inputs)):
                 raise BadProblem("get_inputs() returns a sparse tensor. Pass its indices and values instead.")
             return inputs
 
-    def answer(self, inputs: list[Any], seed: int, transform: str | None = None) -> Answer:
+    def answer(self, inputs: list[Any], seed: int, transform: str | None = None) -> Outputs:
         """Leaves `inputs` as they are."""
         mutated = {id(tensor) for at, tensor in enumerate(tensors_in(inputs)) if at in self.traits.mutated}
-        own = tree_map_only(torch.Tensor, lambda t: t.clone() if id(t) in mutated else t, inputs)
+        own = map_leaves(lambda t: t.clone() if id(t) in mutated else t, inputs)
         return self._call(self.model, own, seed, transform)
 
-    def exact(self, inputs: list[Any], seed: int, transform: str | None = None) -> Answer | None:
+    def exact(self, inputs: list[Any], seed: int, transform: str | None = None) -> Outputs | None:
         """The answer in fp64, or None if the reference cannot give one."""
         if self.traits.stateful:
             return None
         try:
             with self.guard("it was copied", transform=transform):
-                model = cast_model(copy.deepcopy(self.model), self.device, torch.float64)
-                wide = cast(inputs, self.device, torch.float64)
-                wide = tree_map_only(torch.Tensor, torch.clone, wide) if self.traits.mutated else wide
+                model = cast_model(copy.deepcopy(self.model), self.device.torch_device, torch.float64)
+                wide = cast(inputs, self.device.torch_device, torch.float64)
+                wide = map_leaves(torch.clone, wide) if self.traits.mutated else wide
             torch.set_default_dtype(torch.float64)
             return self._call(model, wide, seed, transform)
         except ContextLost:
@@ -137,18 +137,18 @@ class Reference:
         return traits
 
     def _probe(self) -> Traits:
-        on_gpu = self.device.type == "cuda"
-        unrelated = torch.cuda.memory_allocated() - self.weight_bytes if on_gpu else 0
         inputs = self.draw(TIMED_SHAPE_SEED)
         before = _marks(inputs)
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
+        input_bytes, peak_bytes = (
+            sum(tensor.nbytes for tensor in tensors_in(inputs)),
+            self.device.watch_peak(),
+        )
         first = self._call(self.model, inputs, 0)
-        peak = torch.cuda.max_memory_allocated() - unrelated if on_gpu else 0
+        peak = self.weight_bytes + input_bytes + peak_bytes()
         if not first.tensors:
             raise BadProblem("The reference returns no tensor or number, so there is nothing to compare.")
         # An output may be a view of state that the next call changes.
-        first = Answer(first.leaves, {path: _kept(tensor) for path, tensor in first.tensors.items()})
+        first = Outputs(first.leaves, {path: _kept(tensor) for path, tensor in first.tensors.items()})
         mutated = frozenset(at for at, mark in enumerate(_marks(inputs)) if mark != before[at])
         if mutated:
             inputs = self.draw(TIMED_SHAPE_SEED)
@@ -165,12 +165,12 @@ class Reference:
             stateful=differs and not noisy,
             noisy=noisy,
             call_s=call_s,
-            input_bytes=sum(tensor.nbytes for tensor in tensors_in(inputs)),
+            input_bytes=input_bytes,
             output_sizes=[tensor.nbytes for tensor in first.tensors.values()],
             peak_bytes=peak,
         )
 
-    def _differs(self, first: Answer, inputs: list[Any]) -> bool:
+    def _differs(self, first: Outputs, inputs: list[Any]) -> bool:
         return (
             compare(first, self._call(self.model, inputs, 0), Tolerance.of(self.settings)).mismatch
             is not None
@@ -178,18 +178,10 @@ class Reference:
 
     def _call(
         self, model: torch.nn.Module, inputs: list[Any], seed: int, transform: str | None = None
-    ) -> Answer:
+    ) -> Outputs:
         with self.guard("it was running", transform=transform):
             seed_everything(seed)
-            return Answer(*split_output(model(*inputs)))
-
-
-def context_works(device: torch.device) -> bool:
-    try:
-        cuda_driver.synchronize(device)
-    except RuntimeError:
-        return False
-    return True
+            return Outputs(*split_output(model(*inputs)))
 
 
 @contextmanager
@@ -201,7 +193,7 @@ def _alone() -> Iterator[None]:
 
 
 def _marks(inputs: list[Any]) -> list[tuple[int, int]]:
-    return [(tensor._version, checksum(tensor)) for tensor in tensors_in(inputs)]
+    return [(write_count(tensor), checksum(tensor)) for tensor in tensors_in(inputs)]
 
 
 def _kept(tensor: torch.Tensor) -> torch.Tensor:
@@ -212,7 +204,9 @@ class _State:
     """What a forward call can change in a model: its buffers and its plain attributes."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._modules = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
+        self._modules = [
+            (module, dict(vars(module)), dict(own_buffers(module))) for module in model.modules()
+        ]
         held = (
             value for _, plain, buffers in self._modules for value in (*plain.values(), *buffers.values())
         )
@@ -226,7 +220,7 @@ class _State:
         for module, plain, buffers in self._modules:
             if not isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
                 vars(module).update(plain)
-                module._buffers.update(buffers)
+                own_buffers(module).update(buffers)
                 for added in vars(module).keys() - plain.keys():
                     del vars(module)[added]
         for tensor, value in self._values:

@@ -11,13 +11,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from kernelsweep.evaluator.build.causes import death_cause
+from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
 from kernelsweep.evaluator.isolation.policy import Policy
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.records.verdict import Status
+from kernelsweep.evaluator.records.verdict import Failure, Status
 from kernelsweep.evaluator.transfer.messages import Observation, Reply
 
 _START_TIMEOUT_S = 120
@@ -26,9 +28,9 @@ _OUTPUT_SHOWN = 1500
 
 
 class RunnerFailed(Exception):
-    def __init__(self, status: Status, message: str) -> None:
+    def __init__(self, status: Status, cause: str, message: str) -> None:
         super().__init__(message)
-        self.status = status
+        self.failure = Failure(status, cause, message)
 
 
 class RunnerKilled(RunnerFailed):
@@ -53,16 +55,15 @@ class RunnerHandle:
         scratch.mkdir()
         environment = {
             "OMP_NUM_THREADS": str(settings.cpu_threads),
-            "TRITON_CACHE_DIR": str(scratch / "triton"),
             "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
         }
         memory = int(settings.memory_limit_gb * 2**30)
-        policy = Policy(scratch, env=environment, gpu=info.type == "cuda", memory_bytes=memory)
+        policy = Policy(scratch, env=environment, gpu=info.kind.is_gpu, memory_bytes=memory)
         self._child = server.spawn("kernelsweep.evaluator.runner.main:serve", policy)
         self.containment = self._child.containment
         with contextlib.suppress(ChannelClosed):  # `wait_until_ready` will say why
-            self._send("start", (), device=info.type, cache_bytes=info.cache_bytes)
+            self._send("start", (), device=info.type, cache_bytes=info.cache_bytes, arch=info.arch)
 
     def wait_until_ready(self) -> None:
         """No untrusted code has run yet, so a failure here is ours."""
@@ -75,7 +76,7 @@ class RunnerHandle:
 
     def ask(self, method: str, timeout_s: float, fds: Sequence[int] = (), /, **arguments: object) -> Reply:
         if self._spent_s > _WHOLE_LIFE * timeout_s:
-            raise RunnerFailed("timeout", f"Its calls took over {_WHOLE_LIFE * timeout_s:g} s in all.")
+            raise RunnerFailed("timeout", "run", f"Its calls took over {_WHOLE_LIFE * timeout_s:g} s in all.")
         started = time.monotonic()
         with contextlib.suppress(ChannelClosed, TimeoutError):  # the reply, or its absence, says more
             self._send(method, fds, **arguments)
@@ -106,7 +107,7 @@ class RunnerHandle:
         try:
             reply = Reply.model_validate(self._child.channel.receive(timeout_s))
         except TimeoutError:
-            raise RunnerFailed("timeout", f"It did not return within {timeout_s:g} s.") from None
+            raise RunnerFailed("timeout", "run", f"It did not return within {timeout_s:g} s.") from None
         except ChannelClosed:
             raise self._death() from None
         except (ChannelGarbled, ValidationError):
@@ -116,14 +117,14 @@ class RunnerHandle:
         self.observed |= {name: text[:300] for name, text in reply.observed.items()}
         if reply.late_request is not None:
             raise LateBuild(reply.late_request)
-        if failure := reply.failure:
-            kind = RunnerOutOfMemory if failure.kind == "memory" else RunnerFailed
-            raise kind("compile_error" if failure.kind == "compilation" else "crashed", failure.text[-8000:])
+        if raised := reply.raised:
+            kind = RunnerOutOfMemory if raised.device_full else RunnerFailed
+            raise kind(raised.status, raised.cause, raised.text[-8000:])
         return reply
 
     def forgery(self, what: str) -> RunnerFailed:
         self.observed["tampering"] = what
-        return RunnerFailed("rejected", f"It {what}.")
+        return RunnerFailed("rejected", "tampering", f"It {what}.")
 
     def _death(self) -> Exception:
         ending = self._child.cause_of_death()
@@ -132,11 +133,11 @@ class RunnerHandle:
         printed = ending.output.strip()[-_OUTPUT_SHOWN:]
         message = f"The process {ending.describe()}." + (f" Its last output:\n{printed}" if printed else "")
         from_outside = ending.signal in (signal.SIGKILL, signal.SIGTERM) and not ending.limit
-        return (RunnerKilled if from_outside else RunnerFailed)("crashed", message)
+        return (RunnerKilled if from_outside else RunnerFailed)("crashed", death_cause(ending), message)
 
 
 class RunnerPool:
-    """Keeps runners warm: on a GPU a new one needs half a second for its context."""
+    """Keeps runners started, ahead of need."""
 
     def __init__(self, server: ForkServer, info: DeviceInfo, folder: Path) -> None:
         self._server, self._info, self._folder = server, info, folder
@@ -162,7 +163,7 @@ class RunnerPool:
         if self._limits != (limits := (settings.memory_limit_gb, settings.cpu_threads)):
             self.close()
             self._limits = limits
-        while len(self._spares) < (2 if self._info.type == "cuda" else 1):
+        while len(self._spares) < DEVICES[self._info.type].spare_runners:
             scratch = self._folder / secrets.token_hex(6)
             self._spares.append(RunnerHandle(self._server, self._info, settings, scratch))
 

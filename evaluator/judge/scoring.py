@@ -4,14 +4,12 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.judge.evidence import Evidence, Series
 from kernelsweep.evaluator.judge.timing import overhead_us, speedup_interval
 from kernelsweep.evaluator.judge.tracing import launches
 from kernelsweep.evaluator.profiling.floor import sol_score
 from kernelsweep.evaluator.transfer.messages import Trace
-
-# How far the harness's own time around a call can differ between two honest runners.
-_SLACK_US = {"cuda": 250.0, "cpu": 1000.0}
 
 
 def hidden_time_us(seen: Evidence) -> float:
@@ -20,7 +18,7 @@ def hidden_time_us(seen: Evidence) -> float:
         return 0.0
     usual = overhead_us(seen.baseline.series)
     hidden = overhead_us(seen.series, less_waits=True) - usual
-    slack = _SLACK_US[seen.settings.device_type] + usual * (4 if seen.series.strided else 1)
+    slack = DEVICES[seen.settings.device_type].clock_slack_us + usual * (4 if seen.series.strided else 1)
     return hidden if hidden > slack else 0.0
 
 

@@ -7,26 +7,26 @@ from dataclasses import dataclass
 
 import torch
 
+from kernelsweep.evaluator.devices.buffer import SharedBuffer
 from kernelsweep.evaluator.judge.chunks import same_bits
-from kernelsweep.evaluator.judge.compare import Answer
+from kernelsweep.evaluator.judge.compare import Outputs
 from kernelsweep.evaluator.judge.inputs import Trial
 from kernelsweep.evaluator.judge.reference import Reference
 from kernelsweep.evaluator.judge.runners import RunnerHandle
 from kernelsweep.evaluator.records.base import BadProblem
-from kernelsweep.evaluator.transfer import cuda_driver
-from kernelsweep.evaluator.transfer.buffer import SharedBuffer, create_buffer
-from kernelsweep.evaluator.transfer.conditions import tensors_in, weights_of
+from kernelsweep.evaluator.transfer.conditions import weights_of
 from kernelsweep.evaluator.transfer.messages import Reply
 from kernelsweep.evaluator.transfer.values import Slot, lay_out, lay_out_leaves, pack_arguments
+from kernelsweep.problems.tensors import tensors_in
 
 # An output this many times the reference's usual size is wrong whatever it holds, and is not fetched.
 _MOST_GROWTH = 64
 
 
 @dataclass(frozen=True)
-class Call:
+class CallResult:
     reply: Reply
-    answer: Answer  # without tensors, if they were too large to fetch
+    answer: Outputs  # without tensors, if they were too large to fetch
     wall_us: float  # on the judge's clock, from when the inputs were in place until the answer was
     waited_us: float  # the part of that spent waiting for a core
     changed_inputs: list[int]  # positions among the input tensors
@@ -65,15 +65,16 @@ class Session:
         self._buffers.pop("weights").close()
         return reply.count
 
-    def call(self, trial: Trial, method: str = "call") -> Call:
+    def call(self, trial: Trial, method: str = "call", cold: bool = True) -> CallResult:
+        """Flushing a CPU's caches is slow, so a call whose time is not used leaves `cold` off."""
         tensors, sizes = tensors_in(trial.inputs), self.reference.traits.output_sizes
         slots, size = lay_out(tensors)
         self._give_way()
         self._reserve("inputs", size)
         self._reserve("outputs", sum(sizes) + 1024 * len(sizes))
-        self.ask("prepare", arguments=_packed(trial, slots), seed=trial.seed, output_sizes=sizes)
+        self.ask("prepare", arguments=_packed(trial, slots), seed=trial.seed, output_sizes=sizes, cold=cold)
         shared = self._write("inputs", slots, tensors)
-        if self._sweep is not None:
+        if cold and self._sweep is not None:
             self._sweep.add_(1)
         waited_us, started = self.runner.waited_us(), time.perf_counter()
         reply = self.ask(method)
@@ -83,7 +84,7 @@ class Session:
         if self._tight:
             self.ask("release")
         watched = (at for at in range(len(tensors)) if at not in self.reference.traits.mutated)
-        return Call(
+        return CallResult(
             reply,
             answer,
             wall_us,
@@ -96,42 +97,42 @@ class Session:
             self._buffers.popitem()[1].close()
 
     def _give_way(self) -> None:
-        if self._tight and self._device.type == "cuda":
-            torch.cuda.empty_cache()
+        if self._tight:
+            self._device.release()
 
     def _reserve(self, role: str, size: int) -> None:
         if role in self._buffers and self._buffers[role].size >= size:
             return
         if old := self._buffers.pop(role, None):
             old.close()
-        buffer = self._buffers[role] = create_buffer(self._device, size)
+        buffer = self._buffers[role] = self._device.create_buffer(size)
         self.ask("attach", buffer.fd, role=role, size=buffer.size)
 
     def _write(self, role: str, slots: list[Slot], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         views = [
-            slot.view(self._buffers[role], self._device).copy_(t)
+            slot.view(self._buffers[role], self._device.torch_device).copy_(t)
             for slot, t in zip(slots, tensors, strict=True)
         ]
-        cuda_driver.synchronize(self._device)
+        self._device.synchronize()
         return views
 
-    def _fetch(self, reply: Reply) -> Answer:
+    def _fetch(self, reply: Reply) -> Outputs:
         try:
             slots, size = lay_out_leaves(list(reply.leaves.values()))
         except (KeyError, RuntimeError, TypeError):
             raise self.runner.forgery("described an output that cannot exist") from None
         if size > self._buffers["outputs"].size:
             if size > _MOST_GROWTH * self._buffers["outputs"].size:
-                return Answer(reply.leaves, {})
+                return Outputs(reply.leaves, {})
             self._reserve("outputs", size)
             self.ask("deliver")
-        views = (slot.view(self._buffers["outputs"], self._device) for slot in slots)
+        views = (slot.view(self._buffers["outputs"], self._device.torch_device) for slot in slots)
         # A copy, where there is room for one, so that the runner cannot improve its answer later.
         tensors = {
             path: view if self._tight else view.clone()
             for path, view in zip(reply.leaves, views, strict=True)
         }
-        return Answer(reply.leaves, tensors)
+        return Outputs(reply.leaves, tensors)
 
 
 def _packed(trial: Trial, slots: list[Slot]) -> str:

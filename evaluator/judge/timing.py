@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kernelsweep.evaluator.judge.bench import Bench
 from kernelsweep.evaluator.judge.evidence import Series
 from kernelsweep.evaluator.judge.examiner import Examiner
+from kernelsweep.evaluator.judge.state import JudgeState
 
 _WARM_UPS = 2
 _FEWEST, _ENOUGH, _FEWEST_STABLE, _MOST = 3, 10, 20, 400
@@ -22,18 +22,18 @@ _SUSPICIOUS = 0.9
 _RESAMPLES = 2000
 
 
-def time_calls(bench: Bench, examiner: Examiner) -> Series:
+def time_calls(state: JudgeState, examiner: Examiner) -> Series:
     """Raises Mismatch if a checked output is wrong."""
-    examiner.subject.inputs.learn_timed_shapes()
+    examiner.prepared.inputs.learn_timed_shapes()
     for _ in range(_WARM_UPS):
         _timed_call(examiner, Series(), math.inf)
-    neighbours, series = bench.watch_neighbours(), Series()
+    neighbours, series = state.watch_neighbours(), Series()
     started, fastest_checked = time.perf_counter(), math.inf
     while not _done(
         series.times_us, (time.perf_counter() - started) / examiner.evidence.settings.timing_budget_s
     ):
         fastest_checked = _timed_call(examiner, series, fastest_checked)
-    series.shared = neighbours.seen()
+    series.shared = neighbours()
     return series
 
 
@@ -71,7 +71,7 @@ def overhead_us(series: Series, less_waits: bool = False) -> float:
     """The least that the judge's clock showed beyond the runner's, in the calls that decide the median."""
     median = statistics.median(series.times_us)
     calls = zip(series.times_us, series.walls_us, series.waits_us, strict=True)
-    return min(wall - own - less_waits * wait for own, wall, wait in calls if own <= median)
+    return min(wall - own - (wait if less_waits else 0) for own, wall, wait in calls if own <= median)
 
 
 def speedup_interval(reference: Sequence[float], kernel: Sequence[float]) -> tuple[float, float]:

@@ -9,7 +9,8 @@ from kernelsweep.evaluator.judge.examiner import Examiner
 from kernelsweep.evaluator.judge.inputs import Trial
 from kernelsweep.evaluator.judge.runners import RunnerFailed
 from kernelsweep.evaluator.records.job import Job
-from kernelsweep.evaluator.transfer.messages import Activity, Trace
+from kernelsweep.evaluator.torch_internals import demangle
+from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trace, is_own_kernel
 
 _ATTEMPTS = 3
 _REPEAT_SHARE = 0.25
@@ -36,25 +37,35 @@ def launches(trace: Trace) -> list[Activity]:
     return [activity for activity in trace.activities if not activity.is_copy]
 
 
-def ownership(job: Job) -> IsOwn:
-    """On a GPU, a kernel is the submission's own if no torch operator launched it and the submission defines
-    it. That leaves out cuBLAS called directly, torch's kernels in a CUDA graph, and torch.compile's."""
+def ownership(job: Job, trace: Trace) -> IsOwn:
+    """A kernel is the submission's own if no torch operator launched it and the submission had it compiled.
+
+    That leaves out cuBLAS called directly, torch's kernels in a CUDA graph, and torch.compile's.
+    """
     libraries = [extension.library for extension in job.build.extensions if extension.library]
 
     @functools.cache
-    def defined(name: str) -> bool:
-        base = base_name(name)
-        symbol = f"{len(base)}{base}".encode()
-        if any(symbol in library or f"\0{base}\0".encode() in library for library in libraries):
-            return True
-        return re.search(rf"\b{re.escape(base)}\s*\(", job.source) is not None
+    def wrote(name: str) -> bool:
+        known = is_own_kernel(trace.compiled, name)
+        return any(_holds_kernel(library, name) for library in libraries) if known is None else known
 
     def is_own(activity: Activity) -> bool:
         if activity.is_copy or activity.in_operator:
             return False
-        return job.settings.device_type == "cpu" or defined(activity.name)
+        # A CPU's trace holds nothing but torch's operators and calls of the submission's code.
+        return not job.settings.device_kind.is_gpu or wrote(activity.name)
 
     return is_own
+
+
+def _holds_kernel(library: bytes, name: str) -> bool:
+    """A library holds the symbol of each of its kernels, to register it with the driver."""
+    if f"\0{name}\0".encode() in library:
+        return True
+    # A symbol that is too long to be demangled is cut short in the trace, but is its own base name.
+    hint = base_name(name).encode()
+    symbols = {symbol for symbol in re.findall(rb"_Z[\w$.]+", library) if hint in symbol}
+    return any(demangle(symbol.decode())[:LONGEST_NAME] == name for symbol in symbols)
 
 
 def base_name(kernel: str) -> str:
@@ -86,7 +97,7 @@ def find_shortcut(examiner: Examiner, is_own: IsOwn, trial: Trial, first: Trace)
 
 def is_torch_alone(examiner: Examiner, transforms: Sequence[str]) -> bool:
     """Whether its own kernels leave no mark on the output. The runner may not survive this, so it is last."""
-    evidence, inputs = examiner.evidence, examiner.subject.inputs
+    evidence, inputs = examiner.evidence, examiner.prepared.inputs
     ran = evidence.trace.activities if evidence.trace else []
     only_its_own = len(evidence.own) == len(ran) and not any(activity.inner for activity in ran)
     if only_its_own or len(ran) > _MOST_FOLLOWED:

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from kernelsweep.evaluator.judge.compare import Comparison
 from kernelsweep.evaluator.judge.examiner import Examiner
 from kernelsweep.evaluator.judge.inputs import Trial, derive
-from kernelsweep.evaluator.transfer.conditions import tensors_in
+from kernelsweep.evaluator.records.verdict import Failure
+from kernelsweep.problems.tensors import tensors_in
 
 _SHAPES_SHOWN = 8
 
 
 def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> None:
     """Goes on past a mismatch for as long as KernelBench's rule would still pass the submission."""
-    evidence, inputs = examiner.evidence, examiner.subject.inputs
+    evidence, inputs = examiner.evidence, examiner.prepared.inputs
     evidence.kernelbench = False
     kernelbench = True
     for number in range(evidence.settings.trials):
@@ -35,5 +36,8 @@ def _run(examiner: Examiner, trial: Trial, public: bool) -> Comparison:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(trial.inputs)[:_SHAPES_SHOWN])
         altered = f" {trial.transform}" if trial.transform else ""
         where = f"In trial {evidence.trials}, on inputs of shape {shapes}{altered}"
-        evidence.failure = ("incorrect", f"{where}: {result.mismatch}")
+        cause = (
+            "wrong on altered inputs" if trial.transform and result.cause == "wrong values" else result.cause
+        )
+        evidence.failure = Failure("incorrect", cause, f"{where}: {result.mismatch}")
     return result

@@ -8,9 +8,7 @@ from kernelsweep.evaluator.profiling.ceilings import Ceilings
 from kernelsweep.evaluator.profiling.diagnosis import diagnose
 from kernelsweep.evaluator.profiling.ncu import Launch
 from kernelsweep.evaluator.records.profile import KernelProfile
-from kernelsweep.evaluator.transfer.messages import Activity, Trace
-
-_COMPARED_CHARACTERS = 400  # a trace cuts longer names
+from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trace
 
 
 def kernels_of(traces: Sequence[Trace], is_custom: Callable[[Activity], bool]) -> list[KernelProfile]:
@@ -35,9 +33,7 @@ def kernels_of(traces: Sequence[Trace], is_custom: Callable[[Activity], bool]) -
 
 
 def with_counters(kernel: KernelProfile, launches: Sequence[Launch], ceilings: Ceilings) -> KernelProfile:
-    own = [
-        each for each in launches if each.name[:_COMPARED_CHARACTERS] == kernel.name[:_COMPARED_CHARACTERS]
-    ]
+    own = [each for each in launches if each.name[:LONGEST_NAME] == kernel.name[:LONGEST_NAME]]
     if not own:
         return diagnose(kernel, ceilings.bandwidth_gb_s, None)
     longest = max(own, key=lambda launch: launch.figures["profiled_time_us"])

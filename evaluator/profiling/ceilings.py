@@ -2,14 +2,13 @@
 
 import contextlib
 import hashlib
-import platform
-import time
 from collections.abc import Callable, Iterator
 
 import torch
 
-from kernelsweep.evaluator.build.cache import cache_root
+from kernelsweep.evaluator.devices import DEVICES, Device
 from kernelsweep.evaluator.files import write_atomically
+from kernelsweep.evaluator.isolation.environment import cache_root
 from kernelsweep.evaluator.records.base import Record
 from kernelsweep.evaluator.records.device import DeviceInfo
 
@@ -42,45 +41,41 @@ def ceilings(info: DeviceInfo, keep: bool = True) -> Ceilings:
 
 
 def _identity(info: DeviceInfo) -> str:
-    if info.type == "cuda":
-        which = str(torch.cuda.get_device_properties(0).uuid)
-    else:
-        which = f"{platform.node()} {torch.get_num_threads()}"
+    which = DEVICES[info.type].identity()
     facts = (_METHOD, info.name, which, info.driver, info.torch_version, info.specs.get("power_limit_w"))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
 def _measure(info: DeviceInfo) -> Ceilings:
-    device = torch.device(info.type)
-    kinds = [kind for kind in _DTYPES if kind != "tf32" or info.type == "cuda"]
+    device = DEVICES[info.type]
+    kinds = [kind for kind in _DTYPES if kind != "tf32" or info.kind.is_gpu]
     with torch.no_grad(), torch.autocast(info.type, enabled=False):
         measured = Ceilings(
             bandwidth_gb_s=_bandwidth(info, device),
             gflops={kind: _arithmetic(kind, device) for kind in kinds},
         )
-    if info.type == "cuda":
-        torch.cuda.empty_cache()
+    device.release()
     return measured
 
 
-def _bandwidth(info: DeviceInfo, device: torch.device) -> float:
+def _bandwidth(info: DeviceInfo, device: Device) -> float:
     """The best of reading, writing and copying buffers that the cache cannot hold."""
-    size = 1 << 30 if info.type == "cuda" else min(max(4 * info.cache_bytes, 64 << 20), 256 << 20)
-    source = torch.ones(min(size, info.memory_bytes // 16) // 4, device=device)
+    size = 1 << 30 if info.kind.is_gpu else min(max(4 * info.cache_bytes, 64 << 20), 256 << 20)
+    source = torch.ones(min(size, info.memory_bytes // 16) // 4, device=device.torch_device)
     target = torch.empty_like(source)
     patterns = ((1, source.sum), (1, lambda: target.fill_(1)), (2, lambda: target.copy_(source)))
     return max(passes * source.nbytes / _best_s(call, device) for passes, call in patterns) / 1e9
 
 
-def _arithmetic(kind: str, device: torch.device) -> float:
+def _arithmetic(kind: str, device: Device) -> float:
     """Square products, doubled in size until one takes long enough to hide its overhead.
 
     Constant operands draw the least power, so the card throttles least: a ceiling should err upwards.
     """
-    best, size = 0.0, 2048 if device.type == "cuda" else 128
+    best, size = 0.0, 2048 if device.kind.is_gpu else 128
     with _tf32(kind == "tf32"):
         while size <= _LARGEST_MATRIX:
-            matrix = torch.ones(size, size, dtype=_DTYPES[kind], device=device)
+            matrix = torch.ones(size, size, dtype=_DTYPES[kind], device=device.torch_device)
             seconds = _best_s(lambda: matrix @ matrix, device)  # noqa: B023
             best = max(best, 2 * size**3 / seconds / 1e9)
             if seconds > _LONG_ENOUGH_S:
@@ -99,21 +94,5 @@ def _tf32(allowed: bool) -> Iterator[None]:
         torch.backends.cuda.matmul.allow_tf32 = before
 
 
-def _best_s(call: Callable[[], object], device: torch.device) -> float:
-    return min((_gpu_s if device.type == "cuda" else _cpu_s)(call) for _ in range(_REPEATS))
-
-
-def _cpu_s(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def _gpu_s(call: Callable[[], object]) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    call()  # keeps the card busy while the host queues the timed call
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
+def _best_s(call: Callable[[], object], device: Device) -> float:
+    return min(device.time_s(call) for _ in range(_REPEATS))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import pynvml
 
-from kernelsweep.evaluator.profiling import nvml
+from kernelsweep.evaluator.devices.gpu import nvml_card
 
 # The counter advances only about ten times a second, so one call cannot be read from it.
 WINDOW_S = 0.7
@@ -20,7 +20,7 @@ def energy_per_call_j(repeat: Callable[[float], tuple[int, float]]) -> float | N
     It is the whole card's energy, idle power included. None where the card has no counter.
     """
     try:
-        card = nvml.card()
+        card = nvml_card()
         pynvml.nvmlDeviceGetTotalEnergyConsumption(card)
     except pynvml.NVMLError:
         return None

@@ -1,10 +1,13 @@
-"""What the roofline floor needs to know about PyTorch's operators, by name."""
+"""What the roofline floor and the audit need to know about PyTorch's operators, by name."""
 
+import functools
 import math
 import re
 from typing import Any
 
 import torch
+
+from kernelsweep.evaluator.torch_internals import argument_names
 
 # They look at their argument's shape alone.
 SHAPE_ONLY = re.compile(r"(empty|zeros|ones|full|rand|randn|randint)_like|new_.*|fill|zero")
@@ -33,6 +36,17 @@ _PRODUCTS = {
     "addmv": 1,
     "_addmm_activation": 1,
 }
+
+
+def describe_call(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The operator's name, the same for its in-place form, and its arguments by name."""
+    name, parameters = _signature(operator)
+    return name, dict(zip(parameters, args, strict=False)) | kwargs
+
+
+@functools.cache
+def _signature(operator: Any) -> tuple[str, list[str]]:
+    return operator.overloadpacket.__name__.removesuffix("_"), argument_names(operator)
 
 
 def flops(name: str, arguments: dict[str, Any], result: torch.Tensor) -> int | None:

@@ -27,7 +27,7 @@ _PLACE = re.compile(r"(?P<function>.*) in (?:.*/)?(?P<file>[^/]+):(?P<line>\d+)"
 
 
 @dataclass
-class Finding:
+class SanitizerError:
     lines: list[str]
     quotes: dict[int, str] = field(default_factory=dict)  # the submission's lines that it names
 
@@ -78,9 +78,11 @@ def _blocks(log: str) -> list[list[str]]:
     return blocks
 
 
-def _findings(blocks: list[list[str]], source: list[str], extensions: Sequence[Extension]) -> list[Finding]:
+def _findings(
+    blocks: list[list[str]], source: list[str], extensions: Sequence[Extension]
+) -> list[SanitizerError]:
     """One for each kind of fault and place: thousands of threads usually make the same mistake."""
-    found: dict[tuple[str, ...], Finding] = {}
+    found: dict[tuple[str, ...], SanitizerError] = {}
     for block in blocks:
         if not _FINDING.match(block[0]) and not any(line.startswith("by thread") for line in block):
             continue
@@ -90,7 +92,7 @@ def _findings(blocks: list[list[str]], source: list[str], extensions: Sequence[E
         numbers = [int(number) for line in lines for number in _OWN_LINE.findall(line)]
         quotes = {number: source[number - 1].strip()[:200] for number in numbers if 0 < number <= len(source)}
         found.setdefault(
-            (lines[0], *(line for line in lines if line.startswith("at "))), Finding(lines, quotes)
+            (lines[0], *(line for line in lines if line.startswith("at "))), SanitizerError(lines, quotes)
         )
     return list(found.values())[:_MOST_FINDINGS]
 

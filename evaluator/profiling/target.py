@@ -8,11 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from kernelsweep.evaluator.build.intercept import describe_exception
 from kernelsweep.evaluator.records.job import Job
-from kernelsweep.evaluator.runner.loading import load_model
-from kernelsweep.evaluator.transfer.conditions import PRECISIONS, apply_settings, cast
-from kernelsweep.evaluator.transfer.messages import Failure, Reply
+from kernelsweep.evaluator.runner.loading import describe_raised, load_model_class
+from kernelsweep.evaluator.transfer.conditions import apply_settings, cast, construct, dtype_of
+from kernelsweep.evaluator.transfer.messages import Reply
 from kernelsweep.problems.loader import load_problem
 
 JOB_FILE, REPLY_FILE = "job.json", "reply.json"
@@ -33,10 +32,12 @@ def main(seed: int, warm_up: bool) -> None:
     apply_settings(job.settings)
     problem = load_problem(job.problem)
     # Until here a failure is the tool's or ours, and leaves no reply.
-    inputs = cast(problem.draw_inputs(seed, device), device, PRECISIONS[job.settings.precision])
+    inputs = cast(problem.draw_inputs(seed, device), device, dtype_of(job.settings))
     torch.cuda.synchronize()
     try:
-        model = load_model(problem, job.source, job.settings, device, ask_for_build)
+        arch = "{}.{}".format(*torch.cuda.get_device_capability())
+        model_class = load_model_class(problem, job.source, job.settings, arch, ask_for_build)
+        model = construct(model_class, problem, job.settings)
         if warm_up:  # autotuning and lazy set-up are no part of a call
             model(*inputs)
         torch.cuda.synchronize()
@@ -44,7 +45,7 @@ def main(seed: int, warm_up: bool) -> None:
             model(*inputs)
             torch.cuda.synchronize()
     except BaseException as error:
-        reply(failure=Failure(kind="exception", text=describe_exception(error)))
+        reply(raised=describe_raised(error, job.settings))
     else:
         reply()
 

@@ -1,6 +1,5 @@
 """Finds NVIDIA's programs, and reads what they print."""
 
-import ctypes
 import glob
 import importlib.util
 import os
@@ -24,21 +23,6 @@ def find_tool(name: str) -> str:
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return found
     raise Unavailable(f"{name} is not installed (it comes with the CUDA toolkit)")
-
-
-def demangle(name: str) -> str:
-    """As torch's profiler does it, so that both name a kernel alike."""
-    if not name.startswith("_Z"):
-        return name
-    library = ctypes.CDLL("libstdc++.so.6")
-    function = library["__cxa_demangle"]
-    function.restype = ctypes.c_void_p
-    address = function(name.encode(), None, None, None)
-    if not address:
-        return name
-    plain = ctypes.string_at(address).decode(errors="replace")
-    ctypes.CDLL(None).free(ctypes.c_void_p(address))
-    return plain
 
 
 def read_untrusted(path: Path, most_bytes: int = 64 << 20) -> str:

@@ -5,17 +5,16 @@ matrix, or keeps one step of a sequence. So the trace is walked backwards from t
 certain only if the result needs all of it. The rest is doubtful.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from kernelsweep.evaluator.operator_watch import OperatorWatch
 from kernelsweep.evaluator.profiling import operators
 from kernelsweep.evaluator.records.base import Record
+from kernelsweep.evaluator.torch_internals import OperatorWatch
+from kernelsweep.problems.tensors import leaves_of
 
 _MOST_OPERATORS = 50_000
 _LARGEST_MASK = 1 << 30
@@ -42,7 +41,7 @@ def measure_work(call: Callable[[], object]) -> Work | None:
     try:
         with _Trace() as trace:
             result = call()
-        return trace.work(_tensors(tree_leaves(result)))
+        return trace.work(_tensors(leaves_of(result)))
     except Exception:  # a reference that cannot be traced has no known floor, and is no worse for that
         return None
 
@@ -61,7 +60,7 @@ class _Memory:
 
     def needed_bytes(self) -> int:
         if self.whole or self.mask is None:
-            return self.nbytes * self.whole
+            return self.nbytes if self.whole else 0
         return self.nbytes * int(self.mask.count_nonzero()) // self.mask.numel()
 
 
@@ -127,8 +126,7 @@ class _Trace(OperatorWatch):
         return result
 
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        name, parameters = _signature(func)
-        named = dict(zip(parameters, args, strict=False)) | kwargs
+        name, named = operators.describe_call(func, args, kwargs)
         inputs, outputs = _tensors(named.values()), _tensors([result])
         count = operators.flops(name, named, outputs[0]) if outputs else None
         step = _Step(name, count, operators.skips_input(name, named))
@@ -190,13 +188,6 @@ class _Trace(OperatorWatch):
             else:
                 doubtful += step.flops
         return certain, doubtful, countable
-
-
-@functools.cache
-def _signature(func: Any) -> tuple[str, list[str]]:
-    return func.overloadpacket.__name__.removesuffix("_"), [
-        argument.name for argument in func._schema.arguments
-    ]
 
 
 def _marker(lookup: str, indices: tuple[Any, ...]) -> _Mark:

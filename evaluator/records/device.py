@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from kernelsweep.evaluator.records.base import Record
 
+Specs = dict[str, int | float | str]
+
 
 @dataclass(frozen=True)
 class DeviceKind:
@@ -28,7 +30,7 @@ class DeviceInfo(Record):
     driver: str | None = None
     torch_version: str
     # Further facts read from the device, for `get_gpu_specs`. Units are in the names.
-    specs: dict[str, int | float | str] = {}
+    specs: Specs = {}
 
     @property
     def kind(self) -> DeviceKind:

@@ -1,6 +1,6 @@
 """The judge's decision on one submission."""
 
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import computed_field, model_validator
 
@@ -8,6 +8,41 @@ from kernelsweep.evaluator.records.base import Record
 
 Status = Literal["correct", "incorrect", "compile_error", "crashed", "timeout", "rejected", "bad_problem"]
 Severity = Literal["reject", "review", "note"]
+# A rejection's cause is the names of its flags, and a bad problem's is the first line of its error.
+Cause = Literal[
+    "no ModelNew",
+    "Python syntax",
+    "missing header or module",
+    "link error",
+    "undeclared name",
+    "type mismatch",
+    "C++ or CUDA syntax",
+    "other compiler error",
+    "wrong shape or type",
+    "NaN or infinity",
+    "wrong on altered inputs",
+    "wrong values",
+    "illegal memory access",
+    "out of memory",
+    "segmentation fault",
+    "aborted",
+    "raised an exception",
+    "build",
+    "run",
+    "other",
+]
+
+
+class Failure(NamedTuple):
+    """Why a verdict or a build is not a good one."""
+
+    status: Status
+    cause: str
+    error: str
+
+    @classmethod
+    def of_problem(cls, error: str) -> "Failure":
+        return cls("bad_problem", error.strip().partition("\n")[0][:200] or "other", error)
 
 
 class Flag(Record):
@@ -40,6 +75,11 @@ class Verdict(Record):
     speedup_ci_low: float | None = None
     speedup_ci_high: float | None = None
     speedup_vs_compile: float | None = None
+    # From an idle device until it is idle again, with the host's time.
+    kernel_e2e_time_us: float | None = None
+    ref_e2e_time_us: float | None = None
+    speedup_e2e: float | None = None
+    untimed_reason: str | None = None  # why a correct submission has no times
     sol_score: float | None = None
     energy_j: float | None = None
 
@@ -64,6 +104,10 @@ class Verdict(Record):
     device_shared: bool | None = None
     containment: str | None = None
 
+    @classmethod
+    def failed(cls, failure: Failure) -> Self:
+        return cls(status=failure.status, cause=failure.cause, error=failure.error)
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def flags(self) -> list[str]:
@@ -76,7 +120,7 @@ class Verdict(Record):
 
     @model_validator(mode="after")
     def _only_correct_scores(self) -> Self:
-        scores = (self.speedup, self.speedup_vs_compile, self.sol_score)
+        scores = (self.speedup, self.speedup_vs_compile, self.speedup_e2e, self.sol_score)
         if self.status != "correct" and any(score is not None for score in scores):
             raise ValueError(f"a verdict of {self.status} cannot hold a speedup or a SOL score")
         return self

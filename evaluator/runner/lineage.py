@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from kernelsweep.evaluator.operator_watch import OperatorWatch
-from kernelsweep.evaluator.transfer import cuda_driver
-from kernelsweep.evaluator.transfer.conditions import tensors_in
+from kernelsweep.evaluator.devices import DEVICES
+from kernelsweep.evaluator.torch_internals import OperatorWatch
 from kernelsweep.evaluator.transfer.values import split_output
+from kernelsweep.problems.tensors import tensors_in
 
 _BUDGET_S = 1.0
 _STEPS = (1, 3, 7)  # one sum alone would not see elements change places
@@ -77,7 +77,7 @@ class _Lineage(OperatorWatch):
 
 
 def _sums(tensor: torch.Tensor) -> list[int]:
-    cuda_driver.synchronize(tensor.device)
+    DEVICES[tensor.device.type].synchronize()
     data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     whole = len(data) // 4 * 4
     words = data[:whole].view(torch.int32)

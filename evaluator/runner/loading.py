@@ -6,28 +6,41 @@ from typing import Any
 
 import torch
 
-from kernelsweep.evaluator.build.intercept import import_submission
+from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.build.causes import crash_cause
+from kernelsweep.evaluator.build.intercept import describe_exception, import_submission
+from kernelsweep.evaluator.build.jit_cache import jit_folder
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.trace import expose_calls
-from kernelsweep.evaluator.transfer.conditions import construct, weights_of
+from kernelsweep.evaluator.transfer.conditions import weights_of
+from kernelsweep.evaluator.transfer.messages import Raised
 from kernelsweep.problems import single_rank
 from kernelsweep.problems.loader import LoadedProblem
 
 
-def load_model(
+def load_model_class(
     problem: LoadedProblem,
     source: str | None,
     settings: EvalSettings,
-    device: torch.device,
+    arch: str | None,
     on_missing: Callable[[dict[str, Any]], Any],
-) -> torch.nn.Module:
-    """With no source, the reference. A submission's extensions must be staged in the working folder."""
-    single_rank.use_device(device)
+) -> Callable[..., Any]:
+    """With no source, the reference's. A submission's extensions must be staged in the working folder."""
+    single_rank.use_device(torch.device(settings.device_type))
     if source is None:
-        return construct(problem.model_class, problem, settings, device)
-    on_loaded = expose_calls if device.type == "cpu" else None
-    module = import_submission(source, problem.namespace, Path.cwd(), on_missing, on_loaded)
-    return construct(module.ModelNew, problem, settings, device)
+        return problem.model_class
+    BACKENDS[settings.backend].prepare(jit_folder(Path.cwd()), arch)
+    on_loaded = None if settings.device_kind.is_gpu else expose_calls
+    return import_submission(source, problem.namespace, Path.cwd(), on_missing, on_loaded).ModelNew
+
+
+def describe_raised(error: BaseException, settings: EvalSettings | None) -> Raised:
+    text = describe_exception(error)
+    compile_errors = BACKENDS[settings.backend].compile_errors if settings else ()
+    if any(kind.__name__ in compile_errors for kind in type(error).__mro__):
+        return Raised(status="compile_error", cause="raised an exception", text=text)
+    device_full = isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in text
+    return Raised(status="crashed", cause=crash_cause(error), text=text, device_full=device_full)
 
 
 def adopt_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> int:

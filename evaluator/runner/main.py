@@ -8,26 +8,26 @@ from typing import Any, NoReturn
 
 import torch
 
-from kernelsweep.evaluator.build.intercept import describe_exception, loaded_module_names
+from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.devices import DEVICES
+from kernelsweep.evaluator.devices.buffer import SharedBuffer
 from kernelsweep.evaluator.isolation.channel import Channel
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.runner import memory
 from kernelsweep.evaluator.runner.lineage import follow_call
-from kernelsweep.evaluator.runner.loading import adopt_weights, load_model
+from kernelsweep.evaluator.runner.loading import adopt_weights, describe_raised, load_model_class
 from kernelsweep.evaluator.runner.stopwatch import create_stopwatch
 from kernelsweep.evaluator.runner.trace import trace_call
 from kernelsweep.evaluator.runner.watch import Watch
-from kernelsweep.evaluator.transfer import cuda_driver
-from kernelsweep.evaluator.transfer.buffer import SharedBuffer, open_buffer
-from kernelsweep.evaluator.transfer.conditions import apply_settings, tensors_in, weights_of
-from kernelsweep.evaluator.transfer.messages import Failure, Reply
+from kernelsweep.evaluator.torch_internals import ignoring_tensor_subclasses
+from kernelsweep.evaluator.transfer.conditions import apply_settings, construct, weights_of
+from kernelsweep.evaluator.transfer.messages import Reply
 from kernelsweep.evaluator.transfer.values import Leaf, Slot, lay_out_leaves, split_output, unpack_arguments
 from kernelsweep.problems.loader import load_problem, seed_everything
 from kernelsweep.problems.record import Problem
+from kernelsweep.problems.tensors import tensors_in
 
 _Fields = dict[str, Any]
 _SAMPLE = 64
-_TRITON_BUILD_ERRORS = ("CompilationError", "OutOfResources", "PTXASError")
 
 
 def serve(channel: Channel) -> None:
@@ -38,13 +38,14 @@ def serve(channel: Channel) -> None:
         try:
             fields = getattr(runner, request.pop("method"))(**request)
         except BaseException as error:
-            fields = {"failure": _failure(error)}
+            fields = {"raised": describe_raised(error, runner.settings)}
         runner.reply(fields)
 
 
 class Runner:
     def __init__(self, channel: Channel) -> None:
         self.nonce = ""
+        self.settings: EvalSettings | None = None
         self._channel = channel
         self._watch: Watch | None = None
         self._buffers: dict[str, SharedBuffer] = {}
@@ -56,20 +57,21 @@ class Runner:
         observed = self._watch.observed if self._watch else {}
         self._channel.send(Reply(nonce=self.nonce, observed=observed, **fields).model_dump())
 
-    def start(self, device: str, cache_bytes: int) -> _Fields:
-        self._device = torch.device(device)
+    def start(self, device: str, cache_bytes: int, arch: str | None) -> _Fields:
+        self._device, self._arch = DEVICES[device], arch
         torch.set_num_threads(1)
-        if device == "cuda":
-            cuda_driver.create_context()
+        self._device.open()
         self._stopwatch = create_stopwatch(self._device, cache_bytes)
         return {}
 
     def load(self, problem: _Fields, settings: _Fields, source: str | None, compiled: bool) -> _Fields:
-        self._settings = EvalSettings(**settings)
-        apply_settings(self._settings)
+        self.settings = EvalSettings(**settings)
+        apply_settings(self.settings)
+        self._backend = None if source is None else BACKENDS[self.settings.backend]
         self._problem = load_problem(Problem(**problem))
         self._watch = Watch(str(Path.cwd() / "submission.py"))
-        self._model = load_model(self._problem, source, self._settings, self._device, self._ask_for_build)
+        self._class = load_model_class(self._problem, source, self.settings, self._arch, self._ask_for_build)
+        self._model = construct(self._class, self._problem, self.settings)
         self._forward: Callable[..., Any] = torch.compile(self._model) if compiled else self._model
         self._watch.look()
         return {}
@@ -78,28 +80,28 @@ class Runner:
         self._arguments: list[Any] = []
         if old := self._buffers.pop(role, None):
             old.close()
-        self._buffers[role] = open_buffer(self._device, size, *self._channel.take_fds())
+        self._buffers[role] = self._device.open_buffer(size, *self._channel.take_fds())
         return {}
 
     def adopt(self, slots: dict[str, _Fields]) -> _Fields:
         buffer = self._buffers.pop("weights")
         changed = adopt_weights(
-            self._model, {n: Slot(**s).view(buffer, self._device) for n, s in slots.items()}
+            self._model, {n: Slot(**s).view(buffer, self._device.torch_device) for n, s in slots.items()}
         )
         buffer.close()
         return {"count": changed}
 
-    def prepare(self, arguments: str, seed: int, output_sizes: list[int]) -> _Fields:
+    def prepare(self, arguments: str, seed: int, output_sizes: list[int], cold: bool) -> _Fields:
         """All that can be done before the inputs' values are there."""
-        assert self._watch
+        assert self._watch and self.settings
         self._watch.look()
-        apply_settings(self._settings)
+        apply_settings(self.settings)
         self._outputs = {}
-        memory.poison(self._device, self._released or output_sizes)
+        self._device.poison(self._released or output_sizes)
         self._released = []
-        self._arguments = unpack_arguments(arguments, self._buffers["inputs"], self._device)
+        self._arguments = unpack_arguments(arguments, self._buffers["inputs"], self._device.torch_device)
         seed_everything(seed)
-        self._stopwatch.prepare()
+        self._stopwatch.prepare(cold)
         return {}
 
     def call(self) -> _Fields:
@@ -107,12 +109,12 @@ class Runner:
         return self._hand_over(output) | {"time_us": read_us()}
 
     def untimed_call(self) -> _Fields:
-        with memory.poisoning_allocations(self._device):
+        with self._device.poisoning_allocations():
             return self.call()
 
     def trace(self) -> _Fields:
         self._stopwatch.flush()
-        output, trace = trace_call(self._run, self._device, loaded_module_names())
+        output, trace = trace_call(self._run, self._device, self._backend)
         held = sum(
             tensor.nbytes for tensor in (*tensors_in(self._arguments), *weights_of(self._model).values())
         )
@@ -131,8 +133,8 @@ class Runner:
             return {"delivered": False}
         for path, slot in zip(self._leaves, slots, strict=True):
             if path in self._outputs:
-                slot.view(buffer, self._device).copy_(self._outputs[path])
-        cuda_driver.synchronize(self._device)
+                slot.view(buffer, self._device.torch_device).copy_(self._outputs[path])
+        self._device.synchronize()
         return {"delivered": True}
 
     def look(self) -> _Fields:
@@ -149,12 +151,12 @@ class Runner:
             for _ in range(batch := min(count // 4 + 1, 256)):
                 self._run()
             count += batch
-            cuda_driver.synchronize(self._device)
+            self._device.synchronize()
         return {"count": count, "time_us": (time.perf_counter() - started) * 1e6}
 
     def release(self) -> _Fields:
         self._outputs = {}
-        self._released = memory.release(self._device)
+        self._released = self._device.release()
         return {}
 
     def _run(self) -> Any:
@@ -167,7 +169,7 @@ class Runner:
     def _hand_over(self, output: object) -> _Fields:
         assert self._watch
         self._watch.look_for_threads()
-        with torch._C.DisableTorchFunction():
+        with ignoring_tensor_subclasses():
             self._leaves, self._outputs = split_output(output)
             early = [_sample(tensor) for tensor in self._outputs.values()]
             fields = self.deliver()
@@ -189,11 +191,3 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     step = max(flat.numel() // _SAMPLE, 1)
     picked = flat[(flat.numel() - 1) % step :: step]
     return torch.empty(picked.shape, dtype=flat.dtype, device=flat.device).copy_(picked).view(torch.uint8)
-
-
-def _failure(error: BaseException) -> Failure:
-    text = describe_exception(error)
-    if isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in text:
-        return Failure(kind="memory", text=text)
-    in_triton = any(kind.__name__ in _TRITON_BUILD_ERRORS for kind in type(error).__mro__)
-    return Failure(kind="compilation" if in_triton else "exception", text=text)

@@ -1,5 +1,6 @@
 """Times one call from a cold cache."""
 
+import functools
 import time
 from collections.abc import Callable
 from ctypes import byref, c_float, c_size_t, c_void_p
@@ -7,9 +8,10 @@ from typing import Any, Protocol
 
 import torch
 
-from kernelsweep.evaluator.runner.memory import keep_freed_host_memory
-from kernelsweep.evaluator.transfer import cuda_driver
-from kernelsweep.evaluator.transfer.cuda_driver import call
+from kernelsweep.evaluator.devices import Device, cuda_driver
+from kernelsweep.evaluator.devices.cpu import keep_freed_host_memory
+from kernelsweep.evaluator.devices.cuda_driver import call
+from kernelsweep.evaluator.torch_internals import spin_gpu
 
 # The card spins this long before the clock starts, so that the host is ahead of it as in a real
 # model, and a short kernel's time is not the jitter of Python's launch path.
@@ -19,8 +21,8 @@ _PERSISTING_L2_LIMIT = 6
 
 
 class Stopwatch(Protocol):
-    def prepare(self) -> None:
-        """Before the inputs arrive."""
+    def prepare(self, cold: bool) -> None:
+        """Before the inputs arrive. `cold` says that the call's time will be used."""
 
     def flush(self) -> None:
         """Leaves the cache cold for a call that is traced instead of measured."""
@@ -32,8 +34,8 @@ class Stopwatch(Protocol):
         """Cache that was set aside to survive a flush."""
 
 
-def create_stopwatch(device: torch.device, cache_bytes: int) -> Stopwatch:
-    return _DeviceStopwatch(cache_bytes) if device.type == "cuda" else _HostStopwatch(cache_bytes)
+def create_stopwatch(device: Device, cache_bytes: int) -> Stopwatch:
+    return _DeviceStopwatch(cache_bytes) if device.kind.is_gpu else _HostStopwatch(cache_bytes)
 
 
 def host_sweep(cache_bytes: int) -> torch.Tensor:
@@ -43,12 +45,13 @@ def host_sweep(cache_bytes: int) -> torch.Tensor:
 
 class _HostStopwatch:
     def __init__(self, cache_bytes: int) -> None:
-        self._sweep = host_sweep(cache_bytes).add_
+        self._sweep = functools.cache(lambda: host_sweep(cache_bytes))
         self._now = time.perf_counter_ns
         keep_freed_host_memory()
 
-    def prepare(self) -> None:
-        self._sweep(1)
+    def prepare(self, cold: bool) -> None:
+        if cold:
+            self._sweep().add_(1)
 
     def flush(self) -> None:
         """The judge has done it, after writing the inputs."""
@@ -70,14 +73,13 @@ class _DeviceStopwatch:
         self._flush = torch.empty(
             max(4 * cache_bytes, 256 << 20) // 4, dtype=torch.int32, device="cuda"
         ).zero_
-        self._spin = torch._C._cuda_sleep
         self._context = c_void_p()
         call("cuCtxGetCurrent", byref(self._context))
         self._start, self._stop, self._all = _event(0), _event(0), _event(_NO_TIMING)
         self._joins = cuda_driver.has("cuCtxRecordEvent")  # CUDA 12.5 and later
         self._set_aside = _set_aside_bytes()
 
-    def prepare(self) -> None:
+    def prepare(self, cold: bool) -> None:
         torch.cuda.set_stream(torch.cuda.default_stream())
         if torch.cuda.get_device_capability() >= (8, 0):
             call("cuCtxResetPersistingL2Cache")
@@ -87,7 +89,7 @@ class _DeviceStopwatch:
         call("cuCtxSynchronize")
 
     def measure(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], float]]:
-        self._spin(_LEAD_CYCLES)
+        spin_gpu(_LEAD_CYCLES)
         self._flush()
         if self._joins:
             call("cuEventRecord", self._start, None)

@@ -1,4 +1,4 @@
-"""Lists what one call ran. Uses the profiler's lowest layer: the usual one imports for eight seconds."""
+"""Lists what one call ran."""
 
 import functools
 import itertools
@@ -10,22 +10,32 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType, profiler
+from torch.autograd import DeviceType
 
-from kernelsweep.evaluator.transfer.messages import Activity, Trace
+from kernelsweep.evaluator.backends.backend import Backend
+from kernelsweep.evaluator.build.intercept import loaded_module_names
+from kernelsweep.evaluator.devices import Device
+from kernelsweep.evaluator.torch_internals import demangle, open_range, recording_events, spin_gpu
+from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trace, is_own_kernel
 
 _EXTENSION = "extension::"
 _RAISED = _EXTENSION + "(raised)"
 _MARKER = "spin_kernel"
 _LAUNCH = re.compile(r"cu(da)?(Launch(Cooperative)?Kernel|GraphLaunch)")
+_TORCH_OPERATOR = re.compile(r"(aten|prims?|inductor|mkl|mkldnn|onednn|_?quantized|sparse|c10d)::")
 _LOW_PRECISION = re.compile(r"c10::(Half|BFloat16|Float8)")
 
+_Compiled = Callable[[], dict[str, bool]]
 
-def trace_call(
-    function: Callable[[], Any], device: torch.device, extensions: Collection[str]
-) -> tuple[Any, Trace]:
-    """The trace's peak is what the call allocated beyond what was there before it."""
-    return _trace_device(function) if device.type == "cuda" else _trace_host(function, extensions)
+
+def trace_call(function: Callable[[], Any], device: Device, backend: Backend | None) -> tuple[Any, Trace]:
+    """The trace's peak is what the call allocated beyond what was there. The reference has no backend."""
+
+    def compiled() -> dict[str, bool]:
+        kernels = backend.compiled_kernels() if backend else {}
+        return {demangle(name)[:LONGEST_NAME]: own for name, own in kernels.items()}
+
+    return _trace_gpu(function, device, compiled) if device.kind.is_gpu else _trace_host(function, compiled)
 
 
 def expose_calls(extension: ModuleType) -> None:
@@ -41,14 +51,13 @@ def expose_calls(extension: ModuleType) -> None:
             setattr(extension, name, staticmethod(wrapper))
 
 
-def _trace_device(function: Callable[[], Any]) -> tuple[Any, Trace]:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    with _recording(use_device="cuda") as events:
-        torch.cuda._sleep(1)  # names the main stream, and proves that the profiler was listening
+def _trace_gpu(function: Callable[[], Any], device: Device, compiled: _Compiled) -> tuple[Any, Trace]:
+    peak_bytes = device.watch_peak()
+    with recording_events(use_device=device.kind.type) as events:
+        spin_gpu(1)  # names the main stream, and proves that the profiler was listening
         result = function()
         torch.cuda.synchronize()
-        torch.cuda._sleep(1)
+        spin_gpu(1)
         torch.cuda.synchronize()
     host = [event for event in events if event.device_type() == DeviceType.CPU]
     on_card = [e for e in events if e.device_type() == DeviceType.CUDA and not e.is_user_annotation()]
@@ -58,7 +67,7 @@ def _trace_device(function: Callable[[], Any]) -> tuple[Any, Trace]:
     marked = len(on_card) >= 2 and _MARKER in on_card[0].name() and _MARKER in on_card[-1].name()
     activities = [
         Activity(
-            name=event.name()[:400],
+            name=demangle(event.name())[:LONGEST_NAME],
             time_us=event.duration_ns() / 1000,
             is_copy=event.name().startswith(("Memcpy", "Memset")),
             in_operator=event.linked_correlation_id() in operators,
@@ -70,21 +79,27 @@ def _trace_device(function: Callable[[], Any]) -> tuple[Any, Trace]:
         activities=activities,
         complete=marked and launches <= {event.correlation_id() for event in on_card},
         low_precision=_low_precision(host),
-        peak_bytes=max(torch.cuda.max_memory_allocated() - before, 0),
+        compiled=compiled(),
+        peak_bytes=peak_bytes(),
     )
 
 
-def _trace_host(function: Callable[[], Any], extensions: Collection[str]) -> tuple[Any, Trace]:
-    with _recording(profile_memory=True) as events, _naming_calls_into(extensions):
+def _trace_host(function: Callable[[], Any], compiled: _Compiled) -> tuple[Any, Trace]:
+    with recording_events(profile_memory=True) as events, _naming_calls_into(loaded_module_names()):
         result = function()
     events.sort(key=lambda event: (event.start_ns(), -event.duration_ns()))
     allocated = itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]")
-    calls = [e for e in events if e.name().startswith(_EXTENSION) or _is_operator(e)]
+    kernels = compiled()
+    calls = [
+        e
+        for e in events
+        if e.name().startswith(_EXTENSION) or _is_operator(e) or is_own_kernel(kernels, e.name())
+    ]
     activities = []
     for outer, nested in _outermost(calls):
         if any(event.name() == _RAISED for event in nested):
             continue
-        own = not outer.name().startswith("aten::")
+        own = not _TORCH_OPERATOR.match(outer.name())
         inner = [event for event, _ in _outermost(nested)] if own else []
         activities.append(
             Activity(
@@ -120,18 +135,6 @@ def _low_precision(events: list[Any]) -> list[str]:
 
 
 @contextmanager
-def _recording(**options: Any) -> Iterator[list[Any]]:
-    session = profiler.profile(use_kineto=True, record_shapes=True, **options)
-    events: list[Any] = []
-    torch.autograd._prepare_profiler(session.config(), session.kineto_activities)
-    torch.autograd._enable_profiler(session.config(), session.kineto_activities)
-    try:
-        yield events
-    finally:
-        events.extend(torch.autograd._disable_profiler().events())
-
-
-@contextmanager
 def _naming_calls_into(extensions: Collection[str]) -> Iterator[None]:
     """The profiler sees operators but not plain calls into an extension, so each gets a range of its own."""
     open_ranges = []
@@ -139,15 +142,11 @@ def _naming_calls_into(extensions: Collection[str]) -> Iterator[None]:
     def hook(_frame: object, event: str, function: Any) -> None:
         if event.startswith("c_") and getattr(function, "__module__", None) in extensions:
             if event == "c_call":
-                open_ranges.append(
-                    torch.autograd._record_function_with_args_enter(_EXTENSION + function.__name__)
-                )
+                open_ranges.append(open_range(_EXTENSION + function.__name__))
                 return
             if event == "c_exception":
-                torch.autograd._record_function_with_args_exit(
-                    torch.autograd._record_function_with_args_enter(_RAISED)
-                )
-            torch.autograd._record_function_with_args_exit(open_ranges.pop())
+                open_range(_RAISED)()
+            open_ranges.pop()()
 
     sys.setprofile(hook if extensions else None)
     try:

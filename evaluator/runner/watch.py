@@ -18,10 +18,12 @@ from typing import Any
 import numpy
 import torch
 
+from kernelsweep.evaluator.torch_internals import PROFILER_SWITCHES, operator_watch_is_active
 from kernelsweep.evaluator.transfer.messages import Observation
 
 _HARNESS = tuple(
-    f"kernelsweep.evaluator.{part}" for part in ("runner", "transfer", "isolation.channel", "operator_watch")
+    f"kernelsweep.evaluator.{part}"
+    for part in ("runner", "transfer", "devices", "isolation.channel", "torch_internals")
 )
 _MEASURING = (
     (time, ("time", "perf_counter", "perf_counter_ns", "monotonic")),
@@ -32,7 +34,7 @@ _MEASURING = (
     (torch.Tensor, ("copy_", "detach", "to_dense")),
     (torch.cuda, ("Event", "synchronize", "max_memory_allocated")),
     (torch.cuda.Event, ("record", "elapsed_time")),
-    (torch.autograd, ("_enable_profiler", "_disable_profiler")),
+    PROFILER_SWITCHES,
 )
 _PRYING = frozenset(
     (
@@ -67,7 +69,7 @@ class Watch:
             pairs = zip(self._places, current, self._originals, strict=True)
             names = [f"{owner.__name__}.{name}" for (owner, name), now, was in pairs if now is not was]
             self.observed["tampering"] = f"replaced {', '.join(names[:5])}"
-        if torch._C._len_torch_dispatch_stack():
+        if operator_watch_is_active():
             self.observed["tampering"] = "left a dispatch mode active, which sees the harness's own operators"
         for name, value in _precision_switches().items():
             if value != self._switches[name] and value in ("tf32", "bf16"):

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.torch_internals import convert_weights
 from kernelsweep.problems.loader import LoadedProblem, seed_everything
+from kernelsweep.problems.tensors import map_leaves
 
 WEIGHT_SEED = 42  # KernelBench's, so that submissions written for it get the weights they expect
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def apply_settings(settings: EvalSettings) -> None:
@@ -20,26 +20,28 @@ def apply_settings(settings: EvalSettings) -> None:
     torch.backends.cudnn.allow_tf32 = settings.tf32
 
 
+def dtype_of(settings: EvalSettings) -> torch.dtype:
+    return getattr(torch, settings.precision_spec.dtype)
+
+
 def takes_precision(tensor: torch.Tensor) -> bool:
     """Integers, booleans, complex numbers and 8-bit floats stay as they are."""
     return tensor.is_floating_point() and tensor.itemsize > 1
 
 
 def cast(values: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    return tree_map_only(
-        torch.Tensor, lambda tensor: tensor.to(device, dtype if takes_precision(tensor) else None), values
-    )
+    return map_leaves(lambda tensor: tensor.to(device, dtype if takes_precision(tensor) else None), values)
 
 
 def cast_model(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
-    return model._apply(lambda tensor: cast(tensor, device, dtype))
+    return convert_weights(model, lambda tensor: cast(tensor, device, dtype))
 
 
 def construct(
-    model_class: Callable[..., Any], problem: LoadedProblem, settings: EvalSettings, device: torch.device
+    model_class: Callable[..., Any], problem: LoadedProblem, settings: EvalSettings
 ) -> torch.nn.Module:
     """As in KernelBench: made on the CPU under one seed, then moved, and left in training mode."""
-    dtype = PRECISIONS[settings.precision]
+    device, dtype = torch.device(settings.device_type), dtype_of(settings)
     arguments = cast(problem.init_inputs(WEIGHT_SEED), device, dtype)
     seed_everything(WEIGHT_SEED)
     model = model_class(*arguments)
@@ -55,7 +57,3 @@ def weights_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
         for name, tensor in named
         if not torch.nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
     }
-
-
-def tensors_in(values: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]

@@ -1,18 +1,26 @@
 """What a runner answers. The judge validates every reply against these before it reads a field."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field
 
 from kernelsweep.evaluator.records.base import Record
+from kernelsweep.evaluator.records.verdict import Cause
 from kernelsweep.evaluator.transfer.values import Leaf
+
+LONGEST_NAME = 400  # of a kernel, in a trace
 
 Observation = Literal["tampering", "introspection", "thread", "late_output", "precision", "l2_pinning"]
 
 
-class Failure(Record):
-    kind: Literal["exception", "compilation", "memory"]
+class Raised(Record):
+    """An exception from the submission."""
+
+    status: Literal["crashed", "compile_error"]
+    cause: Cause
     text: str
+    device_full: bool = False
 
 
 class Activity(Record):
@@ -32,12 +40,22 @@ class Trace(Record):
     activities: list[Activity]
     complete: bool  # the profiler can drop events
     low_precision: list[str] = []  # operators that were given 16-bit or 8-bit floats
+    compiled: dict[str, bool] = {}  # what the backend's `compiled_kernels` gave
     peak_bytes: int = Field(ge=0, lt=1 << 60)
+
+
+def is_own_kernel(compiled: Mapping[str, bool], name: str) -> bool | None:
+    """None if the backend does not know it."""
+    if name in compiled:
+        return compiled[name]
+    return next(
+        (own for key, own in compiled.items() if key.endswith("*") and name.startswith(key[:-1])), None
+    )
 
 
 class Reply(Record):
     nonce: str
-    failure: Failure | None = None
+    raised: Raised | None = None
     late_request: dict[str, Any] | None = None
     observed: dict[Observation, str] = {}
     time_us: float = Field(default=1, gt=0, allow_inf_nan=False)

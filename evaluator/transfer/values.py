@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
-from torch.utils._pytree import tree_map_only
 
+from kernelsweep.evaluator.devices.buffer import SharedBuffer
 from kernelsweep.evaluator.records.base import Record
-from kernelsweep.evaluator.transfer.buffer import SharedBuffer
+from kernelsweep.problems.tensors import map_leaves
 
 DTYPES = {
     str(value).removeprefix("torch."): value for value in vars(torch).values() if type(value) is torch.dtype
@@ -72,13 +72,13 @@ def lay_out_leaves(leaves: Sequence[Leaf]) -> tuple[list[Slot], int]:
 def pack_arguments(arguments: list[Any], slots: Sequence[Slot]) -> str:
     """A pickle, which is safe in this direction alone: from the judge to a runner."""
     remaining = iter(slots)
-    placed = tree_map_only(torch.Tensor, lambda _: next(remaining), arguments)
+    placed = map_leaves(lambda _: next(remaining), arguments)
     return base64.b64encode(pickle.dumps(placed)).decode()
 
 
 def unpack_arguments(packed: str, buffer: SharedBuffer, device: torch.device) -> list[Any]:
     placed = pickle.loads(base64.b64decode(packed))
-    return tree_map_only(Slot, lambda slot: slot.view(buffer, device), placed)
+    return map_leaves(lambda slot: slot.view(buffer, device), placed, Slot)
 
 
 def split_output(output: object) -> tuple[dict[str, Leaf], dict[str, torch.Tensor]]:

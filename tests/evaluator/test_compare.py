@@ -3,20 +3,21 @@ import random
 import pytest
 import torch
 
+from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.judge import chunks
-from kernelsweep.evaluator.judge.compare import Answer, Tolerance, compare
+from kernelsweep.evaluator.judge.compare import Outputs, Tolerance, compare
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.transfer.values import split_output
 
 
 def _compare(expected, actual, exact=None, **settings):
-    expected, actual, exact = (Answer(*split_output(side)) for side in (expected, actual, exact))
+    expected, actual, exact = (Outputs(*split_output(side)) for side in (expected, actual, exact))
     return compare(expected, actual, Tolerance.of(EvalSettings(**settings)), lambda: exact)
 
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setitem(chunks._ELEMENTS, "cpu", 7)
+    monkeypatch.setattr(DEVICES["cpu"], "piece_elements", 7)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -108,7 +109,7 @@ def test_no_room_for_fp64_spares_only_a_close_call():
         raise torch.OutOfMemoryError
 
     def judged(actual):
-        expected, actual = (Answer(*split_output(side)) for side in (torch.ones(99), actual))
+        expected, actual = (Outputs(*split_output(side)) for side in (torch.ones(99), actual))
         return compare(expected, actual, Tolerance.of(EvalSettings()), no_room)
 
     with pytest.raises(torch.OutOfMemoryError):

@@ -7,10 +7,11 @@ import time
 import pytest
 
 from kernelsweep.evaluator.build.cache import Cache
+from kernelsweep.evaluator.build.jit_cache import jit_folder, keep_jit_cache, seed_jit_cache
+from kernelsweep.evaluator.build.pool import BuildContext, BuildPool
 from kernelsweep.evaluator.build.slots import Slots
-from kernelsweep.evaluator.build.triton_cache import keep_triton_cache, seed_triton_cache
-from kernelsweep.evaluator.build.workshop import Effort, Workshop
 from kernelsweep.evaluator.records.base import HarnessError
+from tests.evaluator.cases.case import RELU
 
 HOLDS_A_LOCK = """
 import time
@@ -56,7 +57,7 @@ def test_a_killed_build_leaves_no_lock():
     with subprocess.Popen([sys.executable, "-c", HOLDS_A_LOCK], stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline()
         holder.kill()
-    assert Effort(Workshop(1), 60).cached("key", lambda: b"made") == b"made"
+    assert BuildContext(BuildPool(1), 60).cached("key", lambda: b"made") == b"made"
 
 
 def test_slots_are_never_overdrawn():
@@ -78,15 +79,15 @@ def test_slots_are_never_overdrawn():
 
 
 def test_tritons_kernels_return_to_their_own_source_alone(tmp_path):
-    first, second, other = (tmp_path / name for name in ("first", "second", "other"))
+    first, second, other = (jit_folder(tmp_path / name) for name in ("first", "second", "other"))
     (first / "HASH").mkdir(parents=True)
     (first / "HASH" / "k.cubin").write_bytes(b"code")
     (first / "HASH" / "__grp__k.json").write_text(f'{{"k.cubin": "{first}/HASH/k.cubin"}}')
     (tmp_path / "secret").write_text("key")
     (first / "HASH" / "link").symlink_to(tmp_path / "secret")
-    keep_triton_cache("source", first)
-    seed_triton_cache("source", second)
-    seed_triton_cache("another source", other)
+    keep_jit_cache(RELU.problem, "source", first.parent)
+    seed_jit_cache(RELU.problem, "source", second.parent)
+    seed_jit_cache(RELU.problem, "another source", other.parent)
     assert sorted(path.name for path in (second / "HASH").iterdir()) == ["__grp__k.json", "k.cubin"]
     assert str(second) in (second / "HASH" / "__grp__k.json").read_text()
     assert list(other.iterdir()) == []

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from kernelsweep.evaluator.build.builder import Builder
+from kernelsweep.evaluator.build.pool import BuildContext, BuildPool
 from kernelsweep.evaluator.build.toolchain import find_toolchain
-from kernelsweep.evaluator.build.workshop import Effort, Workshop
 from kernelsweep.evaluator.records.base import HarnessError
 from tests.evaluator.builds.submissions import cpp_order, order, unique
 
@@ -57,7 +57,7 @@ def test_a_full_disk_is_our_fault(tmp_path):
     (tmp_path / "a.cpp").write_text("int x;")
     tools = find_toolchain(with_cuda=False)
     with pytest.raises(HarnessError, match="full"):
-        Effort(Workshop(1), 60).run(
+        BuildContext(BuildPool(1), 60).run(
             "host", [tools.cxx, "-S", "a.cpp", "-o", "/dev/full"], tmp_path, tools.env
         )
 

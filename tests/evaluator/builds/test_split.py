@@ -7,7 +7,7 @@ import pytest
 
 from kernelsweep.evaluator.build.diagnostics import explain
 from kernelsweep.evaluator.build.flags import cxx_flags, nvcc_flags
-from kernelsweep.evaluator.build.outcome import Unsure
+from kernelsweep.evaluator.build.pool import Unsure
 from kernelsweep.evaluator.build.split import Split
 from kernelsweep.evaluator.build.tokens import compact
 

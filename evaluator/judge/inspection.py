@@ -5,25 +5,27 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.build.jit_cache import jit_folder
 from kernelsweep.evaluator.build.staging import extensions_folder
 from kernelsweep.evaluator.judge import judging
 from kernelsweep.evaluator.judge.baselines import ceilings_of, work_of
-from kernelsweep.evaluator.judge.bench import Bench, Subject
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.session import Session
+from kernelsweep.evaluator.judge.state import JudgeState, PreparedProblem
 from kernelsweep.evaluator.judge.tracing import base_name, ownership
+from kernelsweep.evaluator.judge.under_tool import run_under
 from kernelsweep.evaluator.profiling import disassembly, ncu, sanitizer
 from kernelsweep.evaluator.profiling.assembly import kernels_of, with_counters
 from kernelsweep.evaluator.profiling.floor import floor_us
 from kernelsweep.evaluator.profiling.render import fill, render
 from kernelsweep.evaluator.profiling.tools import Unavailable
-from kernelsweep.evaluator.profiling.under_tool import run_under
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile
 from kernelsweep.evaluator.records.verdict import Verdict
 
-_Action = Callable[[Bench, Job], Evaluation]
+_Action = Callable[[JudgeState, Job], Evaluation]
 _COPIES = ("Memcpy", "Memset")
 _TRACES = 3
 _LISTED_KERNELS = 10
@@ -32,33 +34,28 @@ _COUNTERS = "throughput, cache hits, occupancy, registers, launch shape, stalls 
 
 def _explaining_failure(action: _Action) -> _Action:
     @functools.wraps(action)
-    def guarded(bench: Bench, job: Job) -> Evaluation:
+    def guarded(state: JudgeState, job: Job) -> Evaluation:
         try:
-            return action(bench, job)
+            return action(state, job)
         except Unavailable as reason:  # no fault of the submission, and asking again would not help
             return Evaluation(action=job.action, report=f"This tool is not available here: {reason}.")
         except RunnerFailed as failure:
             # A check knows whose fault a kill or a lack of memory is.
             doubtful = isinstance(failure, RunnerKilled | RunnerOutOfMemory)
-            checked = judging.check(bench, job).verdict if doubtful else None
+            checked = judging.check(state, job).verdict if doubtful else None
             if checked and checked.status == "correct":
                 return Evaluation(
                     action=job.action, report=f"This tool failed, though the kernel runs: {failure}"
                 )
-            return Evaluation(
-                action=job.action, verdict=checked or Verdict(status=failure.status, error=str(failure))
-            )
+            return Evaluation(action=job.action, verdict=checked or Verdict.failed(failure.failure))
 
     return guarded
 
 
-def submit(bench: Bench, job: Job) -> Evaluation:
-    """With a profile, if the settings ask for one. Nothing that goes wrong in it changes the verdict."""
-    answer = judging.submit(bench, job)
-    if not (job.settings.profile_submission and answer.ok):
-        return answer
+def with_profile(state: JudgeState, job: Job, answer: Evaluation) -> Evaluation:
+    """Adds a profile to a final verdict. Nothing that goes wrong in it changes the verdict."""
     try:
-        looked = profile(bench, job)
+        looked = profile(state, job)
     except (torch.OutOfMemoryError, HarnessError, BadProblem) as error:
         return answer.model_copy(update={"report": f"It could not be profiled: {error}"})
     report = f"It could not be profiled: {looked.verdict.error}" if looked.verdict else looked.report
@@ -66,18 +63,20 @@ def submit(bench: Bench, job: Job) -> Evaluation:
 
 
 @_explaining_failure
-def profile(bench: Bench, job: Job) -> Evaluation:
-    subject = bench.subject(job)
-    with bench.submission_session(subject.reference, job) as session:
-        _warm_up(session, subject, job)
-        neighbours = bench.watch_neighbours()
-        replies = [session.call(subject.inputs.timed(seed), "trace").reply for seed in range(_TRACES)]
-        shared = neighbours.seen()
+def profile(state: JudgeState, job: Job) -> Evaluation:
+    prepared = state.prepare(job)
+    with state.submission_session(prepared.reference, job) as session:
+        _warm_up(session, prepared, job)
+        neighbours = state.watch_neighbours()
+        replies = [session.call(prepared.inputs.timed(seed), "trace").reply for seed in range(_TRACES)]
+        shared = neighbours()
     traces = [reply.trace for reply in replies if reply.trace]
+    if not traces:
+        raise session.runner.forgery("left the trace out of its reply")
     complete = [trace for trace in traces if trace.complete]
-    kernels = kernels_of(complete or traces, ownership(job))
-    roof = ceilings_of(bench)
-    counted, missing = _counters(bench, job, kernels)
+    kernels = kernels_of(complete or traces, ownership(job, traces[-1]))
+    roof = ceilings_of(state)
+    counted, missing = _counters(state, job, kernels)
     if not complete:
         missing.append("torch's profiler dropped events, so kernels may be missing.")
     if shared:
@@ -87,18 +86,18 @@ def profile(bench: Bench, job: Job) -> Evaluation:
         kernels=[with_counters(kernel, counted, roof) for kernel in kernels[:_LISTED_KERNELS]],
         time_us=sum(kernel.time_us for kernel in kernels),
         launches=sum(kernel.launches for kernel in kernels),
-        floor_us=floor_us(work_of(bench, job), roof, job.settings),
+        floor_us=floor_us(work_of(state, job), roof, job.settings),
         missing=" ".join(missing) or None,
     )
     return Evaluation(action=job.action, profile=result, report=render(result))
 
 
-def roofline(bench: Bench, job: Job) -> Evaluation:
-    work, roof = work_of(bench, job), ceilings_of(bench)
+def roofline(state: JudgeState, job: Job) -> Evaluation:
+    work, roof = work_of(state, job), ceilings_of(state)
     report = fill(
         "roofline",
-        device=bench.info.name,
-        threads=job.settings.cpu_threads if bench.device.type == "cpu" else None,
+        device=state.info.name,
+        threads=None if state.device.kind.is_gpu else job.settings.cpu_threads,
         ceilings=roof,
         work=work,
         floor_us=floor_us(work, roof, job.settings),
@@ -107,31 +106,31 @@ def roofline(bench: Bench, job: Job) -> Evaluation:
 
 
 @_explaining_failure
-def disassemble(bench: Bench, job: Job) -> Evaluation:
-    _require_gpu(bench)
+def disassemble(state: JudgeState, job: Job) -> Evaluation:
+    _require_gpu(state)
     form = _option(job, "format", disassembly.FORMATS)
-    subject = bench.subject(job)
-    with bench.submission_session(subject.reference, job) as session:
+    prepared = state.prepare(job)
+    with state.submission_session(prepared.reference, job) as session:
         scratch = session.runner.scratch
-        if job.settings.backend == "triton" or not job.build.extensions:
-            _warm_up(session, subject, job)  # Triton compiles a kernel when it is first called
+        if not (BACKENDS[job.settings.backend].builds_extensions and job.build.extensions):
+            _warm_up(session, prepared, job)  # a JIT compiler builds a kernel when it is first called
         session.runner.stop()
-        binaries = sorted([*extensions_folder(scratch).glob("*.so"), *scratch.glob("triton/*/*.cubin")])
+        binaries = sorted([*extensions_folder(scratch).glob("*.so"), *jit_folder(scratch).rglob("*.cubin")])
         return Evaluation(action=job.action, report=disassembly.disassemble(binaries, form, scratch))
 
 
 @_explaining_failure
-def sanitize(bench: Bench, job: Job) -> Evaluation:
-    _require_gpu(bench)
+def sanitize(state: JudgeState, job: Job) -> Evaluation:
+    _require_gpu(state)
     check = _option(job, "tool", sanitizer.CHECKS)
-    bench.subject(job)  # a reference that cannot load is the problem's fault
-    bench.tidy()
-    run = run_under(sanitizer.command(check), job, bench.folder, warm_up=False, env=sanitizer.ENVIRONMENT)
+    state.prepare(job)  # a reference that cannot load is the problem's fault
+    state.device.release()
+    run = run_under(sanitizer.command(check), job, state.folder, warm_up=False, env=sanitizer.ENVIRONMENT)
     if report := sanitizer.describe_findings(check, run.log, job.source, job.build.extensions):
         return Evaluation(action=job.action, report=report)
     sanitizer.require_support(run.log or run.ending.output)
-    if run.reply and run.reply.failure:
-        raise RunnerFailed("crashed", run.reply.failure.text)
+    if run.reply and (raised := run.reply.raised):
+        raise RunnerFailed(raised.status, raised.cause, raised.text)
     if run.reply is None:
         said = run.ending.output.strip()[-500:]
         raise Unavailable(
@@ -140,23 +139,25 @@ def sanitize(bench: Bench, job: Job) -> Evaluation:
     return Evaluation(action=job.action, report=sanitizer.describe_clean(check, run.log))
 
 
-def _warm_up(session: Session, subject: Subject, job: Job) -> None:
+def _warm_up(session: Session, prepared: PreparedProblem, job: Job) -> None:
     session.load(job.source)
     session.give_weights()
-    session.call(subject.inputs.timed(0))
+    session.call(prepared.inputs.timed(0))
 
 
-def _counters(bench: Bench, job: Job, kernels: list[KernelProfile]) -> tuple[list[ncu.Launch], list[str]]:
+def _counters(
+    state: JudgeState, job: Job, kernels: list[KernelProfile]
+) -> tuple[list[ncu.Launch], list[str]]:
     """What ncu measured, and what is missing."""
-    if bench.device.type != "cuda":
+    if not state.device.kind.is_gpu:
         return [], ["On a CPU there are only times, for each top-level operator and extension call."]
     if all(kernel.name.startswith(_COPIES) for kernel in kernels):
         return [], []
     too_many = sum(kernel.launches for kernel in kernels) > ncu.MOST_LAUNCHES
     longest = [base_name(kernel.name) for kernel in kernels if not kernel.name.startswith(_COPIES)]
-    bench.tidy()
+    state.device.release()
     try:
-        run = run_under(ncu.command(longest if too_many else []), job, bench.folder, warm_up=True)
+        run = run_under(ncu.command(longest if too_many else []), job, state.folder, warm_up=True)
         if not (launches := ncu.read_launches(run.log)):
             raise Unavailable(
                 f"ncu {run.ending.describe()}"
@@ -165,11 +166,13 @@ def _counters(bench: Bench, job: Job, kernels: list[KernelProfile]) -> tuple[lis
             )
     except Unavailable as reason:
         return [], [f"Missing: {_COUNTERS}, because {reason}. The times are from torch's profiler."]
-    return launches, ["There are many launches, so counters cover the first of each long kernel."] * too_many
+    if too_many:
+        return launches, ["There are many launches, so counters cover the first of each long kernel."]
+    return launches, []
 
 
-def _require_gpu(bench: Bench) -> None:
-    if bench.device.type != "cuda":
+def _require_gpu(state: JudgeState) -> None:
+    if not state.device.kind.is_gpu:
         raise Unavailable("it needs a GPU")
 
 

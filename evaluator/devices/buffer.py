@@ -15,9 +15,8 @@ from typing import Protocol
 
 import torch
 
-from kernelsweep.evaluator.transfer.cuda_driver import call
+from kernelsweep.evaluator.devices.cuda_driver import call
 
-_GRANULE = 2 << 20
 _PINNED = _ON_DEVICE = _POSIX_DESCRIPTOR = 1
 _READ_WRITE = 3
 
@@ -31,15 +30,7 @@ class SharedBuffer(Protocol):
     def close(self) -> None: ...
 
 
-def create_buffer(device: torch.device, at_least: int) -> SharedBuffer:
-    return open_buffer(device, (at_least // _GRANULE + 1) * _GRANULE, None)
-
-
-def open_buffer(device: torch.device, size: int, fd: int | None) -> SharedBuffer:
-    return _DeviceBuffer(size, fd) if device.type == "cuda" else _HostBuffer(size, fd)
-
-
-class _HostBuffer:
+class HostBuffer:
     def __init__(self, size: int, fd: int | None) -> None:
         if fd is None:
             fd = os.memfd_create("kernelsweep", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -68,7 +59,7 @@ class _Allocation(ctypes.Structure):
     )
 
 
-class _DeviceBuffer:
+class DeviceBuffer:
     def __init__(self, size: int, fd: int | None) -> None:
         handle, address, length, none = c_uint64(), c_uint64(), c_size_t(size), c_uint64(0)
         index = torch.cuda.current_device()

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from kernelsweep.evaluator.audit.values import Output, agree, numbers
-from kernelsweep.evaluator.judge.compare import Answer, Tolerance
+from kernelsweep.evaluator.audit.values import TensorSummary, agree, numbers
+from kernelsweep.evaluator.judge.compare import Outputs, Tolerance
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, ContextLost, Reference
 from kernelsweep.evaluator.records.base import BadProblem
 
 _MOST_COPIED_BYTES = 1 << 28
 
 
-class Specimen:
+class AuditedReference:
     def __init__(self, reference: Reference, barred: frozenset[str]) -> None:
         self.reference = reference
         self.traits = reference.traits
@@ -23,8 +23,8 @@ class Specimen:
         answer = self.call(self.inputs)
         # An output may be a view of the model's state, or of an input that an experiment changes.
         kept = {path: t.clone() if t.nbytes < _MOST_COPIED_BYTES else t for path, t in answer.tensors.items()}
-        self.answer = Answer(answer.leaves, kept)
-        self.outputs = [Output.of(tensor) for tensor in numbers(kept)]
+        self.answer = Outputs(answer.leaves, kept)
+        self.outputs = [TensorSummary.of(tensor) for tensor in numbers(kept)]
         self.size = sum(output.tensor.numel() for output in self.outputs)
         self.all_floating = all(output.tensor.is_floating_point() for output in self.outputs)
         if not self.size:
@@ -38,12 +38,12 @@ class Specimen:
         """Frees their memory, and forgets any change to them. They are drawn again when next needed."""
         vars(self).pop("inputs", None)
 
-    def call(self, inputs: list[Any]) -> Answer:
+    def call(self, inputs: list[Any]) -> Outputs:
         """From the same state and seed each time, so that only what an experiment changes differs."""
         self.reference.rewind()
         return self.reference.answer(inputs, 0)
 
-    def attempt(self, experiment: str, within: AbstractContextManager[None] | None = None) -> Answer | None:
+    def attempt(self, experiment: str, within: AbstractContextManager[None] | None = None) -> Outputs | None:
         """A call under conditions of our making, where a failure is no fault of the problem."""
         if experiment in self._barred:
             return None
@@ -58,7 +58,7 @@ class Specimen:
             pass
         return None
 
-    def exact(self) -> Answer | None:
+    def exact(self) -> Outputs | None:
         if "float64" in self._barred:
             return None
         try:
@@ -66,7 +66,7 @@ class Specimen:
         except torch.OutOfMemoryError:
             return None
 
-    def agrees_with(self, answer: Answer | None) -> bool:
+    def agrees_with(self, answer: Outputs | None) -> bool:
         if answer is None:
             return False
         return agree(self.outputs, numbers(answer.tensors), self.tolerance.atol, self.tolerance.rtol)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from kernelsweep.evaluator.build.jit_cache import seed_jit_cache
 from kernelsweep.evaluator.build.staging import stage_extensions
-from kernelsweep.evaluator.build.triton_cache import seed_triton_cache
 from kernelsweep.evaluator.isolation.command import run_confined
 from kernelsweep.evaluator.isolation.policy import Exit, Policy
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED
@@ -34,12 +34,12 @@ def run_under(
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as name:
         scratch = Path(name)
         stage_extensions(job.build, scratch)
-        seed_triton_cache(job.source, scratch / "triton")
+        seed_jit_cache(job.problem, job.source, scratch)
         (scratch / target.JOB_FILE).write_text(job.model_dump_json(exclude={"build"}), encoding="utf-8")
         policy = Policy(
             scratch,
             readable=[os.path.dirname(os.path.realpath(tool[0]))],
-            env={"TRITON_CACHE_DIR": str(scratch / "triton"), **env},
+            env=env,
             gpu=True,
             profiler=True,
             memory_bytes=int(job.settings.memory_limit_gb * 2**30),

@@ -25,14 +25,3 @@ def call(name: str, *arguments: object) -> None:
     _library().cuGetErrorString(code, ctypes.byref(text))
     kind = torch.OutOfMemoryError if code == _OUT_OF_MEMORY else RuntimeError
     raise kind(f"CUDA error: {(text.value or b'unknown').decode()} (in {name})")
-
-
-def create_context() -> None:
-    torch.zeros(1, device="cuda")
-    torch.cuda.synchronize()
-
-
-def synchronize(device: torch.device) -> None:
-    """Waits for every stream. On a CPU there is nothing to wait for."""
-    if device.type == "cuda":
-        call("cuCtxSynchronize")

@@ -45,6 +45,14 @@ _DISK_FULL = re.compile(
 )
 
 
+class Rejected(Exception):
+    """The stock build fails, or is sure to. The message is the compiler's output."""
+
+
+class Unsure(Exception):
+    """Only the stock build can tell. The message says why."""
+
+
 class OverLimit(Exception):
     """A compiler hit a limit of ours. That depends on the settings and the load, so it is never cached."""
 
@@ -53,7 +61,7 @@ class OverLimit(Exception):
         self.timed_out = ended.limit == "time"
 
 
-class Workshop:
+class BuildPool:
     """What all the builds of one process share."""
 
     def __init__(self, slots: int) -> None:
@@ -65,7 +73,7 @@ class Workshop:
 
     @contextlib.contextmanager
     def watching(self, child: Child) -> Iterator[Child]:
-        """Ends the child on the way out, or sooner if the workshop closes."""
+        """Ends the child on the way out, or sooner if the pool closes."""
         with child:
             with self._lock:
                 self._children.add(child)
@@ -88,10 +96,10 @@ class Workshop:
 
 
 @dataclass
-class Effort:
-    """One build's use of the workshop."""
+class BuildContext:
+    """One build's use of the pool."""
 
-    workshop: Workshop
+    pool: BuildPool
     timeout_s: float
     steps: dict[str, float] = field(default_factory=dict)
     _waiting: int = 0
@@ -102,7 +110,7 @@ class Effort:
 
     @property
     def cache(self) -> Cache:
-        return self.workshop.cache
+        return self.pool.cache
 
     def cached(self, key: str, make: Callable[[], bytes]) -> bytes:
         """Whoever comes second waits for the first, in this process or another."""
@@ -117,7 +125,7 @@ class Effort:
     def locked(self, key: str) -> Iterator[None]:
         lock = self.cache.lock(key)
         while not lock.is_locked:
-            self.workshop.check_open()
+            self.pool.check_open()
             with contextlib.suppress(Timeout):
                 lock.acquire(timeout=_LOCK_POLL_S)
         try:
@@ -136,14 +144,14 @@ class Effort:
         """Returns only an end that is the doing of the program's input."""
         policy = compiler_policy(folder, env, readable)
         timeout_s = SETUP_TIMEOUT_S if step == SETUP else self.timeout_s
-        with self.slot(step), self.workshop.watching(start_confined(argv, policy, timeout_s)) as child:
+        with self.slot(step), self.pool.watching(start_confined(argv, policy, timeout_s)) as child:
             ended = child.wait()
         if step == SETUP and ended.limit:
             raise HarnessError(f"the compiler {ended.describe()} on torch's headers")
         return self.judge(ended)
 
     def judge(self, ended: Exit) -> Exit:
-        self.workshop.check_open()
+        self.pool.check_open()
         if ended.limit:
             raise OverLimit(ended)
         if killed_from_outside(ended) or (not ended.ok and _KILLED.search(ended.output)):
@@ -157,10 +165,10 @@ class Effort:
     @contextlib.contextmanager
     def slot(self, step: str, wanted: int = 1) -> Iterator[int]:
         self._count(waiting=1)
-        with self.workshop.slots.hold(wanted) as taken:
+        with self.pool.slots.hold(wanted) as taken:
             self._count(waiting=-1, working=1)
             try:
-                self.workshop.check_open()
+                self.pool.check_open()
                 with self.timing(step):
                     yield taken
             finally:

@@ -3,50 +3,61 @@
 import shutil
 import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 
+from kernelsweep.evaluator.audit.action import audit
+from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
 from kernelsweep.evaluator.isolation.lifetime import die_with_parent
-from kernelsweep.evaluator.judge.actions import ACTIONS
-from kernelsweep.evaluator.judge.bench import Bench
-from kernelsweep.evaluator.judge.protocol import Order, Outcome
-from kernelsweep.evaluator.judge.reference import ContextLost, ReferenceTooLarge, context_works
+from kernelsweep.evaluator.judge import inspection, judging
+from kernelsweep.evaluator.judge.protocol import Order, Outcome, Supervision
+from kernelsweep.evaluator.judge.reference import ContextLost, ReferenceTooLarge
 from kernelsweep.evaluator.judge.runners import LateBuild
-from kernelsweep.evaluator.judge.supervision import Supervision
+from kernelsweep.evaluator.judge.state import JudgeState
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
-from kernelsweep.evaluator.records.job import Evaluation, Job
+from kernelsweep.evaluator.records.job import Action, Evaluation, Job
+
+ACTIONS: dict[Action, Callable[[JudgeState, Job], Evaluation]] = {
+    "audit": audit,
+    "check": judging.check,
+    "measure": judging.measure,
+    "submit": judging.submit,
+    "profile": inspection.profile,
+    "roofline": inspection.roofline,
+    "disassemble": inspection.disassemble,
+    "sanitize": inspection.sanitize,
+}
 
 
 def main(device_type: str, folder: str, station_pid: str, station_fd: str, server_fd: str) -> None:
     die_with_parent(int(station_pid))
     station = Connection(int(station_fd))
     try:
-        if device_type == "cuda" and not torch.cuda.is_available():
-            raise HarnessError(f"torch {torch.__version__} finds no GPU. `--backend cpp` needs none")
-        bench = Bench(
-            torch.device(device_type),
-            ForkServer.attach(int(server_fd)),
-            Path(folder),
-            Supervision(station.send),
+        state = JudgeState(
+            DEVICES[device_type], ForkServer.attach(int(server_fd)), Path(folder), Supervision(station.send)
         )
     except Exception as error:
         station.send(Outcome(harness_error=f"cannot use the {device_type} device: {error}", judge_lost=True))
         return
-    station.send(bench.info)
+    station.send(state.info)
     try:
         while True:
-            station.send(_serve(bench, station.recv()))
+            station.send(_serve(state, station.recv()))
     except (EOFError, ConnectionError):  # the station is gone, and cannot tidy up
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _serve(bench: Bench, order: Order) -> Outcome:
-    bench.barred_transforms = order.barred_transforms
+def _serve(state: JudgeState, order: Order) -> Outcome:
+    state.barred_transforms = order.barred_transforms
     try:
-        outcome = Outcome(evaluation=_perform(bench, order.job))
+        evaluation = _perform(state, order.job)
+        if order.job.action == "submit" and order.job.settings.profile_submission and evaluation.ok:
+            evaluation = inspection.with_profile(state, order.job, evaluation)
+        outcome = Outcome(evaluation=evaluation)
     except LateBuild as late:
         outcome = Outcome(evaluation=Evaluation(action=order.job.action, late_request=late.request))
     except ContextLost as error:
@@ -57,25 +68,25 @@ def _serve(bench: Bench, order: Order) -> Outcome:
         outcome = Outcome(harness_error=str(error))
     except Exception:
         return Outcome(harness_error=f"the judge failed:\n{traceback.format_exc(limit=-6)}", judge_lost=True)
-    if not context_works(bench.device):
+    if not state.device.works():
         return Outcome(outcome.evaluation, outcome.harness_error, outcome.bad_problem, judge_lost=True)
-    bench.tidy()
+    state.device.release()
     return outcome
 
 
-def _perform(bench: Bench, job: Job) -> Evaluation:
+def _perform(state: JudgeState, job: Job) -> Evaluation:
     """Out of memory, it is run once more with all else cleared away."""
-    bench.short_of_memory = False
+    state.short_of_memory = False
     while True:
         try:
-            return ACTIONS[job.action](bench, job)
+            return ACTIONS[job.action](state, job)
         except (torch.OutOfMemoryError, ReferenceTooLarge) as error:
-            if bench.short_of_memory:
-                if isinstance(error, ReferenceTooLarge) and not bench.watch_neighbours().seen():
+            if state.short_of_memory:
+                if isinstance(error, ReferenceTooLarge) and not state.is_shared():
                     raise
                 raise HarnessError(f"the device is too full to judge this: {str(error)[:300]}") from None
-        bench.short_of_memory = True
-        bench.make_room()
+        state.short_of_memory = True
+        state.make_room()
 
 
 if __name__ == "__main__":

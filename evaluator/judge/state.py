@@ -1,74 +1,68 @@
 """All that the judge keeps from one job to the next."""
 
-import dataclasses
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from kernelsweep.conf.identity import Affects, affecting
+from kernelsweep.evaluator.build.jit_cache import keep_jit_cache, seed_jit_cache
 from kernelsweep.evaluator.build.staging import stage_extensions
-from kernelsweep.evaluator.build.triton_cache import keep_triton_cache, seed_triton_cache
+from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
-from kernelsweep.evaluator.judge.compare import Answer
-from kernelsweep.evaluator.judge.device import Neighbours, describe_device
+from kernelsweep.evaluator.judge.compare import Outputs
 from kernelsweep.evaluator.judge.inputs import Inputs
+from kernelsweep.evaluator.judge.protocol import Supervision
 from kernelsweep.evaluator.judge.reference import Reference
 from kernelsweep.evaluator.judge.runners import RunnerPool
 from kernelsweep.evaluator.judge.session import Session
-from kernelsweep.evaluator.judge.supervision import Supervision
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.runner.stopwatch import host_sweep
-from kernelsweep.evaluator.transfer import cuda_driver
 from kernelsweep.evaluator.transfer.conditions import apply_settings
 
-_MOST_SUBJECTS = 16
+_MOST_PREPARED = 16
 _KEPT_SHARE = 0.1  # of the device's memory, for references that are not in use
 _TIGHT_SHARE = 0.65
 
 
 @dataclass
-class Subject:
+class PreparedProblem:
     """A reference, and what has been learnt about it."""
 
     reference: Reference
     inputs: Inputs
     # Of a slow reference, on the seeds that every agent's checks use, with the inputs' checksums.
-    answers: dict[int, tuple[list[int], Answer]] = field(default_factory=dict)
+    answers: dict[int, tuple[list[int], Outputs]] = field(default_factory=dict)
 
 
-class Bench:
-    def __init__(
-        self, device: torch.device, server: ForkServer, folder: Path, supervision: Supervision
-    ) -> None:
-        if device.type == "cuda":
-            cuda_driver.create_context()
+class JudgeState:
+    def __init__(self, device: Device, server: ForkServer, folder: Path, supervision: Supervision) -> None:
+        device.open()
         self.device, self.server, self.folder, self.supervision = device, server, folder, supervision
-        self.info = describe_device(device)
+        self.info = device.describe()
         self.runners = RunnerPool(server, self.info, folder)
         self.barred_transforms: frozenset[str] = frozenset()
         self.short_of_memory = False
         # Small results, such as baselines, that outlast the references they came from.
         self.measured: dict[object, Any] = {}
-        self._subjects: dict[object, Subject] = {}
+        self._prepared: dict[object, PreparedProblem] = {}
         self._sessions = 0
-        self._sweep = host_sweep(self.info.cache_bytes) if device.type == "cpu" else None
+        self._sweep = None if device.kind.is_gpu else host_sweep(self.info.cache_bytes)
 
-    def subject(self, job: Job) -> Subject:
+    def prepare(self, job: Job) -> PreparedProblem:
         apply_settings(job.settings)
         self.runners.fill(job.settings)
         key = conditions_of(job)
-        subject = self._subjects.pop(key, None)
+        prepared = self._prepared.pop(key, None)
         self._evict(_KEPT_SHARE * self.info.memory_bytes)
-        if subject is None:
+        if prepared is None:
             reference = Reference(job.problem, job.settings, self.device, self.supervision)
-            subject = Subject(reference, Inputs(reference))
-        subject.reference.settings = job.settings
-        self._subjects[key] = subject
-        return subject
+            prepared = PreparedProblem(reference, Inputs(reference))
+        prepared.reference.settings = job.settings
+        self._prepared[key] = prepared
+        return prepared
 
     @contextmanager
     def session(self, reference: Reference) -> Iterator[Session]:
@@ -86,43 +80,38 @@ class Bench:
 
     @contextmanager
     def submission_session(self, reference: Reference, job: Job) -> Iterator[Session]:
-        """With the submission's extensions and its earlier Triton kernels in place."""
+        """With the submission's extensions and its earlier JIT kernels in place."""
         with self.session(reference) as session:
             stage_extensions(job.build, session.runner.scratch)
-            seed_triton_cache(job.source, session.runner.scratch / "triton")
+            seed_jit_cache(job.problem, job.source, session.runner.scratch)
             yield session
             session.runner.stop()
-            keep_triton_cache(job.source, session.runner.scratch / "triton")
+            keep_jit_cache(job.problem, job.source, session.runner.scratch)
 
-    def watch_neighbours(self) -> Neighbours:
+    def watch_neighbours(self) -> Callable[[], bool | None]:
         """Comes before every measurement: it also waits until our own processes leave the device alone."""
         self.runners.settle()
-        return Neighbours(self.device, 1 + self._sessions + self.runners.spares)
+        return self.device.watch_neighbours(1 + self._sessions + self.runners.spares)
+
+    def is_shared(self) -> bool | None:
+        return self.watch_neighbours()()
 
     def make_room(self) -> None:
-        self._subjects.clear()
+        self._prepared.clear()
         gc.collect()
-        self.tidy()
-
-    def tidy(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        self.device.release()
 
     def _evict(self, most_bytes: float) -> None:
         def held() -> int:
             return sum(
-                subject.reference.weight_bytes + subject.inputs.held_bytes
-                for subject in self._subjects.values()
+                prepared.reference.weight_bytes + prepared.inputs.held_bytes
+                for prepared in self._prepared.values()
             )
 
-        while self._subjects and (len(self._subjects) >= _MOST_SUBJECTS or held() > most_bytes):
-            del self._subjects[next(iter(self._subjects))]
+        while self._prepared and (len(self._prepared) >= _MOST_PREPARED or held() > most_bytes):
+            del self._prepared[next(iter(self._prepared))]
 
 
-def conditions_of(job: Job) -> tuple[object, ...]:
+def conditions_of(job: Job) -> tuple[str, str]:
     """All that decides how a reference behaves and how long it takes."""
-    settings = dataclasses.asdict(job.settings)
-    return (
-        job.problem.digest,
-        *(settings[name] for name in ("precision", "tf32", "cpu_threads", "atol", "rtol")),
-    )
+    return job.problem.digest, repr(affecting(job.settings, Affects.AUDIT))

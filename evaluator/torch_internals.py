@@ -1,0 +1,90 @@
+"""torch's private names, each behind one wrapper. tests/evaluator/test_torch_internals.py pins them all.
+
+Those of `cpp_extension` are replaced, not called, so they stay in build/intercept.py and build/torch_side.py.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# For the runner's watch: a submission that replaces these can falsify its trace.
+PROFILER_SWITCHES = (torch.autograd, ("_enable_profiler", "_disable_profiler"))
+
+
+class OperatorWatch(TorchDispatchMode):
+    """The base of every mode that watches torch's operators."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default wraps the hook in a way that imports Dynamo, which takes seconds
+
+
+def operator_watch_is_active() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def ignoring_tensor_subclasses() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """How often torch's in-place operators have changed it."""
+    return tensor._version
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's own table, so that changing it changes the module."""
+    return module._buffers
+
+
+def convert_weights(
+    model: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.nn.Module:
+    """What `Module.to` does, with a say over each parameter and buffer."""
+    return model._apply(convert)
+
+
+def spin_gpu(cycles: int) -> None:
+    """Queues a kernel that waits. A trace calls it `spin_kernel`."""
+    _cuda_sleep(cycles)
+
+
+# Bound now, before a submission can replace it. A CPU-only build of torch has none.
+_cuda_sleep: Any = getattr(torch._C, "_cuda_sleep", None)
+
+
+def on_gpu_use(instead: Callable[[], None]) -> None:
+    """From now on, whatever would start CUDA calls this."""
+    vars(torch.cuda)["_lazy_init"] = instead
+
+
+def demangle(symbol: str) -> str:
+    """As torch's profiler does it, so that all tools name a kernel alike."""
+    return torch._C._demangle(symbol) if symbol.startswith("_Z") else symbol
+
+
+@contextmanager
+def recording_events(**options: Any) -> Iterator[list[Any]]:
+    """Fills the list as the block ends. The profiler's usual, higher layer imports for eight seconds."""
+    session = profiler.profile(use_kineto=True, record_shapes=True, **options)
+    events: list[Any] = []
+    torch.autograd._prepare_profiler(session.config(), session.kineto_activities)
+    torch.autograd._enable_profiler(session.config(), session.kineto_activities)
+    try:
+        yield events
+    finally:
+        events.extend(torch.autograd._disable_profiler().events())
+
+
+def open_range(name: str) -> Callable[[], None]:
+    """Starts a named range in the trace, and returns what ends it. The public way runs an operator."""
+    handle = torch.autograd._record_function_with_args_enter(name)
+    return lambda: torch.autograd._record_function_with_args_exit(handle)
