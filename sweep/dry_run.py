@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from kernelsweep.agents.models import episode_cost_bound, missing_key
+from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.agents.models import episode_cost_bound, is_priced, missing_key
 from kernelsweep.evaluator.text import printable
 from kernelsweep.sweep.plan import Episode, Plan
 from kernelsweep.sweep.wording import money
@@ -19,7 +20,8 @@ def _lines(plan: Plan, todo: Sequence[Episode]) -> Iterator[str]:
     config, problems = plan.config, plan.problems_by_variant()
     labels = list(dict.fromkeys((p.level, p.name) for each in problems.values() for p in each))
     grid = f"{len(config.models)} models x {len(labels)} problems x {len(config.variants)} variants"
-    yield f"{len(plan.episodes)} episodes: {grid} x {config.samples} samples"
+    limited = ", as far as each model plays them" if any(m.variants for m in config.models.values()) else ""
+    yield f"{len(plan.episodes)} episodes: {grid} x {config.samples} samples{limited}"
     if len(todo) != len(plan.episodes):
         yield f"{len(todo)} of them are still to play"
     yield "\nModels:"
@@ -45,11 +47,17 @@ def _lines(plan: Plan, todo: Sequence[Episode]) -> Iterator[str]:
     yield f"\nRay: {cluster.address or 'embedded'}, {cluster.gpu_mode} mode, {cluster.concurrency} at once"
     yield from (f"Cap: budget.{name}={cap}" for name, cap in vars(config.budget).items() if cap is not None)
     if unknown := [name for name, bound in bounds.items() if bound is None]:
-        names = ", ".join(unknown)
-        yield f"Cost: unknown. For a bound, set input_price, output_price and max_tokens of {names}."
+        wanted = (f"{_lacking(config.models[name])} of {name}" for name in unknown)
+        yield f"Cost: unknown. For a bound, set {'; '.join(wanted)}."
     else:
         total = sum(bound or 0.0 for bound in bounds.values())
         yield f"Cost: at most {money(total)}, with every turn used and every reply at its longest."
+
+
+def _lacking(model: ModelSettings) -> str:
+    if is_priced(model):
+        return "max_tokens"
+    return "input_price and output_price" if model.max_tokens else "input_price, output_price and max_tokens"
 
 
 def _cost_bound(plan: Plan, episodes: Sequence[Episode]) -> float | None:

@@ -62,6 +62,9 @@ def _changed_settings(old: Config, new: Config, played: list[Episode]) -> Iterat
         yield from _differences(f"models.{name}", old.models[name], new.models.get(name))
     for name in dict.fromkeys(episode.variant for episode in played):
         yield from _differences(f"variants.{name}", old.variants[name], new.variants.get(name))
+    for model, variant in dict.fromkeys((episode.model, episode.variant) for episode in played):
+        if model in new.models and variant in new.variants and not new.plays(model, variant):
+            yield f"models.{model}.variants: {variant} removed"
     if any(episode.sample >= new.samples for episode in played):
         yield f"samples: {old.samples} -> {new.samples}"
 

@@ -71,7 +71,9 @@ class EpisodeMaker:
 def make_plan(config: Config, problems: ProblemsByVariant | None = None) -> Plan:
     if problems is None:
         problems = discover(config, list(config.variants))
-    size = len(config.models) * config.samples * sum(map(len, problems.values()))
+    if idle := [name for name in config.variants if not _players(config, name)]:
+        raise UsageError(f"no model plays the variant {idle[0]}; add it to a model's variants, or remove it")
+    size = config.samples * sum(len(_players(config, name)) * len(each) for name, each in problems.items())
     if size > MAX_EPISODES:
         raise UsageError(
             f"the grid has {size:,} episodes, and the limit is {MAX_EPISODES:,}; lower samples, "
@@ -97,11 +99,16 @@ def problem_kind(variant: Variant) -> tuple[str, str]:
 def _in_order(config: Config, problems: ProblemsByVariant) -> Iterator[Episode]:
     """Models vary fastest and samples slowest, so any first part of the plan is a fair comparison."""
     maker = EpisodeMaker(config)
+    players = {variant: _players(config, variant) for variant in problems}
     for sample in range(config.samples):
         for row in zip_longest(*problems.values()):
             for variant, problem in zip(problems, row, strict=True):
                 if problem is not None:
-                    yield from (maker.make(model, problem, variant, sample) for model in config.models)
+                    yield from (maker.make(model, problem, variant, sample) for model in players[variant])
+
+
+def _players(config: Config, variant: str) -> list[str]:
+    return [model for model in config.models if config.plays(model, variant)]
 
 
 def _digest(data: object) -> str:

@@ -4,20 +4,23 @@ In a new sweep, models, problems and variants that a layer names replace those b
 they are added, so that no row is ever dropped.
 """
 
+import copy
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from kernelsweep.evaluator.records.device import DEVICE_KINDS
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.selection import ProblemSelection
-from kernelsweep.sweep.config.library import GROUPS, Library
-from kernelsweep.sweep.config.overrides import NAMED_SECTIONS, Override, Tree, parse_override
+from kernelsweep.sweep.config.ablations import expand, grid_overrides
+from kernelsweep.sweep.config.library import ESCAPE_HINT, GROUPS, Library
+from kernelsweep.sweep.config.overrides import GRID, NAMED_SECTIONS, Override, Tree, parse_override
 from kernelsweep.sweep.config.schema import ClusterSettings, Config
 from kernelsweep.sweep.config.typed import as_mapping, build, nearest
 from kernelsweep.sweep.errors import UsageError
@@ -62,6 +65,7 @@ def resumed_config(
 class _Layers:
     def __init__(self, library: Library, base: Tree, extend: bool) -> None:
         self.library, self.tree, self.extend = library, base, extend
+        self.stored = {section: set(base[section]) if extend else set() for section in NAMED_SECTIONS}
         self.replaceable = set() if extend else set(NAMED_SECTIONS)  # still the packaged defaults
         self.folder = library.folder or Path.cwd()
         self.origins = {"problems": self.folder, "run_dir": self.folder}  # what their paths are relative to
@@ -74,8 +78,10 @@ class _Layers:
             self._select(each)
         values = [each for each in overrides if not _selects(each)]
         self._drop_packaged_entries(values)
+        self._set_grid()
         for each in sorted(values, key=lambda each: each.path[0] == "variants"):
             self._set(each)
+        self._set_grid()
         return self._typed(probe)
 
     def _add(self, layer: Tree) -> None:
@@ -119,8 +125,8 @@ class _Layers:
 
     def _named(self, section: str, value: object) -> Any:
         name, options = str(value).strip(), self.library.options(section)
-        if name in self.tree[section] and section not in self.replaceable:
-            return {name: self.tree[section][name]}
+        if section not in self.replaceable and (members := self._members(section, name)):
+            return {each: self.tree[section][each] for each in members}
         is_id = "/" in name or not nearest(name, [*options, *self.tree[section]], 0.8)
         if section == "models" and name not in options and is_id:
             return {name: {"id": name}}
@@ -146,22 +152,56 @@ class _Layers:
         """`models.mine.id=...` replaces the packaged models, as a file that named it would."""
         for section in self.replaceable:
             named = [each for each in overrides if each.path[0] == section and not each.adds]
-            names = {each.path[1] for each in named if each.path[1:]}
+            names = {each.path[1] for each in named if each.path[1:]} - {"*"}
             if names - set(self.tree[section]):
                 self.tree[section] = {name: v for name, v in self.tree[section].items() if name in names}
+
+    def _set_grid(self) -> None:
+        for each in grid_overrides(self.tree.pop(GRID, None)):
+            section, name = each.path[:2]
+            if section in NAMED_SECTIONS and not self._members(section, name):
+                known = ", ".join(self.tree[section])
+                raise UsageError(f"grid names {section}.{name}, and the {section} are {known}")
+            self._set(each)
 
     def _set(self, override: Override) -> None:
         section, *rest = override.path
         if section in NAMED_SECTIONS and rest and not override.removes:
-            self._require_entry(section, rest[0])
+            if not self._members(section, rest[0]):
+                self._require_entry(section, rest[0])
+            if rest[1:]:
+                for name in self._members(section, rest[0]) or [rest[0]]:
+                    self._set_in_entry(section, name, dataclasses.replace(override, path=tuple(rest[1:])))
+                return
         elif section == "evaluator" and not override.removes:
             # From the command line it wins over what a variant says for itself.
-            for variant in self.tree["variants"].values():
-                changes = {rest[0]: override.value} if rest else as_mapping(override.value, section)
-                variant.update(changes)
+            changes = {rest[0]: override.value} if rest else as_mapping(override.value, section)
+            for name, (key, value) in itertools.product(self.tree["variants"], changes.items()):
+                self._set_in_entry("variants", name, Override((key,), value, sweeps=override.sweeps))
+            if override.sweeps:
+                return
         if override.path in (("run_dir",), ("problems", "paths")):
             self.origins[section] = Path.cwd()
         override.apply(self.tree)
+
+    def _set_in_entry(self, section: str, name: str, override: Override) -> None:
+        entry, key = self.tree[section].setdefault(name, {}), ".".join(override.path)
+        grid = entry[GRID] = as_mapping(entry.get(GRID), f"{section}.{name}.{GRID}")
+        factors = self.tree.get("ablations", {}).get(f"{section}.{name}", {}).get("factors", {})
+        if override.sweeps or key in factors:  # in a resumed run, another value of a factor is another entry
+            grid[key] = override.value if override.sweeps else [override.value]
+        else:
+            grid.pop(key, None)
+            dataclasses.replace(override, value=copy.deepcopy(override.value)).apply(entry)
+
+    def _members(self, section: str, name: str) -> list[str]:
+        """The entries that a name stands for. In a resumed run, a swept one's are there in its place."""
+        ablations = self.tree.get("ablations", {})
+        return [
+            each
+            for each in self.tree[section]
+            if name in ("*", each, ablations.get(f"{section}.{each}", {}).get("base"))
+        ]
 
     def _require_entry(self, section: str, name: str) -> None:
         """Setting a key of a preset brings the preset in."""
@@ -172,11 +212,15 @@ class _Layers:
         try:
             tree = cast(Tree, OmegaConf.to_container(OmegaConf.create(self.tree), resolve=True))
         except OmegaConfBaseException as error:
-            raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+            hint = ESCAPE_HINT if isinstance(error, InterpolationResolutionError | GrammarParseError) else ""
+            raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}{hint}") from None
         shared = tree["evaluator"] = as_mapping(tree.get("evaluator"), "evaluator")
         build(EvalSettings, shared, "evaluator")
-        variants = as_mapping(tree.get("variants"), "variants")
-        tree["variants"] = {name: shared | as_mapping(v, f"variants.{name}") for name, v in variants.items()}
+        for section in NAMED_SECTIONS:
+            entries = as_mapping(tree.get(section), section)
+            tree[section] = {name: as_mapping(each, f"{section}.{name}") for name, each in entries.items()}
+            expand(tree, section, self.stored[section])
+        tree["variants"] = {name: shared | variant for name, variant in tree["variants"].items()}
         if unset := [variant for variant in tree["variants"].values() if variant.get("backend") is None]:
             backend = DEVICE_KINDS[
                 probe(build(ClusterSettings, tree.get("cluster"), "cluster"))

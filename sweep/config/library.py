@@ -1,5 +1,6 @@
 """Hydra's config groups. A file in the user's folder wins over a packaged file of the same name."""
 
+import contextlib
 import re
 import warnings
 from importlib import resources
@@ -11,14 +12,16 @@ from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from kernelsweep.problems.source import read_source
-from kernelsweep.sweep.config.overrides import Tree
+from kernelsweep.sweep.config.names import misread_names, quote_names
+from kernelsweep.sweep.config.overrides import NAMED_SECTIONS, Tree
 from kernelsweep.sweep.config.typed import nearest
 from kernelsweep.sweep.errors import UsageError
 
 GROUPS = ("models", "problems", "variants", "cluster", "experiment")
+ESCAPE_HINT = ". Hydra reads ${...} as another key's value; for the text itself, write \\${...}"
 _PACKAGE = "kernelsweep.conf"
 _PRIMARY = "_kernelsweep_primary"
 
@@ -63,7 +66,7 @@ class Library:
         try:
             with context, warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about a missing `_self_`, whose default order is right
-                return _plain(compose(_PRIMARY, [f"hydra.searchpath=[pkg://{_PACKAGE}]"]))
+                tree = _plain(compose(_PRIMARY, [f"hydra.searchpath=[pkg://{_PACKAGE}]"]))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
             # Layers are composed one at a time, so Hydra's `override` has nothing to override until now.
             missing = re.search(r"Could not override '(\w+)'", str(error))
@@ -71,6 +74,24 @@ class Library:
                 primary.defaults.insert(0, {missing[1]: None})
                 return self._compose(primary, origin)
             raise UsageError(f"{origin}: {str(error).split('Config search path')[0].strip()}") from None
+        self._refuse_misread_names(tree)
+        return tree
+
+    def _refuse_misread_names(self, tree: Tree) -> None:
+        """Hydra reads a group's files itself, so a name there cannot be put in quotes for the user."""
+        entries = [tree[section] for section in NAMED_SECTIONS if isinstance(tree.get(section), dict)]
+        read = [name for each in entries for name in each]
+        read += [entry.get("id") for each in entries for entry in each.values() if isinstance(entry, dict)]
+        suspects = [name for name in read if isinstance(name, int | float)]
+        for file in sorted(self.folder.glob("*/*.yaml")) if self.folder and suspects else ():
+            with contextlib.suppress(ValueError, yaml.YAMLError):  # a file that this config does not use
+                for node in misread_names(read_source(file), file.parent.name.replace("experiment", "")):
+                    value = yaml.safe_load(node.value)
+                    if value in suspects and str(value) != node.value:
+                        raise UsageError(
+                            f"{file}, line {node.start_mark.line + 1}: YAML reads the name {node.value} as "
+                            f"{value}; put quotes round it"
+                        )
 
 
 def _parse(text: str, origin: str) -> DictConfig:
@@ -83,11 +104,13 @@ def _parse(text: str, origin: str) -> DictConfig:
     try:
         if not isinstance(yaml.safe_load(text), dict):
             raise UsageError(f"{origin} must hold keys and values, such as `samples: 3`")
-        return cast(DictConfig, OmegaConf.create(text))
+        return cast(DictConfig, OmegaConf.create(quote_names(text)))
     except yaml.MarkedYAMLError as error:
         # The line itself is left out, since a key may have been pasted into it.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{origin}{line} is not valid YAML: {error.problem}") from None
+    except GrammarParseError as error:
+        raise UsageError(f"{origin}: {error.full_key}: {str(error).splitlines()[0]}{ESCAPE_HINT}") from None
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         raise UsageError(f"{origin} is not a valid config: {error}") from None
 

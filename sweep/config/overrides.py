@@ -1,5 +1,7 @@
 """KEY=VALUE words from the command line, in Hydra's grammar but with no need for its `+`."""
 
+import itertools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +10,20 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.sweep.config.schema import Variant
-from kernelsweep.sweep.config.typed import field_names
+from kernelsweep.sweep.config.typed import field_names, takes_list
 from kernelsweep.sweep.errors import UsageError
 
 Tree = dict[str, Any]
 
 # The sections that hold entries by name.
 NAMED_SECTIONS: dict[str, type] = {"models": ModelSettings, "variants": Variant}
+GRID = "grid"
 # Taken as typed, so that 007 stays a name and a comma stays in its sentence.
 _TEXT_KEYS = ("run_dir", "prompt", "prompt_template")
+_NAME_KEYS = (*NAMED_SECTIONS, "id", "names", "paths")  # where 4.10 is no number
+_MOST_VALUES = 100_000  # of a range(); a grid has a lower limit
 
 
 @dataclass(frozen=True)
@@ -26,18 +32,22 @@ class Override:
     value: Any = None
     adds: bool = False  # written with Hydra's `+`
     removes: bool = False  # written with Hydra's `~`
+    sweeps: bool = False  # the value lists what to try
+    replaces: bool = False  # a mapping is not merged into the one that is there
 
     def apply(self, tree: Tree) -> None:
         *parents, last = self.path
         for name in parents:
-            if not isinstance(tree.get(name), dict):
+            if name == "strategy" and isinstance(tree.get(name), str):
+                tree[name] = {"name": tree[name]}
+            elif not isinstance(tree.get(name), dict):
                 tree[name] = {}
             tree = tree[name]
         if self.removes and last not in tree:
             raise UsageError(f"cannot remove {'.'.join(self.path)}: it is not set")
         if self.removes:
             del tree[last]
-        elif isinstance(self.value, dict) and isinstance(tree.get(last), dict):
+        elif isinstance(self.value, dict) and isinstance(tree.get(last), dict) and not self.replaces:
             for name, value in self.value.items():
                 Override((last, name), value).apply(tree)
         else:
@@ -45,14 +55,40 @@ class Override:
 
 
 def parse_override(word: str) -> Override:
-    key, equals, text = word.partition("=")
+    key = re.split(r"=(?![^\[\]]*\]\.)", word, maxsplit=1)[0]  # a swept entry's name holds one too
+    equals, text = word[len(key) :][:1], word[len(key) + 1 :]
     removes = key.startswith("~")
     if not key.strip("+~ ") or not (equals or removes):
         hint = " For a config file, write --config FILE." if word.endswith((".yaml", ".yml")) else ""
         raise UsageError(f"{word!r} is not of the form KEY=VALUE.{hint}")
-    path = _split(key.strip("+~ "))
-    plain = path[-1] in _TEXT_KEYS and text[:1] not in ("'", '"') and text != "null"
-    return Override(path, text if plain else parse_value(text), key.startswith("+"), removes)
+    path = split_key(key.strip("+~ "))
+    if path[-1] in _TEXT_KEYS and text[:1] not in ("'", '"') and text != "null":
+        return Override(path, text, key.startswith("+"), removes)
+    if path[-1] in _NAME_KEYS and "params" not in path and not re.search("[{'\"]", text):
+        text = re.sub(r"(?<![^\[, ])(\d[\d._e]*|true|false)(?![^\], ])", r"'\1'", text, flags=re.I)
+    if choices := _choices(path, text):
+        return Override(path, choices, key.startswith("+"), sweeps=True)
+    return Override(path, parse_value(text), key.startswith("+"), removes)
+
+
+def _choices(path: tuple[str, ...], text: str) -> list[Any] | None:
+    """The values of a comma list, where it stands for several entries and not for one list."""
+    kind, key = (
+        (EvalSettings, path[1:]) if path[0] == "evaluator" else (NAMED_SECTIONS.get(path[0]), path[2:])
+    )
+    if kind is None or not key or key[0] == GRID:
+        return None
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={text}")
+        if not parsed.is_sweep_override():
+            return None
+        values = [
+            parse_value(each) for each in itertools.islice(parsed.sweep_string_iterator(), _MOST_VALUES)
+        ]
+    except HydraException:  # such as file names with accents
+        values = [each.strip() for each in text.split(",")] if "," in text and text[0] not in "[{" else []
+    words = all(isinstance(value, str) for value in values)
+    return None if words and (takes_list(kind, key[0]) or key[0] == "params") else values
 
 
 def parse_value(text: str) -> Any:
@@ -67,12 +103,12 @@ def parse_value(text: str) -> Any:
         raise UsageError(f"cannot read {text!r} as a list or a mapping; check its brackets") from None
 
 
-def _split(key: str) -> tuple[str, ...]:
+def split_key(key: str) -> tuple[str, ...]:
     """A name such as gpt-5.2 holds dots itself, so it reaches up to the first part that is a setting."""
     section, *parts = key.split(".")
     if section not in NAMED_SECTIONS or not parts:
         return (section, *parts)
-    settings = field_names(NAMED_SECTIONS[section])
+    settings = [*field_names(NAMED_SECTIONS[section]), GRID]
     for end in range(1, len(parts)):
         if parts[end] in settings:
             return (section, ".".join(parts[:end]), *parts[end:])

@@ -57,6 +57,14 @@ class Budget:
 
 
 @dataclass
+class Ablation:
+    """Where an entry that a grid made came from."""
+
+    base: str
+    factors: dict[str, Any]
+
+
+@dataclass
 class Config:
     models: dict[str, ModelSettings] = field(default_factory=dict)
     problems: ProblemSelection = field(default_factory=ProblemSelection)
@@ -67,9 +75,21 @@ class Config:
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     budget: Budget = field(default_factory=Budget)
     run_dir: str | None = None
+    ablations: dict[str, Ablation] = field(default_factory=dict)  # by SECTION.NAME; grids fill it in
 
     def __post_init__(self) -> None:
         require_positive(self, "samples")
         for name in ("models", "variants"):
             if not getattr(self, name):
                 raise ValueError(f"{name} is empty, so the grid would hold no episode")
+        bases = [*self.variants, *(self.ablation("variants", name).base for name in self.variants)]
+        for name, model in self.models.items():
+            for variant in set(model.variants or ()) - set(bases):
+                known = ", ".join(dict.fromkeys(bases))
+                raise ValueError(f"models.{name}.variants names {variant!r}, and the variants are {known}")
+
+    def ablation(self, section: str, name: str) -> Ablation:
+        return self.ablations.get(f"{section}.{name}") or Ablation(name, {})
+
+    def plays(self, model: str, variant: str) -> bool:
+        return any(map(self.models[model].plays, (variant, self.ablation("variants", variant).base)))

@@ -26,7 +26,7 @@ def build(kind: type[_Settings], data: object, key: str = "") -> _Settings:
         return kind(**values)
     except ValueError as error:
         named = str(error).split(" ")[0] in hints  # settings start their messages with the field
-        raise UsageError(_join(key, str(error)) if named else f"{key}: {error}") from None
+        raise UsageError(_join(key, str(error)) if named or not key else f"{key}: {error}") from None
 
 
 def as_mapping(data: object, key: str) -> dict[str, Any]:
@@ -45,6 +45,12 @@ def field_names(kind: type) -> list[str]:
     return list(_hints(kind))
 
 
+def takes_list(kind: type, name: str) -> bool:
+    hint = _hints(kind).get(name)
+    return any(typing.get_origin(each) is list for each in (hint, *typing.get_args(hint)))
+
+
+@functools.cache
 def _hints(kind: type) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
@@ -61,6 +67,10 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
         return {name: build(arguments[1], v, _join(key, name)) for name, v in as_mapping(value, key).items()}
     if origin is list and not isinstance(value, list):
         value = [] if value is None else [value]
+    elif isinstance(value, str) and list[str] in arguments and str not in arguments and origin is not dict:
+        value = [value]
+    elif origin is dict and arguments[1] == list[str] and isinstance(value, dict):
+        value = {name: each if isinstance(each, list) else [each] for name, each in value.items()}
     if isinstance(value, bool) and bool not in (hint, *arguments):
         raise UsageError(f"{key} cannot be {str(value).lower()}; put quotes round it if it is text")
     try:

@@ -17,7 +17,7 @@ from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.plan import Episode, Plan
 from kernelsweep.sweep.store.journals import Journals
-from kernelsweep.sweep.store.lock import LOCK_FILE, Busy, holder, locked
+from kernelsweep.sweep.store.lock import LOCK_FILE, Busy, ReadOnly, holder, locked
 from kernelsweep.sweep.store.manifest import MANIFEST_FILE, read_plan, write_plan
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ def repair_tables(path: str | Path) -> bool:
     try:
         with open_run(folder) as run:
             run.tables().repair()
-    except (Busy, OSError):
+    except (Busy, ReadOnly, OSError):
         return False
     return True
 

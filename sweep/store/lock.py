@@ -1,5 +1,6 @@
 """One writer for each run directory. The kernel frees the lock when its holder dies, however it dies."""
 
+import errno
 import fcntl
 import os
 import socket
@@ -18,9 +19,21 @@ class Busy(UsageError):
     """Another process is writing this run directory."""
 
 
+class ReadOnly(UsageError):
+    """This user may only read the run directory."""
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    with open(folder / LOCK_FILE, "a+b", buffering=0) as file:
+    try:
+        file = open(folder / LOCK_FILE, "a+b", buffering=0)  # noqa: SIM115
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        raise ReadOnly(
+            f"{folder} is read-only, and this command writes to it; copy it to a folder of your own first"
+        ) from None
+    with file:
         deadline = time.monotonic() + _PATIENCE_S
         while not _try_lock(file.fileno(), fcntl.LOCK_EX):
             if time.monotonic() > deadline:

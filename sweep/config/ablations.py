@@ -1,0 +1,95 @@
+"""One model or variant for each combination of a grid's values. Each key of the grid is a factor."""
+
+import copy
+import hashlib
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from kernelsweep.sweep.config.overrides import GRID, NAMED_SECTIONS, Override, Tree, split_key
+from kernelsweep.sweep.config.typed import as_mapping, field_names, nearest
+from kernelsweep.sweep.errors import UsageError
+
+MAX_COMBINATIONS = 10_000
+_LONGEST_LABEL = 40
+
+
+def grid_overrides(grid: Any) -> Iterator[Override]:
+    """A file's own `grid`. Its keys are as on the command line, or bare for every variant or model."""
+    for key, values in _flat(as_mapping(grid, GRID)):
+        path = split_key(key)
+        if path[0] not in (*NAMED_SECTIONS, "evaluator"):
+            homes = [section for section, kind in NAMED_SECTIONS.items() if path[0] in field_names(kind)]
+            if len(homes) != 1:
+                raise UsageError(f"grid.{key}: {_bare_key_advice(path[0], homes)}")
+            path = (homes[0], "*", *path)
+        elif len(path) < (2 if path[0] == "evaluator" else 3):
+            raise UsageError(f"grid.{key} names no setting; write it as in variants.NAME.max_turns")
+        yield Override(path, values, sweeps=True)
+
+
+def expand(tree: Tree, section: str, kept: Collection[str]) -> None:
+    """Replaces each entry that has a grid, unless it is among those `kept` by a resumed run."""
+    entries, ablations = {}, tree.setdefault("ablations", {})
+    grids = {}
+    for name, entry in tree[section].items():
+        grids[name] = dict(_flat(as_mapping(entry.pop(GRID, None), f"{section}.{name}.{GRID}")))
+    for name, entry in tree[section].items():
+        if not grids[name] or name in kept:
+            entries[name] = entry | entries.get(name, {})
+        earlier = ablations.get(f"{section}.{name}", {"base": name, "factors": {}})
+        for chosen in _combinations(grids[name], f"{section}.{name}"):
+            factors = dict(sorted((earlier["factors"] | chosen).items()))
+            labels = ",".join(f"{key}={label(value)}" for key, value in factors.items())
+            member, settings = f"{earlier['base']}[{labels}]", copy.deepcopy(entry)
+            for key, value in chosen.items():
+                Override(tuple(key.split(".")), copy.deepcopy(value), replaces=True).apply(settings)
+            entries[member] = entries.get(member, {}) | settings
+            ablations[f"{section}.{member}"] = {"base": earlier["base"], "factors": factors}
+    tree[section] = entries
+
+
+def label(value: Any) -> str:
+    """Short, and different for different values."""
+    if isinstance(value, dict):
+        options = ";".join(f"{key}={label(each)}" for key, each in sorted(value.items()) if key != "name")
+        text = f"{value.get('name', '')}({options})" if options else str(value.get("name", ""))
+    elif isinstance(value, list):
+        text = "+".join(map(label, value))
+    else:
+        text = "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if len(text) <= _LONGEST_LABEL and text.isprintable():
+        return text
+    start = " ".join(text.split())[: _LONGEST_LABEL - 10]
+    return f"{start}~{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:6]}"
+
+
+def _combinations(grid: Tree, key: str) -> Iterator[Tree]:
+    for factor, values in grid.items():
+        where = f"{key}.{GRID}.{factor}"
+        if not isinstance(values, list) or not values:
+            raise UsageError(f"{where} must list the values to try, such as [1, 3, 6]")
+        labels = list(map(label, values))
+        if twice := [each for each in labels if labels.count(each) > 1]:
+            raise UsageError(f"{where} lists {twice[0]} twice; for repeats, set samples")
+    if (count := math.prod(map(len, grid.values()))) > MAX_COMBINATIONS:
+        raise UsageError(f"the grid of {key} has {count:,} combinations; the limit is {MAX_COMBINATIONS:,}")
+    for values in itertools.product(*grid.values()) if grid else ():
+        yield dict(zip(grid, values, strict=True))
+
+
+def _flat(grid: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested keys mean the same as dotted ones."""
+    for key, value in grid.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _bare_key_advice(name: str, homes: list[str]) -> str:
+    if homes:
+        return f"both models and variants have it; write models.NAME.{name} or variants.NAME.{name}"
+    known = [each for kind in NAMED_SECTIONS.values() for each in field_names(kind)]
+    return f"no model or variant has such a key. Did you mean {nearest(name, known)}?"
