@@ -14,7 +14,6 @@ from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.record import Problem
 
-PROMPT_VERSION = 1
 EVERY_PROBLEM = "*"
 _TOOL_CALLS, _CALLS_A_TURN = 30, 3
 

@@ -15,6 +15,8 @@ COMMANDS = {
     "run": ("run", "Run a sweep. With no config, a demo with scripted models"),
     "resume": ("resume", "Go on with a sweep, or extend it"),
     "status": ("status", "Show how far a sweep is, and its errors"),
+    "tail": ("tail", "Follow a sweep's episodes as they play"),
+    "prompt": ("prompt", "Print an episode's first request"),
     "eval": ("eval", "Judge one submission against one problem"),
     "check": ("check", "Audit problem files or folders"),
     "analyze": ("analyze", "Compute metrics from one or more runs"),
@@ -23,6 +25,8 @@ COMMANDS = {
     "regrade": ("regrade", "Judge a run's submissions again"),
     "import": ("import_run", "Read a KernelBench run"),
     "export": ("export", "Write a run in another format"),
+    "serve": ("serve", "Judge kernels for HTTP clients, such as training loops"),
+    "mcp": ("mcp", "Give an MCP client the agent's tools for one problem"),
     "doctor": ("doctor", "Check this machine and the model endpoints"),
 }
 

@@ -36,7 +36,7 @@ def _lines(plan: Plan, todo: Sequence[Episode]) -> Iterator[str]:
     for name, variant in config.variants.items():
         yield (
             f"  {name}: {variant.backend}, {variant.precision}, {len(problems[name])} problems of the set "
-            f"{variant.problem_set}, {variant.max_turns} turns, {variant.max_tool_calls} tool calls, "
+            f"{variant.problem_set}, {variant.strategy_name}, {variant.max_turns} turns, {variant.max_tool_calls} tool calls, "
             f"tools {'+'.join(variant.tools) or 'none'}"
         )
     yield "\nProblems:"

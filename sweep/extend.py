@@ -2,10 +2,10 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kernelsweep.agents.settings import PROMPT_VERSION
+from kernelsweep.agents.prompt_identity import FORMAT_1, prompt_identity
 from kernelsweep.conf.identity import affecting
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.config.schema import Config, Variant
@@ -19,7 +19,11 @@ _DIFF_LINES = 30
 def extend_plan(old: Plan, state: RunState, config: Config, find_problems: bool) -> Plan:
     """Problem files are read only if `find_problems` is set, or a new variant needs another set of them."""
     # An episode with nothing paid for and no verdict has no result to protect.
-    played = [e for e in old.episodes if (s := state.standings[e.episode_id]).replies or s.finished]
+    played = [
+        e
+        for e in old.episodes
+        if (s := state.standings[e.episode_id]).replies or s.finished or e.episode_id in old.redos
+    ]
     problems = _problems(old, config, find_problems)
     if changes := [*_changed_settings(old.config, config, played), *_changed_problems(problems, played)]:
         raise UsageError(
@@ -29,16 +33,19 @@ def extend_plan(old: Plan, state: RunState, config: Config, find_problems: bool)
         )
     # Ids are kept, so that they hold even if a later version hashes more settings.
     kept = {(episode.model, episode.round): episode for episode in played}
-    episodes = [kept.get((each.model, each.round), each) for each in make_plan(config, problems).episodes]
-    return dataclasses.replace(old, config=config, episodes=episodes)
+    new = make_plan(config, problems)
+    episodes = [kept.get((each.model, each.round), each) for each in new.episodes]
+    prompts = new.prompts | {each.variant: old.prompts.get(each.variant, FORMAT_1) for each in played}
+    return dataclasses.replace(old, config=config, episodes=episodes, prompts=prompts)
 
 
-def refuse_other_prompts(plan: Plan) -> None:
-    if plan.prompt_version != PROMPT_VERSION:
-        raise UsageError(
-            f"this run began with version {plan.prompt_version} of the prompts, and this kernelsweep has "
-            f"version {PROMPT_VERSION}; finish it with the kernelsweep that its manifest.json names"
-        )
+def refuse_other_prompts(plan: Plan, todo: Sequence[Episode]) -> None:
+    for name in dict.fromkeys(episode.variant for episode in todo):
+        if plan.prompts.get(name, FORMAT_1) != prompt_identity(plan.config.variants[name]):
+            raise UsageError(
+                f"the variant {name} began with other prompts or tools than are installed now; finish it with "
+                "the kernelsweep that its manifest.json names, and the same plug-ins"
+            )
 
 
 def _problems(old: Plan, config: Config, find: bool) -> dict[str, list[Problem]]:
@@ -78,7 +85,7 @@ def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
     )
     for name in before:
         if before[name] != after[name]:
-            yield f"{key}.{name}: {before[name]!r} -> {after[name]!r}"
+            yield f"{key}.{name}: {before[name]!r:.200} -> {after[name]!r:.200}"
 
 
 def _changed_problems(problems: Mapping[str, list[Problem]], played: list[Episode]) -> Iterator[str]:
@@ -87,9 +94,9 @@ def _changed_problems(problems: Mapping[str, list[Problem]], played: list[Episod
     for episode in played:
         old = episode.problem
         new = current.get((episode.variant, old.name, old.level), old)
-        if new.source != old.source:
+        if new.digest != old.digest:
             changed[old] = new
     for old, new in changed.items():
         lines = difflib.unified_diff(old.source.splitlines(), new.source.splitlines(), lineterm="", n=0)
-        yield f"problem {old.name}:"
+        yield f"problem {old.name}:{'' if new.definition == old.definition else ' its workloads or rules differ'}"
         yield from (f"  {line}" for line in list(lines)[2 : 2 + _DIFF_LINES])

@@ -3,15 +3,16 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from kernelsweep.agents.model_settings import model_label
-from kernelsweep.agents.settings import PROMPT_VERSION
+from kernelsweep.agents.prompt_identity import prompt_identity
 from kernelsweep.conf.identity import identity
 from kernelsweep.problems.discovery import find_problems
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.config.schema import Config, Variant
+from kernelsweep.sweep.config.variant_files import require_start_kernels
 from kernelsweep.sweep.errors import UsageError
 
 MAX_EPISODES = 1_000_000
@@ -37,8 +38,10 @@ class Episode:
 class Plan:
     config: Config
     episodes: list[Episode]
-    prompt_version: int = PROMPT_VERSION
     config_dir: str | None = None  # where a resume looks for the user's own config groups
+    # The prompt's part of each variant's ids. A variant that is not here has format 1's.
+    prompts: dict[str, int | str] = field(default_factory=dict)
+    redos: dict[str, int] = field(default_factory=dict)  # by episode id
 
     def label(self, model: str) -> str:
         return model_label(model, self.config.models[model].scripted)
@@ -58,12 +61,18 @@ class EpisodeMaker:
         self._variants = {
             name: _digest(identity(variant.spelt_out())) for name, variant in config.variants.items()
         }
+        self.prompts = {name: prompt_identity(variant) for name, variant in config.variants.items()}
         self._problems: dict[Problem, str] = {}
 
     def make(self, model: str, problem: Problem, variant: str, sample: int) -> Episode:
         if problem not in self._problems:
             self._problems[problem] = problem.digest
-        settings = [self._models[model], self._problems[problem], self._variants[variant], PROMPT_VERSION]
+        settings = [
+            self._models[model],
+            self._problems[problem],
+            self._variants[variant],
+            self.prompts[variant],
+        ]
         names = [model, problem.name, problem.level, variant, sample]
         return Episode(_digest([settings, names])[:16], model, problem, variant, sample)
 
@@ -79,7 +88,10 @@ def make_plan(config: Config, problems: ProblemsByVariant | None = None) -> Plan
             f"the grid has {size:,} episodes, and the limit is {MAX_EPISODES:,}; lower samples, "
             "or split the models or problems over several sweeps"
         )
-    return Plan(config, list(_in_order(config, problems)))
+    for name, each in problems.items():
+        require_start_kernels(name, config.variants[name], each)
+    maker = EpisodeMaker(config)
+    return Plan(config, list(_in_order(config, problems, maker)), prompts=maker.prompts)
 
 
 def discover(config: Config, variants: Sequence[str]) -> dict[str, list[Problem]]:
@@ -96,9 +108,8 @@ def problem_kind(variant: Variant) -> tuple[str, str]:
     return (variant.problem_set, variant.device_type)
 
 
-def _in_order(config: Config, problems: ProblemsByVariant) -> Iterator[Episode]:
+def _in_order(config: Config, problems: ProblemsByVariant, maker: EpisodeMaker) -> Iterator[Episode]:
     """Models vary fastest and samples slowest, so any first part of the plan is a fair comparison."""
-    maker = EpisodeMaker(config)
     players = {variant: _players(config, variant) for variant in problems}
     for sample in range(config.samples):
         for row in zip_longest(*problems.values()):

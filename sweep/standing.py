@@ -11,7 +11,7 @@ from kernelsweep.sweep.plan import Plan
 from kernelsweep.sweep.store.state import RunState
 from kernelsweep.sweep.wording import money
 
-_LISTED_PROBLEMS = 10
+_LISTED = 10
 
 
 def cost(state: RunState) -> str:
@@ -45,6 +45,10 @@ def bad_problems(plan: Plan, state: RunState) -> dict[str, str]:
     return {e.problem.name: s.error or "" for e, s in standings if s.status == "bad_problem"}
 
 
+def damaged_journals(state: RunState) -> dict[str, str]:
+    return {key: each.damage for key, each in state.standings.items() if each.damage}
+
+
 def trouble_lines(plan: Plan, state: RunState) -> Iterator[str]:
     if errors := errors_by_cause(plan, state):
         yield "\nErrors by cause (ours or the provider's; `resume` retries them):"
@@ -53,7 +57,10 @@ def trouble_lines(plan: Plan, state: RunState) -> Iterator[str]:
             yield f"  {group['cause']}: {group['count']} of {group['model']}: {example}"
     if bad := bad_problems(plan, state):
         yield f"\nBad problems ({len(bad)}), left out of every figure:"
-        yield from (f"  {name}: {one_line(why)}" for name, why in list(bad.items())[:_LISTED_PROBLEMS])
+        yield from (f"  {name}: {one_line(why)}" for name, why in list(bad.items())[:_LISTED])
+    if damaged := damaged_journals(state):
+        yield f"\nDamaged journals ({len(damaged)}); a verdict beyond the damage stands:"
+        yield from (f"  {key}: {one_line(what)}" for key, what in list(damaged.items())[:_LISTED])
     if state.paused:
         yield f"\nPaused models: {', '.join(state.paused)}"
 

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
+from kernelsweep.evaluator.text import printable
+from kernelsweep.sweep.choosing import announce, choose
 from kernelsweep.sweep.cluster.connection import device_type
 from kernelsweep.sweep.config.compose import config_file, new_config, resumed_config
 from kernelsweep.sweep.driver.launch import launch
-from kernelsweep.sweep.driver.preflight import require_runnable
+from kernelsweep.sweep.driver.preflight import refuse_ignored_parameters, require_runnable
 from kernelsweep.sweep.dry_run import print_plan
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.extend import extend_plan, refuse_other_prompts
@@ -27,6 +29,7 @@ Only the replies were scripted: Ray, the builds, the checks and the timings were
 def plan_run(config: str | None, overrides: Sequence[str]) -> Plan:
     file = config_file(config) if config else None
     plan = make_plan(new_config(file, overrides, device_type))
+    refuse_ignored_parameters(plan.config.models)
     plan.config_dir = str(file.parent) if file else None
     return plan
 
@@ -59,16 +62,16 @@ def resume_run(
             )
         old, state = directory.plan, read_state(directory)
         plan = _extended(old, state, config, overrides) if overrides or config else old
-        known = state.standings
-        # A model's failures are finished, and never played again.
-        todo = [e for e in plan.episodes if e.episode_id not in known or not known[e.episode_id].finished]
+        plan, todo = choose(directory.path, plan, state, where, redo)
+        for line in announce(old, plan, todo, overrides):
+            print(printable(line), flush=True)
         if dry_run:
             print_plan(plan, todo)
             return Run(directory.path)
         if todo:
-            refuse_other_prompts(plan)
+            refuse_other_prompts(plan, todo)
             require_runnable(plan.config, todo)
-        if plan is not old:
+        if todo or plan is not old:  # an earlier release could not read what is journaled next
             directory.replan(plan)
         return launch(directory, todo)
 
@@ -80,6 +83,7 @@ def _extended(old: Plan, state: RunState, config: str | None, overrides: Sequenc
     folder = Path(old.config_dir) if old.config_dir else None
     changed = resumed_config(old.config, folder, file, overrides, device_type)
     changed.run_dir = None
+    refuse_ignored_parameters({n: m for n, m in changed.models.items() if n not in old.config.models})
     # The same paths, named again, may hold more files by now.
     named = file is not None or any(word.lstrip("+").startswith("problems") for word in overrides)
     return extend_plan(old, state, changed, find_problems=named or changed.problems != old.config.problems)

@@ -1,13 +1,13 @@
 """kernelsweep measures how well language models write GPU kernels.
 
-The names in `__all__`, and those of `kernelsweep.plugins`, are the whole public API. The rest is internal.
+The names in `__all__`, and those in its two modules, are the whole public API. The rest is internal.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kernelsweep import plugins
+    from kernelsweep import plugins, rewards
     from kernelsweep.analysis.api import analyze, read_episodes
     from kernelsweep.evaluator.records.base import HarnessError
     from kernelsweep.evaluator.records.verdict import Verdict
@@ -24,6 +24,7 @@ __all__ = [
     "plugins",
     "read_episodes",
     "resume",
+    "rewards",
     "run",
 ]
 
@@ -41,8 +42,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "plugins":
-        return importlib.import_module("kernelsweep.plugins")
+    if name in ("plugins", "rewards"):
+        return importlib.import_module(f"kernelsweep.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'kernelsweep' has no attribute {name!r}")
     return getattr(importlib.import_module(f"kernelsweep.{_HOMES[name]}"), name)

@@ -10,6 +10,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="add the models, problems and variants of this file")
     parser.add_argument("--dry-run", action="store_true", help="print what is left and a bound on its cost")
     parser.add_argument(
+        "--where",
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help="play only these episodes, such as model=gpt; as for analyze, and may be repeated",
+    )
+    parser.add_argument(
+        "--redo", action="store_true", help="play finished ones again, and keep their journals"
+    )
+    parser.add_argument(
         "overrides",
         nargs="*",
         metavar="OVERRIDE",
@@ -20,5 +30,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from kernelsweep.sweep.starting import resume_run
 
-    ended = resume_run(args.directory, args.config, args.overrides, dry_run=args.dry_run)
+    ended = resume_run(args.directory, args.config, args.overrides, args.where, args.redo, args.dry_run)
     return FINISHED if ended.finished else UNFINISHED

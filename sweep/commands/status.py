@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     by_model = standing.counts_by_model(plan, state)
     counts = sum(by_model.values(), Counter[str]())
     done = sum(each.finished for each in state.standings.values())
-    tokens = sum(each.tokens for each in state.standings.values())
+    tokens = sum(each.tokens for each in state.billed)
     if args.json:
         figures = {"episodes": len(plan.episodes), "done": done, "statuses": counts, "models": by_model}
         figures["scripted"] = [model for model in by_model if plan.config.models[model].scripted]
@@ -42,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
         trouble = {
             "errors": standing.errors_by_cause(plan, state),
             "bad_problems": standing.bad_problems(plan, state),
+            "damaged_journals": standing.damaged_journals(state),
             "paused": state.paused,
         }
         print(json.dumps({"state": condition, "detail": detail, **figures, **effort, **trouble}))

@@ -40,7 +40,11 @@ def expand(tree: Tree, section: str, kept: Collection[str]) -> None:
             entries[name] = entry | entries.get(name, {})
         earlier = ablations.get(f"{section}.{name}", {"base": name, "factors": {}})
         for chosen in _combinations(grids[name], f"{section}.{name}"):
-            factors = dict(sorted((earlier["factors"] | chosen).items()))
+            shown = {
+                key: each if isinstance(each, int | float | None) else label(each)
+                for key, each in chosen.items()
+            }
+            factors = dict(sorted((earlier["factors"] | shown).items()))
             labels = ",".join(f"{key}={label(value)}" for key, value in factors.items())
             member, settings = f"{earlier['base']}[{labels}]", copy.deepcopy(entry)
             for key, value in chosen.items():

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,6 +23,7 @@ from kernelsweep.sweep.config.library import ESCAPE_HINT, GROUPS, Library
 from kernelsweep.sweep.config.overrides import GRID, NAMED_SECTIONS, Override, Tree, parse_override
 from kernelsweep.sweep.config.schema import ClusterSettings, Config
 from kernelsweep.sweep.config.typed import as_mapping, build, nearest
+from kernelsweep.sweep.config.variant_files import FILE_KEYS, read_variant_files
 from kernelsweep.sweep.errors import UsageError
 
 # Says whether the machine or cluster has GPUs ("cuda") or not ("cpu").
@@ -43,11 +44,11 @@ def config_file(path: str) -> Path:
 def new_config(file: Path | None, words: Sequence[str], probe: DeviceProbe) -> Config:
     overrides = [parse_override(word) for word in words]
     library = Library(file.parent if file else None)
-    layers = _Layers(library, library.packaged_defaults(), extend=False)
+    layers = _Layers(library, library.packaged_defaults())
     config = layers.finish(file, overrides, probe)
     if file is None and all(model.scripted for model in config.models.values()):
         demo = library.packaged_defaults() | library.select("experiment", "demo")
-        return _Layers(library, demo, extend=False).finish(file, overrides, probe)
+        return _Layers(library, demo).finish(file, overrides, probe)
     return config
 
 
@@ -55,7 +56,7 @@ def resumed_config(
     stored: Config, folder: Path | None, file: Path | None, words: Sequence[str], probe: DeviceProbe
 ) -> Config:
     library = Library(file.parent if file else folder)
-    layers = _Layers(library, _escaped(dataclasses.asdict(stored)), extend=True)
+    layers = _Layers(library, _escaped(dataclasses.asdict(stored)), stored)
     # A new variant that names no backend follows the run, whatever machine it is resumed on.
     kinds = {variant.device_type for variant in stored.variants.values()}
     overrides = [parse_override(word) for word in words]
@@ -63,10 +64,9 @@ def resumed_config(
 
 
 class _Layers:
-    def __init__(self, library: Library, base: Tree, extend: bool) -> None:
-        self.library, self.tree, self.extend = library, base, extend
-        self.stored = {section: set(base[section]) if extend else set() for section in NAMED_SECTIONS}
-        self.replaceable = set() if extend else set(NAMED_SECTIONS)  # still the packaged defaults
+    def __init__(self, library: Library, base: Tree, stored: Config | None = None) -> None:
+        self.library, self.tree, self.stored, self.extend = library, base, stored, stored is not None
+        self.replaceable = set() if stored else set(NAMED_SECTIONS)  # still the packaged defaults
         self.folder = library.folder or Path.cwd()
         self.origins = {"problems": self.folder, "run_dir": self.folder}  # what their paths are relative to
 
@@ -77,6 +77,7 @@ class _Layers:
         for each in sorted(selections, key=lambda each: each.path != ("experiment",)):
             self._select(each)
         values = [each for each in overrides if not _selects(each)]
+        self.typed_paths = {text for each in values for text in _texts(each.value)}
         self._drop_packaged_entries(values)
         self._set_grid()
         for each in sorted(values, key=lambda each: each.path[0] == "variants"):
@@ -219,7 +220,7 @@ class _Layers:
         for section in NAMED_SECTIONS:
             entries = as_mapping(tree.get(section), section)
             tree[section] = {name: as_mapping(each, f"{section}.{name}") for name, each in entries.items()}
-            expand(tree, section, self.stored[section])
+            expand(tree, section, getattr(self.stored, section, ()))
         tree["variants"] = {name: shared | variant for name, variant in tree["variants"].items()}
         if unset := [variant for variant in tree["variants"].values() if variant.get("backend") is None]:
             backend = DEVICE_KINDS[
@@ -227,11 +228,23 @@ class _Layers:
             ].default_backend
             for variant in unset:
                 variant["backend"] = backend
+        for variant in tree["variants"].values():
+            variant |= {key: self._from_shell(variant[key]) for key in FILE_KEYS if key in variant}
         config = build(Config, tree)
+        for name, variant in config.variants.items():
+            earlier = self.stored.variants.get(name) if self.stored else None
+            config.variants[name] = read_variant_files(name, variant, self.folder, earlier)
         config.problems = self._anchored(config.problems, as_mapping(tree.get("problems"), "problems"))
         if config.run_dir:
             config.run_dir = str(self.origins["run_dir"] / Path(config.run_dir).expanduser())
         return config
+
+    def _from_shell(self, path: Any) -> Any:
+        """A path that was typed on the command line is relative to the shell, and not to the config file."""
+        if isinstance(path, list):
+            return [self._from_shell(each) for each in path]
+        typed = isinstance(path, str) and path in self.typed_paths
+        return str(Path(path).expanduser().absolute()) if typed else path
 
     def _anchored(self, selection: ProblemSelection, written: Tree) -> ProblemSelection:
         if "paths" in written and not selection.paths and not self.extend:
@@ -243,6 +256,14 @@ def _selects(override: Override) -> bool:
     if len(override.path) > 1 or override.path[0] not in GROUPS or override.removes:
         return False
     return override.path[0] in NAMED_SECTIONS or not isinstance(override.value, dict)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each)
 
 
 def _escaped(data: Any) -> Any:

@@ -29,7 +29,13 @@ class _Usage:
 
 
 class Spending:
-    def __init__(self, plan: Plan, standings: Mapping[str, Standing], elapsed_s: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        standings: Mapping[str, Standing],
+        elapsed_s: Callable[[], float],
+        replaced: Iterable[Standing] = (),
+    ) -> None:
         self._config, self._standings, self._elapsed_s = plan.config, standings, elapsed_s
         budget = plan.config.budget
         caps = {"cost_usd": budget.max_cost_usd, "tokens": budget.max_tokens, "time_s": budget.max_time_s}
@@ -39,6 +45,8 @@ class Spending:
         # By model and variant, since a search costs many times what a single turn does.
         self._finished: dict[tuple[str, str], _Usage] = defaultdict(_Usage)
         self.refusal: str | None = None  # why the last round was not started
+        for standing in replaced:
+            self._total.add(standing.replies, standing.known_cost_usd, standing.tokens)
         for episode in plan.episodes:
             standing = standings[episode.episode_id]
             for usage in (self._total, self._replies[episode.model]):

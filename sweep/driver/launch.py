@@ -42,12 +42,17 @@ def launch(run: RunDirectory, todo: Sequence[Episode]) -> Run:
         return _end(run, state, console, str(error))
     except OSError as error:
         return _end(run, state, console, f"{error.filename or run.path}: {error.strerror or error}")
+    done = all(state.standings[episode.episode_id].finished for episode in todo)
+    if done and not state.finished:
+        left = sum(not standing.finished for standing in state.standings.values())
+        state.stop_reason = f"{left} episodes outside --where are still to play"
+        write_state(run, dump_state(state))
     if any(standing.finished for standing in state.standings.values()):
         from kernelsweep.analysis.summary import print_summary
 
         console.print()
         print_summary(run.path, Console())
-    return _end(run, state, console, None if state.finished else state.stop_reason)
+    return _end(run, state, console, None if done else state.stop_reason)
 
 
 def _play(run: RunDirectory, state: RunState, todo: Sequence[Episode], console: Console) -> None:
@@ -72,7 +77,9 @@ def _play(run: RunDirectory, state: RunState, todo: Sequence[Episode], console: 
 
 def _end(run: RunDirectory, state: RunState, console: Console, stop_reason: str | None) -> Run:
     lines, place = list(trouble_lines(run.plan, state)), shlex.quote(str(run.path))
-    if stop_reason is None:
+    if stop_reason is None and not state.finished:
+        lines.append(f"\nFinished those; {state.stop_reason}.\n{resume_hint(run.path, None)}")
+    elif stop_reason is None:
         lines.append(f"\nFinished. For a report: kernelsweep report {place} -o report")
     else:
         lines.append(f"\nUnfinished: {stop_reason}\n{resume_hint(run.path, stop_reason)}")

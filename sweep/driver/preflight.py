@@ -1,7 +1,8 @@
 """What can be found wrong before Ray starts and before anything is written."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import is_priced, missing_key
 from kernelsweep.evaluator.build.toolchain import require_toolchain
 from kernelsweep.evaluator.card import gpu_troubles
@@ -34,3 +35,10 @@ def require_runnable(config: Config, todo: Sequence[Episode]) -> None:
             require_toolchain(variant.backend)
         except HarnessError as error:
             raise UsageError(str(error)) from None
+
+
+def refuse_ignored_parameters(models: Mapping[str, ModelSettings]) -> None:
+    """For models that are new to a run. One that it already has must still resume."""
+    for name, model in models.items():
+        if reason := model.ignored_parameter():
+            raise UsageError(f"models.{name}: {reason}")

@@ -38,7 +38,7 @@ class Sweep:
         self._run, self._config, self._state = run, run.plan.config, state
         self._todo, self._display = todo, display
         self.recorder = Recorder(run, state, self.stop)
-        self._spending = Spending(run.plan, state.standings, self.recorder.elapsed_s)
+        self._spending = Spending(run.plan, state.standings, self.recorder.elapsed_s, state.replaced)
         self._schedule = Schedule(todo, self._config.cluster.concurrency, self._spending)
         self._sessions: dict[str, Session] = {}
         self._tasks = Background(self._broke)

@@ -1,9 +1,10 @@
 """A run directory. It holds all that a resume needs, and no path in it points outside."""
 
+import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -14,11 +15,12 @@ from kernelsweep.conf.identity import Affects, added_since_format_1
 from kernelsweep.evaluator.files import write_atomically
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.plan import Episode, Plan
 from kernelsweep.sweep.store.journals import Journals
 from kernelsweep.sweep.store.lock import LOCK_FILE, Busy, ReadOnly, holder, locked
-from kernelsweep.sweep.store.manifest import MANIFEST_FILE, read_plan, write_plan
+from kernelsweep.sweep.store.manifest import MANIFEST_FILE, MissingPlugin, read_plan, write_plan
 
 if TYPE_CHECKING:
     from kernelsweep.sweep.store.tables import Tables
@@ -38,12 +40,45 @@ class RunDirectory:
     def __init__(self, path: str | Path, plan: Plan | None = None) -> None:
         self.path = Path(path).expanduser()
         self.plan = plan or read_plan(self.path)
-        self.journals = Journals(self.path / "journals")
+        self.journals = Journals(self.path / "journals", self.plan.redos)
         self._facts: dict[str, BaseModel] = {}
 
     def replan(self, plan: Plan) -> None:
         write_plan(self.path, plan)
-        self.plan = plan
+        redone = [
+            e for e in plan.episodes if plan.redos.get(e.episode_id) != self.plan.redos.get(e.episode_id)
+        ]
+        self.plan, self.journals = plan, Journals(self.journals.folder, plan.redos)
+        for episode in redone:
+            if (audit := self.audit(episode)) and not audit.usable:  # what it lacked may be there by now
+                (self.path / "preflight" / f"{self.audit_name(episode)}.json").unlink()
+                del self._facts[self.audit_name(episode)]
+
+    def lost_journals(self) -> set[str]:
+        """The episodes whose rows have a result that no journal holds, as in a copy made without them."""
+        import pyarrow as pa  # slow to import
+        import pyarrow.parquet as pq
+
+        from kernelsweep.agents.outcome import UNFINISHED
+        from kernelsweep.analysis.tables.parts import list_parts
+
+        lost = set()
+        for part in list_parts(self.path / "episodes.parquet").values():
+            with contextlib.suppress(OSError, pa.ArrowException):  # a damaged part holds no result
+                for row in pq.ParquetFile(part).read(["episode_id", "status", "redos"]).to_pylist():
+                    key = row["episode_id"]
+                    current = (row.get("redos") or 0) == self.plan.redos.get(key, 0)
+                    if current and row["status"] not in UNFINISHED and not self.journals.size(key):
+                        lost.add(key)
+        return lost
+
+    def require_journals(self, episodes: Iterable[Episode]) -> None:
+        empty = {episode.episode_id for episode in episodes if not self.journals.size(episode.episode_id)}
+        if empty and (lost := empty & self.lost_journals()):
+            raise UsageError(
+                f"{len(lost)} episodes of {self.path} have a result in its tables and no journal, such as "
+                f"{min(lost)}; restore journals/, or play them again with `kernelsweep resume --redo`"
+            )
 
     def device(self, device_type: str) -> DeviceInfo | None:
         return self._recall(f"device-{device_type}", DeviceInfo)
@@ -64,12 +99,13 @@ class RunDirectory:
             name: None if name == "stock_build" else getattr(settings, name) for name in _AUDIT_NAME_FIELDS
         }
         named |= sorted(added_since_format_1(settings, Affects.AUDIT).items())
-        return _audit_name(episode.problem.source, json.dumps(list(named.items())))
+        return _audit_name(episode.problem, json.dumps(list(named.items())))
 
-    def tables(self) -> "Tables":
+    def tables(self, folder: Path | None = None) -> "Tables":
+        """In the run directory, or in another folder."""
         from kernelsweep.sweep.store.tables import Tables  # pyarrow is slow to import
 
-        return Tables(self)
+        return Tables(self, folder or self.path)
 
     def _recall(self, name: str, kind: type[_Record]) -> _Record | None:
         known = self._facts.get(name)
@@ -133,11 +169,12 @@ def repair_tables(path: str | Path) -> bool:
     try:
         with open_run(folder) as run:
             run.tables().repair()
-    except (Busy, ReadOnly, OSError):
+    except (Busy, ReadOnly, MissingPlugin, OSError):
         return False
     return True
 
 
 @functools.lru_cache(maxsize=4096)
-def _audit_name(source: str, settings: str) -> str:
+def _audit_name(problem: Problem, settings: str) -> str:
+    source = problem.source + problem.definition
     return "audit-" + hashlib.sha256(f"[{json.dumps(source)}, {settings}]".encode()).hexdigest()[:16]

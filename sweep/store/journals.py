@@ -1,6 +1,7 @@
 """One append-only file of events for each episode. Everything else in a run's results derives from these."""
 
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from kernelsweep.agents.events import Damaged, Event, Failed, dump_event, load_event
@@ -13,16 +14,16 @@ UNREADABLE = "journal"  # the cause of an episode whose journal cannot be opened
 class Journals:
     """Reading needs no lock. Appends to different episodes may come from different threads."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, redos: Mapping[str, int] = {}) -> None:
+        self.folder, self._redos = folder, redos
         self._sound: set[str] = set()
 
     def path(self, episode_id: str) -> Path:
-        return self.folder / f"{episode_id}.jsonl"
+        return self.folder / self._name(episode_id)
 
     def size(self, episode_id: str) -> int:
         try:
-            return os.stat(f"{self.folder}/{episode_id}.jsonl").st_size
+            return os.stat(f"{self.folder}/{self._name(episode_id)}").st_size
         except FileNotFoundError:
             return 0
 
@@ -51,6 +52,17 @@ class Journals:
             sync_folder(self.folder)
         self._sound.add(episode_id)
         return size
+
+    def replaced(self) -> Iterator[list[Event]]:
+        """The journals that redos left behind. They stay where they are."""
+        for episode_id, count in self._redos.items():
+            yield from (
+                Journals(self.folder, {episode_id: earlier}).read(episode_id) for earlier in range(count)
+            )
+
+    def _name(self, episode_id: str) -> str:
+        redos = self._redos.get(episode_id)
+        return f"{episode_id}.redo{redos}.jsonl" if redos else f"{episode_id}.jsonl"
 
     def _bytes(self, episode_id: str) -> bytes:
         try:

@@ -1,23 +1,30 @@
-"""manifest.json, format version 1, and the frozen problem sources beside it."""
+"""manifest.json, and the frozen problems beside it."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, StringConstraints, ValidationError
+from pydantic import BaseModel, NonNegativeInt, StringConstraints, ValidationError
 
 from kernelsweep import __version__
+from kernelsweep.conf.registry import PluginError
 from kernelsweep.evaluator.files import write_atomically
 from kernelsweep.problems.record import DEFAULT_FORMAT, Problem
 from kernelsweep.sweep.config.schema import Config
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.plan import Episode, Plan
 
-FORMAT_VERSION = 1
+# Format 2 only adds fields, events and files, so format 1 is read as it is.
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 
 # Ids and digests become file names, and a run directory may come from anyone.
 _Name = Annotated[str, StringConstraints(pattern=r"^[\w-]+$")]
+
+
+class MissingPlugin(UsageError):
+    """The run cannot be played or rebuilt here. Its tables can still be read."""
 
 
 class _FrozenProblem(BaseModel):
@@ -32,7 +39,8 @@ class _FrozenProblem(BaseModel):
 class _Manifest(BaseModel):
     format_version: int
     kernelsweep_version: str
-    prompt_version: int
+    prompts: dict[str, int | str] = {}
+    redos: dict[str, NonNegativeInt] = {}
     config_dir: str | None
     config: Config
     problems: list[_FrozenProblem]
@@ -44,15 +52,21 @@ def write_plan(folder: Path, plan: Plan) -> None:
     (folder / "problems").mkdir(exist_ok=True)
     for problem in problems:
         if not (path := _source_path(folder, problem.digest)).exists():
+            if problem.definition:
+                write_atomically(path.with_suffix(".json"), problem.definition.encode())
             write_atomically(path, problem.source.encode())
     index = {problem: number for number, problem in enumerate(problems)}
     manifest = _Manifest(
         format_version=FORMAT_VERSION,
         kernelsweep_version=__version__,
-        prompt_version=plan.prompt_version,
+        prompts=plan.prompts,
+        redos=plan.redos,
         config_dir=plan.config_dir,
         config=plan.config,
-        problems=[_FrozenProblem(**p.model_dump(exclude={"source"}), digest=p.digest) for p in problems],
+        problems=[
+            _FrozenProblem(**p.model_dump(include=set(_FrozenProblem.model_fields)), digest=p.digest)
+            for p in problems
+        ],
         episodes=[(e.episode_id, e.model, index[e.problem], e.variant, e.sample) for e in plan.episodes],
     )
     data = manifest.model_dump()
@@ -70,7 +84,7 @@ def read_plan(folder: Path) -> Plan:
         if model not in config.models or variant not in config.variants or not 0 <= index < len(problems):
             raise UsageError(f"{folder / MANIFEST_FILE} is damaged: episode {episode_id} is not in its grid")
         episodes.append(Episode(episode_id, model, problems[index], variant, sample))
-    return Plan(config, episodes, manifest.prompt_version, manifest.config_dir)
+    return Plan(config, episodes, manifest.config_dir, manifest.prompts, manifest.redos)
 
 
 def _read_manifest(path: Path) -> _Manifest:
@@ -83,6 +97,10 @@ def _read_manifest(path: Path) -> _Manifest:
         return _Manifest.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
+        if isinstance(cause := first.get("ctx", {}).get("error"), PluginError):
+            raise MissingPlugin(
+                f"{path.parent} was made with a plug-in that is needed here: {cause}"
+            ) from None
         raise UsageError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is damaged: {error!r}") from None
@@ -91,11 +109,15 @@ def _read_manifest(path: Path) -> _Manifest:
 def _thaw(folder: Path, frozen: _FrozenProblem) -> Problem:
     path = _source_path(folder, frozen.digest)
     data = path.read_bytes() if path.is_file() else b""
-    # A copy by way of Windows may have changed the line ends.
-    for source in (data, data.replace(b"\r\n", b"\n")):
-        problem = Problem(**frozen.model_dump(exclude={"digest"}), source=source.decode(errors="replace"))
-        if problem.digest == frozen.digest:
-            return problem
+    beside = path.with_suffix(".json")
+    with contextlib.suppress(ValueError, TypeError):
+        rest = frozen.model_dump(exclude={"digest"}) | (
+            json.loads(beside.read_bytes()) if beside.exists() else {}
+        )
+        # A copy by way of Windows may have changed the line ends.
+        for source in (data, data.replace(b"\r\n", b"\n")):
+            if (problem := Problem(**rest, source=source.decode(errors="replace"))).digest == frozen.digest:
+                return problem
     raise UsageError(f"{path}, the frozen source of {frozen.name}, is missing or changed; restore it")
 
 

@@ -47,15 +47,20 @@ class RunState:
     elapsed_s: float = 0.0  # that drivers have run, over all resumes
     stop_reason: str | None = None  # why the last driver left; None if it is running, or was killed
     paused: dict[str, str] = field(default_factory=dict)  # each paused model, and why
+    replaced: list[Standing] = field(default_factory=list)  # by redos; what they cost is still spent
 
     @property
     def finished(self) -> bool:
         return all(standing.finished for standing in self.standings.values())
 
     @property
+    def billed(self) -> list[Standing]:
+        return [*self.standings.values(), *self.replaced]
+
+    @property
     def cost_usd(self) -> float | None:
         """None if the price of any reply is unknown, or if all results were made elsewhere."""
-        asked = [each for each in self.standings.values() if each.replies]
+        asked = [each for each in self.billed if each.replies]
         imported = not asked and any(
             s.finished and s.status != "bad_problem" for s in self.standings.values()
         )
@@ -63,7 +68,7 @@ class RunState:
 
     @property
     def known_cost_usd(self) -> float:
-        return sum(each.known_cost_usd for each in self.standings.values())
+        return sum(each.known_cost_usd for each in self.billed)
 
 
 def read_state(run: RunDirectory) -> RunState:
@@ -71,12 +76,16 @@ def read_state(run: RunDirectory) -> RunState:
     cached, state.standings = state.standings, {}
     for episode in run.plan.episodes:
         size = run.journals.size(episode.episode_id)
-        standing = cached.get(episode.episode_id)
+        # After a redo, a cached standing may be that of another journal of the same size.
+        standing = None if episode.episode_id in run.plan.redos else cached.get(episode.episode_id)
         if standing is None or standing.journal_bytes != size:
             standing = Standing(size)
             if size:
                 standing.update(History(run.journals.read(episode.episode_id)))
         state.standings[episode.episode_id] = standing
+    for events in run.journals.replaced():
+        state.replaced.append(Standing())
+        state.replaced[-1].update(History(events))
     return state
 
 
@@ -86,7 +95,7 @@ def dump_state(state: RunState) -> bytes:
         for episode_id, standing in state.standings.items()
         if standing.journal_bytes and standing.cause != UNREADABLE  # mending that need not change its size
     }
-    return json.dumps({**vars(state), "standings": rows}).encode()
+    return json.dumps({**vars(state), "standings": rows, "replaced": []}).encode()
 
 
 def write_state(run: RunDirectory, dumped: bytes) -> None:

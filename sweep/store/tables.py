@@ -1,6 +1,7 @@
 """Feeds a run directory to the table writer."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelsweep.agents.events import Event
@@ -14,11 +15,11 @@ if TYPE_CHECKING:
 class Tables:
     """For one thread of the process that holds the lock. `repair` comes first."""
 
-    def __init__(self, run: "RunDirectory") -> None:
+    def __init__(self, run: "RunDirectory", folder: Path) -> None:
         self._run = run
         self._episodes = {episode.episode_id: episode for episode in run.plan.episodes}
         self._settings = {name: each.eval_settings() for name, each in run.plan.config.variants.items()}
-        self._writer = TableWriter(run.path, self)
+        self._writer = TableWriter(folder, self)
 
     def repair(self) -> None:
         self._writer.repair(list(self._episodes))
@@ -29,6 +30,15 @@ class Tables:
     def planned(self, episode_id: str) -> PlannedEpisode:
         episode, config = self._episodes[episode_id], self._run.plan.config
         model, settings = config.models[episode.model], self._settings[episode.variant]
+        variant = config.variants[episode.variant]
+        of_model, of_variant = (
+            config.ablation("models", episode.model),
+            config.ablation("variants", episode.variant),
+        )
+        # A variant and a model both have a timeout_s.
+        factors = {
+            f"model_{k}" if k in vars(variant) else k: v for k, v in of_model.factors.items()
+        } | of_variant.factors
         return PlannedEpisode(
             episode_id=episode_id,
             model=episode.model,
@@ -38,7 +48,13 @@ class Tables:
             variant=episode.variant,
             sample=episode.sample,
             settings=settings,
-            max_turns=config.variants[episode.variant].max_turns,
+            max_turns=variant.max_turns,
+            strategy=variant.strategy_name,
+            submit="best" if variant.submits_best else "last",
+            factors=factors,
+            base_model=of_model.base,
+            base_variant=of_variant.base,
+            redos=self._run.plan.redos.get(episode_id, 0),
             device=self._run.device(settings.device_type),
             audit=self._run.audit(episode),
         )
@@ -47,4 +63,4 @@ class Tables:
         return self._run.journals.read(episode_id)
 
     def stamp(self, episode_id: str) -> int:
-        return self._run.journals.size(episode_id)
+        return self._run.journals.size(episode_id) + (self._run.plan.redos.get(episode_id, 0) << 48)
