@@ -36,8 +36,9 @@ def _lines(plan: Plan, todo: Sequence[Episode]) -> Iterator[str]:
     for name, variant in config.variants.items():
         yield (
             f"  {name}: {variant.backend}, {variant.precision}, {len(problems[name])} problems of the set "
-            f"{variant.problem_set}, {variant.strategy_name}, {variant.max_turns} turns, {variant.max_tool_calls} tool calls, "
-            f"tools {'+'.join(variant.tools) or 'none'}"
+            f"{variant.problem_set}, strategy {variant.strategy_name}, {variant.max_turns} turns, "
+            f"{variant.max_tool_calls} tool calls, "
+            f"tools {'+'.join(variant.tools) if variant.offered_tools() and variant.tools else 'none'}"
         )
     yield "\nProblems:"
     yield from (f"  {f'level {level}: ' if level else ''}{name}" for level, name in labels[:_LISTED_PROBLEMS])

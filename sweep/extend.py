@@ -43,8 +43,8 @@ def refuse_other_prompts(plan: Plan, todo: Sequence[Episode]) -> None:
     for name in dict.fromkeys(episode.variant for episode in todo):
         if plan.prompts.get(name, FORMAT_1) != prompt_identity(plan.config.variants[name]):
             raise UsageError(
-                f"the variant {name} began with other prompts or tools than are installed now; finish it with "
-                "the kernelsweep that its manifest.json names, and the same plug-ins"
+                f"the variant {name} began with other prompts or tools than are installed now; finish it "
+                "with the kernelsweep that its manifest.json names, and the same plug-ins"
             )
 
 
@@ -98,5 +98,7 @@ def _changed_problems(problems: Mapping[str, list[Problem]], played: list[Episod
             changed[old] = new
     for old, new in changed.items():
         lines = difflib.unified_diff(old.source.splitlines(), new.source.splitlines(), lineterm="", n=0)
-        yield f"problem {old.name}:{'' if new.definition == old.definition else ' its workloads or rules differ'}"
+        yield f"problem {old.name}:"
+        if new.definition != old.definition:
+            yield "  its workloads or rules differ"
         yield from (f"  {line}" for line in list(lines)[2 : 2 + _DIFF_LINES])

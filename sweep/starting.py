@@ -68,9 +68,8 @@ def resume_run(
         if dry_run:
             print_plan(plan, todo)
             return Run(directory.path)
-        if todo:
-            refuse_other_prompts(plan, todo)
-            require_runnable(plan.config, todo)
+        refuse_other_prompts(plan, todo)
+        require_runnable(plan.config, todo)
         if todo or plan is not old:  # an earlier release could not read what is journaled next
             directory.replan(plan)
         return launch(directory, todo)

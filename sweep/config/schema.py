@@ -9,6 +9,7 @@ from kernelsweep.conf.identity import Affects, setting
 from kernelsweep.conf.validation import choice, require_positive
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.selection import PROBLEM_SETS, ProblemSelection
+from kernelsweep.sweep.tracking.settings import TrackSettings
 
 GPU_MODES = ("lease", "pinned")
 
@@ -74,6 +75,7 @@ class Config:
     evaluator: dict[str, Any] = field(default_factory=dict)
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
     budget: Budget = field(default_factory=Budget)
+    track: TrackSettings = field(default_factory=TrackSettings)
     run_dir: str | None = None
     ablations: dict[str, Ablation] = field(default_factory=dict)  # by SECTION.NAME; grids fill it in
 

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import types
 import typing
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -63,6 +64,8 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if _is_settings(hint):
         return build(hint, value, key)
+    if origin is types.UnionType and _is_settings(arguments[0]):
+        return None if value is None else build(arguments[0], value, key)
     if origin is dict and _is_settings(arguments[1]):
         return {name: build(arguments[1], v, _join(key, name)) for name, v in as_mapping(value, key).items()}
     if origin is list and not isinstance(value, list):

@@ -20,6 +20,7 @@ from kernelsweep.sweep.result import Run
 from kernelsweep.sweep.standing import resume_hint, trouble_lines
 from kernelsweep.sweep.store.directory import RunDirectory
 from kernelsweep.sweep.store.state import RunState, dump_state, read_state, write_state
+from kernelsweep.sweep.tracking.following import tracking
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -34,8 +35,10 @@ def launch(run: RunDirectory, todo: Sequence[Episode]) -> Run:
             )
             run.tables().repair()  # so that each episode has its row, even if Ray never starts
             write_state(run, dump_state(state))
-            if todo:
-                _play(run, state, todo, console)
+            # Also with nothing to play, since that is how a resume catches a tracker up.
+            with tracking(run, lambda line: console.print(printable(line))):
+                if todo:
+                    _play(run, state, todo, console)
     except (KeyboardInterrupt, SystemExit):  # while Ray starts, it turns SIGTERM into an exit
         return _end(run, state, console, "interrupted")
     except HarnessError as error:
