@@ -1,9 +1,12 @@
 """Episodes through litellm and a loopback provider. The evaluator reads its verdict off the code."""
 
 import asyncio
+import json
+import random
+import re
 from dataclasses import dataclass, field
 
-from kernelsweep.agents.events import dump_event, load_event
+from kernelsweep.agents.events import Reply, dump_event, load_event
 from kernelsweep.agents.loop import run_episode
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import create_model
@@ -15,7 +18,7 @@ from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Verdict
 from kernelsweep.problems.record import Problem
-from tests.agents.provider import Provider
+from tests.agents.provider import Provider, say
 
 PROBLEM = Problem(name="7_double", source="class Model:\n    forward = lambda self, x: 2 * x\n")
 AUDIT = Audit(inputs=["x: float32 [4, 8]"], outputs=["output: float32 [4, 8]"])
@@ -27,6 +30,15 @@ GPU = CPU.model_copy(update={"type": "cuda", "name": "Test GPU", "arch": "9.0"})
 
 def code(status, note=""):
     return f"class ModelNew:  # {status} {note}\n    pass\n"
+
+
+def timed(speedup, note=""):
+    """It measures this speedup, and a hundredth less when it is judged, unless it is `fragile` and fails."""
+    return code("correct", f"speed={speedup} {note}")
+
+
+def fenced(source):
+    return say(f"Here it is.\n```python\n{source}```\nCall it like this:\n```python\nModelNew()(x)\n```")
 
 
 GOOD, WRONG, BROKEN = code("correct"), code("incorrect"), code("compile_error")
@@ -43,13 +55,44 @@ class MarkedEvaluator:
         self.calls.append((action, source, dict(options or {})))
         status = source.split()[3] if source else "correct"
         spent = {"build_s": 2.0, "gpu_s": 1.0, "queue_s": 100.0}
-        if status not in ("compile_error", "bad_problem") and action not in ("check", "submit"):
+        if action == "submit" and "fragile" in source:
+            status = "incorrect"
+        if status not in ("compile_error", "bad_problem") and action not in ("check", "measure", "submit"):
             return Evaluation(action=action, report=f"report of {action}", **spent)
-        if status == "correct":
+        speed = re.search(r"speed=([\d.]+)", source)
+        if status == "correct" and speed and action != "check":
+            speedup = float(speed[1]) - (0.01 if action == "submit" else 0)
+            times = {"kernel_time_us": 60 / speedup, "ref_time_us": 60.0}
+            interval = {"speedup_ci_low": speedup - 0.1, "speedup_ci_high": speedup + 0.1}
+            verdict = Verdict(status=status, trials=5, speedup=speedup, **times, **interval)
+        elif status == "correct":
             verdict = Verdict(status=status, trials=5, speedup=7.25 if action == "submit" else None)
         else:
             verdict = Verdict(status=status, error=f"the reason for {source}" + "." * 200)
         return Evaluation(action=action, verdict=verdict, **spent)
+
+
+class Improver:
+    """A model in this process. Its reply depends on the request alone, and its delay on `pace`."""
+
+    settings = ModelSettings(id="openai/improver")
+    tool_calling = False
+
+    def __init__(self, pace=0):
+        self.requests = []
+        self._delays = random.Random(pace)
+
+    async def complete(self, messages, tools):
+        self.requests.append(request := json.dumps(messages))
+        for _ in range(self._delays.randrange(20)):
+            await asyncio.sleep(0)
+        chance = random.Random(request)
+        parent = re.search(r"speed=([\d.]+)", request)
+        speedup = round(float(parent[1] if parent else 1) * chance.uniform(0.8, 1.3), 3)
+        kernels = [timed(speedup) + f"x = {chance.randrange(3)}\n", code("incorrect", speedup), ""]
+        (kernel,) = chance.choices(kernels, [8, 2, 1])
+        tokens = chance.randrange(50, 150)
+        return Reply(message=fenced(kernel), tokens_in=tokens, tokens_out=10, cost_usd=tokens / 1000)
 
 
 @dataclass
@@ -66,7 +109,7 @@ class Played:
         return self.requests[request].messages[-1]["content"]
 
 
-async def journaled(model, evaluator, past=(), audit=AUDIT, gate=None, **agent):
+async def journaled(model, evaluator, past=(), audit=AUDIT, gate=None, seed="", **agent):
     """Events come back as a journal would give them, from bytes."""
     events = list(past)
 
@@ -81,6 +124,7 @@ async def journaled(model, evaluator, past=(), audit=AUDIT, gate=None, **agent):
         audit=audit,
         settings=AgentSettings(**agent),
         gate=gate or OpenGate(),
+        seed=seed,
     )
     return outcome, events
 

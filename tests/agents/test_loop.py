@@ -1,17 +1,15 @@
 import pytest
 
-from kernelsweep.agents.events import Notice, Reply, ToolResult
+from kernelsweep.agents.events import Notice, Reply, ToolResult, dump_event
 from kernelsweep.agents.kernels import MAX_OUTPUT_CHARS
 from kernelsweep.agents.outcome import fold
+from kernelsweep.analysis.tables.rows import episode_rows
 from kernelsweep.evaluator.records.audit import Audit, Finding
-from tests.agents.episodes import BROKEN, GOOD, WRONG, code, play
+from tests.agents.episodes import BROKEN, GOOD, WRONG, code, fenced, play
 from tests.agents.provider import call, completion, playback, say, together
+from tests.analysis.journals import plan
 
 SUBMIT = call("submit_kernel", kernel_code=GOOD)
-
-
-def fenced(source):
-    return say(f"Here it is.\n```python\n{source}```\nCall it like this:\n```python\nModelNew()(x)\n```")
 
 
 def test_a_model_repairs_its_kernel_and_submits_it():
@@ -200,3 +198,32 @@ def test_an_unusable_problem_costs_no_request():
 def test_a_reference_that_fails_later_ends_the_episode():
     outcome = play(playback([call("run_correctness", kernel_code=code("bad_problem"))])).outcome
     assert (outcome.status, outcome.turns, outcome.truncated, outcome.gpu_s) == ("bad_problem", 1, False, 1)
+
+
+def test_a_verdict_is_journaled_once():
+    for replies in ([SUBMIT], [call("run_correctness", kernel_code=GOOD)]):
+        played = play(playback(replies), max_turns=1)
+        assert played.outcome.verdict.speedup == 7.25
+        assert b"".join(map(dump_event, played.events)).count(b'"speedup":7.25') == 1
+
+
+def test_a_call_that_the_provider_could_not_parse_uses_a_turn_and_the_model_is_told():
+    played = play(playback([completion(fenced(WRONG), "MALFORMED_FUNCTION_CALL"), SUBMIT]))
+    assert played.of(Reply)[0].finish_reason == "malformed_call"
+    assert "could not be parsed" in played.last_said(1)
+    assert (played.outcome.turns, played.outcome.tokens_in, len(played.evaluator.calls)) == (2, 200, 1)
+
+
+def test_nothing_in_a_refusal_is_run_and_it_is_a_cause_of_its_own():
+    refusal = completion({**SUBMIT, "content": fenced(GOOD)["content"]}, "content_filter")
+    played = play(playback([refusal]), max_turns=2)
+    assert (played.outcome.status, played.evaluator.calls) == ("no_submission", [])
+    assert "refusal" in played.last_said(1) and "tool_calls" not in played.requests[1].messages[2]
+    assert episode_rows(plan("e"), played.events)["episodes"][0]["cause"] == "refusal"
+
+
+def test_rows_hold_the_effort_and_the_reply_limit_that_were_sent():
+    played = play(playback([SUBMIT]), model={"id": "openai/o3", "reasoning_effort": "low", "max_tokens": 900})
+    tables = episode_rows(plan("e"), played.events)
+    for row in (*tables["episodes"], *tables["turns"]):
+        assert (row["reasoning_effort"], row["max_tokens"]) == ("low", 900)

@@ -1,17 +1,24 @@
 import re
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from kernelsweep.agents import prompt_identity, prompts, templating
 from kernelsweep.agents.code_blocks import find_module
-from kernelsweep.agents.events import ToolResult
+from kernelsweep.agents.events import Started, ToolResult
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.agents.tools import TOOLS, resolve_tools
 from kernelsweep.agents.tools.static_check import advise
+from kernelsweep.conf import registry
 from kernelsweep.conf.identity import identity
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile
 from kernelsweep.evaluator.records.settings import EvalSettings
-from tests.agents.episodes import AUDIT, GOOD, GPU, PROBLEM, MarkedEvaluator, code, play
+from kernelsweep.problems.workloads import Tolerance, Workload
+from kernelsweep.sweep.config.schema import Variant
+from kernelsweep.sweep.store.directory import RunDirectory
+from tests.agents.episodes import AUDIT, GOOD, GPU, PROBLEM, MarkedEvaluator, code, fenced, play
 from tests.agents.provider import call, playback, together
 
 SUBMIT = call("submit_kernel", kernel_code=GOOD)
@@ -192,3 +199,87 @@ def test_identity_holds_only_what_affects_results():
         == identity(AgentSettings().spelt_out())
         != identity(AgentSettings(prompt="Hurry.").spelt_out())
     )
+
+
+def test_the_sets_that_are_hashed_into_ids_stay_as_they_were():
+    assert " ".join(resolve_tools(["profiling"])) == (
+        "get_gpu_specs ert_roofline compile_kernel run_correctness profile_kernel submit_kernel"
+    )
+    assert " ".join(resolve_tools(["all"])) == (
+        "get_gpu_specs ert_roofline static_check compile_kernel run_correctness profile_kernel "
+        "disassemble_kernel sanitize_kernel submit_kernel"
+    )
+
+
+def test_a_broken_tool_hurts_only_the_variant_that_names_it(monkeypatch):
+    broken = [
+        registry.Registration("absent", "no_such_module:TOOL", "stranger"),
+        registry.Registration("misnamed", "kernelsweep.agents.tools.basic:CHECK", "stranger"),
+    ]
+    known = registry.registrations
+    monkeypatch.setattr(
+        registry, "registrations", lambda seam: known(seam) + (broken if seam == "tools" else [])
+    )
+    assert AgentSettings(tools=["all"]).offered_tools() == resolve_tools(["all"])
+    with pytest.raises(ValueError, match=r"'absent'.*stranger.*cannot be loaded"):
+        AgentSettings(tools=["absent"])
+    with pytest.raises(ValueError, match="calls itself 'run_correctness'"):
+        AgentSettings(tools=["misnamed"])
+
+
+@pytest.mark.parametrize("stored", ["analysis/format_v1", "sweep/format_v1_stopped"])
+def test_a_format_1_config_gets_the_prompts_that_it_journaled_and_keeps_their_identity(stored):
+    run, compared = RunDirectory(Path(__file__).parents[1] / stored), 0
+    for episode in run.plan.episodes:
+        variant = run.plan.config.variants[episode.variant]
+        assert prompt_identity.prompt_identity(variant) == 1
+        task = prompts.Task(episode.problem, variant.eval_settings(), run.device("cpu"), run.audit(episode))
+        for old in (e for e in run.journals.read(episode.episode_id) if isinstance(e, Started)):
+            new = prompts.opening(task, variant, bool(old.tools))
+            assert (new.messages, new.tools) == (old.messages, old.tools)
+            compared += 1
+    assert compared >= 3
+
+
+def test_the_prompts_identity_follows_the_wording_that_a_variant_gets(monkeypatch):
+    variants = [Variant(backend=backend) for backend in ("cpp", "cuda", "triton")]
+    variants += [Variant(strategy="refine"), Variant(strategy="beam")]
+
+    def identities(reworded=None):
+        prompt_identity._format_1_wording.cache_clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                prompts, "render", lambda name, **kw: templating.render(name, **kw) + "!" * (name == reworded)
+            )
+            return [prompt_identity.prompt_identity(variant) for variant in variants]
+
+    def changed(template):
+        return [now != was for now, was in zip(identities(template), before, strict=True)]
+
+    before = identities()
+    assert before[:3] == [1, 1, 1] and len({1, *before[3:]}) == 3
+    assert changed("task.md") == [True] * 5
+    assert changed("proposal.md") == [False] * 4 + [True]
+    assert identities() == before
+
+
+def test_equal_searches_have_equal_identities():
+    def spelt(**settings):
+        return identity(AgentSettings(**settings).spelt_out())
+
+    assert spelt(strategy={"name": "Agent"}, submit="last", max_tool_calls=30) == spelt()
+    assert spelt(strategy={"name": "beam", "width": 2}, submit="best") == spelt(strategy="beam")
+    assert spelt(strategy={"name": "beam", "width": 3}) != spelt(strategy="beam") != spelt(submit="best")
+
+
+def test_a_problem_with_its_own_entry_point_and_workloads_is_asked_for_in_its_own_terms():
+    loose = {"*": Tolerance(atol=0.5, rtol=0.25)}
+    workloads = (Workload(name="small", sizes={"n": 3}, tolerances=loose), Workload(name="odd", timed=False))
+    facts = {"adapter": "...", "statement": "Write run(x).", "entry_points": ("run",), "workloads": workloads}
+    evaluator = replace(MarkedEvaluator(), problem=PROBLEM.model_copy(update=facts))
+    module = "def run(x):  # correct\n    pass\n"
+    played = play(playback([fenced(GOOD), fenced(module)]), evaluator=evaluator, max_turns=2)
+    assert (played.outcome.status, played.outcome.kernel_code) == ("correct", module)
+    text = played.last_said(0)
+    assert all(part in text for part in ("Write run(x).", "atol=0.5, rtol=0.25", "odd (checked, not timed)"))
+    assert "ModelNew" not in text.partition("# Example")[0] + str(played.requests[0].body["tools"])

@@ -7,11 +7,11 @@ from kernelsweep.agents.loop import run_episode
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import create_model
 from kernelsweep.agents.outcome import fold
-from kernelsweep.agents.protocols import Halted, OpenGate
+from kernelsweep.agents.protocols import Halted, OpenGate, ProviderError
 from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.agents.transcript import DROPPED_OUTPUT, DROPPED_TURNS
 from kernelsweep.evaluator.records.base import HarnessError
-from tests.agents.episodes import AUDIT, BROKEN, GOOD, WRONG, MarkedEvaluator, play
+from tests.agents.episodes import AUDIT, BROKEN, GOOD, WRONG, MarkedEvaluator, journaled, play
 from tests.agents.provider import call, failure, in_order, playback, say, together
 
 CHECK_WRONG = call("run_correctness", kernel_code=WRONG)
@@ -141,3 +141,35 @@ def test_an_overflow_that_persists_drops_turns_and_then_ends_the_episode():
 def test_a_prompt_that_never_fits_is_not_the_models_failure():
     played = play(in_order([OVERFLOW]))
     assert (played.outcome.status, played.of(Failed)[0].cause) == ("error", "context")
+
+
+class BindsThinking:
+    """As Claude does: a thinking block is signed with all before it, and a call needs its block."""
+
+    settings = ModelSettings(id="anthropic/test")
+    tool_calling = True
+
+    def __init__(self, replies):
+        self.replies, self.sent = iter(replies), []
+
+    async def complete(self, messages, tools):
+        self.sent.append(messages)
+        for at, message in enumerate(messages):
+            signatures = [block["signature"] for block in message.get("thinking_blocks", ())]
+            if (signatures or message.get("tool_calls")) and signatures != [str(hash(str(messages[:at])))]:
+                raise ProviderError("request", f"messages.{at}: invalid signature in thinking block")
+        if (reply := next(self.replies)) is OVERFLOW:
+            raise ProviderError("context", "prompt is too long")
+        block = {"type": "thinking", "thinking": "Hm.", "signature": str(hash(str(messages)))}
+        return Reply(message={**reply, "thinking_blocks": [block]})
+
+
+@pytest.mark.parametrize("overflows", [1, 2, 3])
+def test_trimming_sends_no_thinking_block_whose_past_has_changed(overflows):
+    replies = [CHECK_WRONG, CHECK_WRONG, *[OVERFLOW] * overflows, CHECK_WRONG, CHECK_GOOD, OVERFLOW, SUBMIT]
+    model = BindsThinking(replies)
+    outcome, _ = asyncio.run(journaled(model, MarkedEvaluator()))
+    assert (outcome.status, outcome.error, outcome.context_trimmed) == ("correct", None, True)
+    before_second_trim = model.sent[-2]
+    assert sum("thinking_blocks" in message for message in before_second_trim) == 2
+    assert "correct" in model.sent[-1][-2]["content"] and "Passed" in model.sent[-1][-1]["content"]
