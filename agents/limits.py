@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 WARN_AT_TURNS = 2
 WARN_AT_TOOL_CALLS = 3
 WARN_AT_SHARE = 0.75
+_WAVE_GROWTH = 4
 _COUNTED: tuple[Limit, ...] = ("tool_calls", "turns")  # never exceeded, unlike what is known only afterwards
 
 
@@ -75,15 +76,16 @@ class Allowance:
             self.spent["gpu_time"] += step.evaluation.gpu_s
 
     def affordable(self, branches: int) -> int:
-        """How many of them may start together: as many turns as the budgets should still pay for."""
-        if self.exhausted:
-            return branches  # each will be stopped as it asks
-        if self._budgets and not self.spent["turns"]:
-            return 1  # only a turn can tell what a turn costs
-        paid_for = [
-            self._left(b) * self.spent["turns"] / self.spent[b] for b in self._budgets if self.spent[b]
-        ]
-        return max(math.ceil(min([branches, *paid_for])), 1)
+        """How many of them may start together, so that a budget is passed by about one turn and not by all.
+
+        A turn's cost is estimated from those so far. So a wave spends only half of what is left by that
+        estimate, and is at most a few times as large as the sample.
+        """
+        if self.exhausted or not self._budgets:
+            return branches  # if it is exhausted, each will be stopped as it asks
+        turns = self.spent["turns"]
+        halves = [self._left(b) / 2 * turns / self.spent[b] for b in self._budgets if self.spent[b]]
+        return max(math.ceil(min([branches, _WAVE_GROWTH * turns, *halves])), 1)
 
     def share(self, index: int, branches: int) -> "Allowance":
         """An equal part of what is left. The first branches get the turns and calls that do not divide."""

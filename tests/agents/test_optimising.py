@@ -102,7 +102,7 @@ def test_measuring_tells_both_times_the_interval_and_the_best_so_far():
 
 
 def test_refine_cannot_be_ended_early_and_is_not_held_to_thirty_calls():
-    outcome, events = asyncio.run(journaled(Improver(), MarkedEvaluator(), strategy="refine", max_turns=45))
+    outcome, _ = asyncio.run(journaled(Improver(), MarkedEvaluator(), strategy="refine", max_turns=45))
     assert (outcome.turns, outcome.stop_reason, outcome.tool_calls > 30) == (45, "turns", True)
     played = play(playback([say("Hm."), measure(FAST)]), strategy="refine", max_turns=2)
     assert "submit_kernel" not in str([request.body for request in played.requests])

@@ -85,7 +85,7 @@ def test_every_search_spends_about_the_same_under_the_same_cap(strategy):
     outcome, events, _ = search(strategy, **CAPS["turns"])
     assert sorted(History(events).turns) == list(range(1, 15))
     outcome, _, _ = search(strategy, **CAPS["tokens"])
-    assert 1500 <= outcome.tokens_in + outcome.tokens_out < 1500 + 2 * 160  # 160 is the dearest turn
+    assert 1500 <= outcome.tokens_in + outcome.tokens_out < 1500 + 160  # 160 is the dearest turn
     outcome, _, _ = search(strategy, **CAPS["gpu_time"])
     assert outcome.gpu_s == 13  # twelve measurements of a second each, and the final judgement
 
