@@ -6,6 +6,7 @@ member of `Adapted`, and what it lacks comes from the reference or is left at th
 """
 
 import ast
+import functools
 import importlib.abc
 import importlib.machinery
 import linecache
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 
 from kernelsweep.problems.record import Problem
+from kernelsweep.problems.workloads import Tolerance, Workload
 
 # Each tensor of an output, by its path, such as `output[0]`.
 Tensors = Mapping[str, torch.Tensor]
@@ -58,7 +60,20 @@ def run_source(problem: Problem, module: ModuleType) -> Adapted:
     adapter = namespace["Adapter"](module, problem.spec, sizes, details)
     own = _members(adapter, ["Model", "get_inputs", "get_init_inputs"])
     hooks = _members(adapter, [field.name for field in fields(Adapted)])
-    return Adapted(**{"definitions": vars(module) | own, "inherited": {}} | hooks)
+    rule = hooks.get("check") or (functools.partial(_all_close, workload) if workload else None)
+    return Adapted(**{"definitions": vars(module) | own, "inherited": {}, "source_rule": rule} | hooks)
+
+
+def _all_close(workload: Workload, inputs: list[Any], expected: Tensors, actual: Tensors) -> str | None:
+    """The rule of most harnesses."""
+    for path, wanted in expected.items():
+        got = actual.get(path)
+        if got is None or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+            return f"{path} has another shape or dtype."
+        bounds = workload.tolerance(str(wanted.dtype)) or Tolerance(atol=0, rtol=0)
+        if not torch.allclose(got.to(wanted.device), wanted, bounds.rtol, bounds.atol):
+            return f"{path} is out of tolerance."
+    return None
 
 
 def _members(adapter: object, names: list[str]) -> dict[str, Any]:

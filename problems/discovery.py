@@ -19,17 +19,28 @@ from kernelsweep.problems.selection import (
     locate,
     problem_id,
 )
+from kernelsweep.problems.solutions import entry_points_of
 from kernelsweep.problems.source import read_source
 
 __all__ = ["PROBLEM_SETS", "ProblemSelection", "find_problems", "read_problem", "read_source"]
 
 
-def read_problem(path: str | Path, device_type: str, problem_set: str = "original") -> Problem:
-    """Raises ValueError for what cannot be read. Whether it runs is for the audit to say."""
+def read_problem(
+    path: str | Path, device_type: str, problem_set: str = "original", submission: str = ""
+) -> Problem:
+    """Raises ValueError for what cannot be read. Whether it runs is for the audit to say.
+
+    Where a problem's folder holds others too, as with a forward and a backward one, `submission` picks.
+    """
     place = locate(path)
     if not place.exists():
         raise ValueError(f"cannot read {place}: No such file or directory")
     found = _locations(str(place), problem_set)
+    if len(found) > 1 and place in found:
+        own = _read(place, found.pop(place), device_type, problem_set)
+        problems = (own, *(_read(*each, device_type, problem_set) for each in found.items()))
+        defined = entry_points_of(submission)
+        return next((each for each in problems if defined.issuperset(each.entry_points)), own)
     if len(found) > 1:
         raise ValueError(f"{path} holds {len(found)} problems; name one, such as {next(iter(found))}")
     return _read(*found.popitem(), device_type, problem_set)
@@ -46,12 +57,12 @@ def find_problems(selection: ProblemSelection, problem_set: str, device_type: st
     found = {place: kind for path in paths for place, kind in _locations(path, problem_set).items()}
     chosen = {}
     for place, kind in found.items():
-        problem = _read(place, kind, device_type, problem_set)
-        if selection.admits(problem.name, problem.level):
+        problem = selection.narrowed(_read(place, kind, device_type, problem_set))
+        if problem and selection.admits(problem.name, problem.level):
             tags = {*problem.tags, *selection.tags_of(problem.name, place)}
             chosen[problem.model_copy(update={"tags": tuple(sorted(tags))})] = place
     if not chosen:
-        filters = {key: getattr(selection, key) for key in ("levels", "ids", "names")}
+        filters = {key: getattr(selection, key) for key in ("levels", "ids", "names", "workloads")}
         wanted = " and ".join(f"{key} {list(value)}" for key, value in filters.items() if value)
         raise ValueError(f"none of the {len(found)} problems in {', '.join(paths)} matches {wanted}")
     return sorted(
@@ -68,6 +79,9 @@ def _locations(path: str, problem_set: str) -> dict[Path, str]:
     """Each problem's file or folder, and its format."""
     place = locate(path)
     matches = [place] if place.exists() else sorted(map(Path, glob.glob(str(place), recursive=True)))
+    if place == SUITE_FOLDER:
+        # Scores on `builtin` stay comparable from one release to the next, so later problems do not join it.
+        matches = sorted(place.glob("level*"))
     if not matches:
         raise ValueError(f"there is no file or folder {path}")
     # Other formats hold files that look like KernelBench's, so those have the first pick.

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from kernelsweep.problems import popcorn, single_rank
+from kernelsweep.problems.adapting import Adapted, run_source
 from kernelsweep.problems.failures import FILE_PREFIX, MalformedProblem, explain_failure
 from kernelsweep.problems.popcorn.shapes import trial
 from kernelsweep.problems.record import Problem
@@ -23,7 +24,8 @@ _IMPORT_SEED = 42
 
 
 class LoadedProblem:
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    def __init__(self, adapted: Adapted) -> None:
+        self.adapted, namespace = adapted, adapted.definitions
         if missing := [name for name in ("Model", "get_inputs") if not callable(namespace.get(name))]:
             raise MalformedProblem(
                 f"The file does not define {' or '.join(missing)}. "
@@ -70,8 +72,8 @@ class LoadedProblem:
 
 def load_problem(problem: Problem) -> LoadedProblem:
     # A registered module with cached lines, because dataclasses, inspect and TorchScript look for both.
-    module = types.ModuleType(f"kernelsweep_problem_{problem.digest[:16]}")
-    filename = module.__file__ = f"{FILE_PREFIX}{problem.digest[:16]}.py"
+    module = types.ModuleType(f"{FILE_PREFIX}{problem.digest[:16]}")
+    filename = module.__file__ = f"{module.__name__}.py"
     lines = [f"{line}\n" for line in problem.source.split("\n")]
     linecache.cache[filename] = (len(problem.source), None, lines, filename)
     vars(module)["popcorn_pri"] = popcorn
@@ -80,8 +82,7 @@ def load_problem(problem: Problem) -> LoadedProblem:
         single_rank.install()
     seed_everything(_IMPORT_SEED)
     try:
-        exec(compile(problem.source, filename, "exec", dont_inherit=True), vars(module))
-        loaded = LoadedProblem(vars(module))
+        loaded = LoadedProblem(run_source(problem, module))
     except BaseException as error:
         _forget(module)
         if isinstance(error, SystemExit):

@@ -52,6 +52,7 @@ class Problem(Frozen):
     workloads: tuple[Workload, ...] = ()  # none: the one that `source` draws by itself
     entry_points: tuple[str, ...] = ("ModelNew",)  # what a submission must define
     statement: str = ""  # what a model is told beside the source, in Markdown
+    forbidden: tuple[str, ...] = ()  # text for which its own harness fails a submission
     modules: dict[str, str] = Field(default={})  # by name, what the source and a submission may import
     adapter: str = ""  # a module that defines Adapter; see adapting.py
     spec: dict[str, Any] = Field(default={})  # for the adapter

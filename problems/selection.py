@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
 
+from kernelsweep.problems.record import Problem
+
 PROBLEM_SETS = ("original", "popcorn", "popcorn2")
 
 # As a path, or as its first part, this word stands for the built-in suite's folder.
@@ -15,6 +17,7 @@ BUILTIN = "builtin"
 SUITE_FOLDER = Path(__file__).parent / "suite"
 SUITES = {
     "all": (BUILTIN,),
+    "workloads": (f"{BUILTIN}/workloads",),
     "demo": tuple(f"{BUILTIN}/level1/{name}.py" for name in ("1_swiglu", "2_rms_norm", "3_softmax")),
 }
 
@@ -44,12 +47,16 @@ class ProblemSelection:
     ids: list[Any] = field(default_factory=list)  # numbers, and ranges such as "1-10"
     names: list[str] = field(default_factory=list)  # globs on the file stem, in any case
     tags: dict[str, list[str]] = field(default_factory=dict)  # for each tag, such globs
+    workloads: list[str] = field(default_factory=list)  # globs on the names of a problem's workloads
+    max_workloads: int | None = None
 
     def __post_init__(self) -> None:
         self.suite = self.suite.strip().lower()
         if self.suite not in SUITES:
             raise ValueError(f"suite must be one of {', '.join(SUITES)}, not {self.suite!r}")
         self._id_ranges()
+        if self.max_workloads is not None and self.max_workloads < 1:
+            raise ValueError(f"max_workloads must be 1 or more, not {self.max_workloads}")
 
     def relative_to(self, folder: Path) -> Self:
         """The same selection, for a config file that lies in `folder`."""
@@ -66,6 +73,21 @@ class ProblemSelection:
             and (not self.ids or (number is not None and any(number in ids for ids in self._id_ranges())))
             and (not self.names or _matches(stem, self.names))
         )
+
+    def narrowed(self, problem: Problem) -> Problem | None:
+        """With only the chosen workloads, or None if it has workloads and none of them is chosen."""
+        chosen = [
+            each
+            for each in problem.workloads
+            if not self.workloads or each.name in self.workloads or _matches(each.name, self.workloads)
+        ]
+        if not chosen:
+            return None if problem.workloads else problem
+        kept = {each.name for each in sorted(chosen, key=lambda each: not each.timed)[: self.max_workloads]}
+        chosen = [each for each in chosen if each.name in kept]
+        if not any(each.timed for each in chosen):
+            chosen = [each.model_copy(update={"timed": True}) for each in chosen]
+        return problem.model_copy(update={"workloads": tuple(chosen)})
 
     def tags_of(self, stem: str, place: Path) -> set[str]:
         packaged = SUITE_TAGS if place.is_relative_to(SUITE_FOLDER) else {}

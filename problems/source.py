@@ -11,15 +11,15 @@ _DECLARATION = re.compile(
 )
 
 
-def read_source(path: str | Path) -> str:
+def read_source(path: str | Path, most_bytes: int = MAX_FILE_BYTES) -> str:
     """Raises ValueError, naming the file, for anything that cannot be read as source text."""
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a source file")
+    if len(data) > most_bytes:
+        raise ValueError(f"{path} is over the limit of {most_bytes >> 20} MiB for a source file")
     try:
         text = _decode(data)
     except (UnicodeError, LookupError) as error:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernelsweep.problems.formats.declarations import with_declarations
 from kernelsweep.problems.formats.format import ProblemFormat
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.selection import PROBLEM_SETS
@@ -24,15 +25,16 @@ class KernelBench(ProblemFormat):
 
     def read(self, location: Path, device_type: str, problem_set: str) -> Problem:
         source = read_source(location)
-        level, folder_set = _place(location)
+        folder_set = location.parent.name if location.parent.name in PROBLEM_SETS else None
         tags = (tag.strip() for line in _TAGS.findall(source) for tag in line.split(","))
-        return Problem(
+        problem = Problem(
             name=location.stem,
             source=specialise(source, device_type, problem_set),
-            level=level,
+            level=level_of(location),
             problem_set=folder_set or (problem_set if has_jitter_marks(source) else None),
             tags=tuple(filter(None, tags)),
         )
+        return with_declarations(problem, location, device_type)
 
 
 def _folder_files(folder: Path, problem_set: str) -> list[Path]:
@@ -75,7 +77,7 @@ def _looks_like_problem(file: Path) -> bool:
     )
 
 
-def _place(file: Path) -> tuple[int | None, str | None]:
-    """The level and the set that the file's folders name."""
-    level = next(filter(None, (_LEVEL.fullmatch(folder.name) for folder in file.parents[:2])), None)
-    return (int(level[1]) if level else None, file.parent.name if file.parent.name in PROBLEM_SETS else None)
+def level_of(place: Path) -> int | None:
+    """The one that the folders above it name."""
+    level = next(filter(None, (_LEVEL.fullmatch(folder.name) for folder in place.parents[:2])), None)
+    return int(level[1]) if level else None

@@ -1,0 +1,34 @@
+"""Runs a robust-kbench task at one of its settings."""
+
+import functools
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+
+class Adapter:
+    def __init__(
+        self, reference: ModuleType, spec: Mapping[str, Any], sizes: Any, details: Mapping[str, Any]
+    ) -> None:
+        self._reference, self._spec = reference, spec
+        self.Model = functools.partial(reference.Model, **details["init"])
+        self.get_inputs = functools.partial(reference.get_inputs, **details["inputs"])
+
+    def get_init_inputs(self) -> list[Any]:
+        return []
+
+    def submitted_class(self, module: ModuleType) -> Callable[[], torch.nn.Module]:
+        """The task's own model, calling the submission's function."""
+        function = getattr(module, self._spec["direction"])
+        if self._spec["direction"] == "backward":
+            self._reference.AutogradFunction.backward_fn = function
+            function = self._reference.AutogradFunction.apply
+
+        def construct() -> torch.nn.Module:
+            model = self.Model()
+            model.forward = functools.partial(model.forward, fn=function)
+            return model
+
+        return construct
