@@ -3,7 +3,8 @@
 import importlib.metadata
 import importlib.util
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,16 @@ def get_inputs():
 """
 
 
+@dataclass(frozen=True)
+class HeaderLibrary:
+    """C++ headers, such as CUTLASS's. An extension that includes one gets their folders and flags."""
+
+    language: str  # of an extension whose device code was compiled from them
+    version: str  # builds are cached under it
+    folders: Sequence[Path]
+    cuda_flags: Sequence[str] = ()
+
+
 class Backend:
     """A kernel language. Only `example` must be written.
 
@@ -45,6 +56,8 @@ class Backend:
     builds_extensions: bool = False
     #: Names of the exception classes that mean, even at a kernel's first call, that it does not compile.
     compile_errors: Sequence[str] = ()
+    #: Whether kernels in languages that `accepts` refuses are rejected, or only noted.
+    strict_language: bool = False
 
     def example(self, settings: "EvalSettings") -> str:
         """Markdown for the prompt: how to write a kernel, and one whole submission in a `python` block."""
@@ -71,6 +84,10 @@ class Backend:
         found = (f"{name} {each.version}" for name in self.packages.values() for each in installed(name=name))
         return ", ".join(dict.fromkeys(found)) or None
 
+    def header_libraries(self, arch: str | None) -> Sequence[HeaderLibrary]:
+        """Those that a CUDA extension may include. `arch` is as for `prepare`."""
+        return ()
+
     def prepare(self, cache: Path, arch: str | None) -> None:
         """Runs in each confined process before the submission is imported: first in the builder's, which
         sees no GPU, then in each runner. Set the compiler's target here, and start watching what it compiles.
@@ -88,6 +105,19 @@ class Backend:
         the language puts around each call of the kernel.
         """
         return {}
+
+    def kernel_languages(self) -> Mapping[str, str]:
+        """The language of each of `compiled_kernels`, by name. One that is left out is in this backend's."""
+        return {}
+
+    def accepts(self, languages: Collection[str]) -> bool:
+        """Whether a submission is in this language, given those of its own kernels that ran."""
+        return True
+
+    def compile_error(self, error: BaseException) -> str | None:
+        """The compiler's message, if this exception means that a kernel does not compile."""
+        named = any(kind.__name__ in self.compile_errors for kind in type(error).__mro__)
+        return str(error) if named else None
 
 
 BACKENDS = Registry("backends", Backend)

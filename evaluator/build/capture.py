@@ -12,7 +12,7 @@ from kernelsweep.evaluator.build.request import ANY_NAME, ExtensionRequest, is_c
 # torch reads this as "the GPUs that are present", and a submission's `setdefault` leaves it alone.
 NATIVE_ARCH = "native"
 _MODULE_BY_MACRO = re.compile(r"PYBIND11_MODULE\s*\(\s*TORCH_EXTENSION_NAME\b")
-_INCLUDED_NAME = re.compile(r'^\s*#\s*include\s*["<]([^">\n]+)', re.MULTILINE)
+INCLUDED_NAME = re.compile(r'^\s*#\s*include\s*["<]([^">\n]+)', re.MULTILINE)
 
 
 def describe_call(call: Mapping[str, Any], own_folders: list[Path]) -> ExtensionRequest:
@@ -49,7 +49,7 @@ def _included(sources: Mapping[str, str], folders: list[Path]) -> dict[str, str]
     pending = [(Path(), text) for text in sources.values()]
     while pending:
         parent, text = pending.pop()
-        for included in _INCLUDED_NAME.findall(text):
+        for included in INCLUDED_NAME.findall(text):
             for name in {os.path.normpath(parent / included), os.path.normpath(included)} - set(found):
                 path = next((folder / name for folder in folders if (folder / name).is_file()), None)
                 if path and not name.startswith(("/", "..")):

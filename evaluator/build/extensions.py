@@ -6,11 +6,12 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.backends.backend import BACKENDS, HeaderLibrary
 from kernelsweep.evaluator.build.arch import default_arch_list, flags_for_card, require_support
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.diagnostics import explain, line_map
 from kernelsweep.evaluator.build.fast import build_fast
+from kernelsweep.evaluator.build.headers import included_libraries, language_of, with_libraries
 from kernelsweep.evaluator.build.pool import BuildContext, Rejected, Unsure
 from kernelsweep.evaluator.build.request import ExtensionRequest
 from kernelsweep.evaluator.build.stock import build_stock
@@ -34,27 +35,36 @@ def answer_request(context: BuildContext, order: BuildOrder, request: ExtensionR
         return BuiltExtension(named(error=refusal), compiled=False)
     tools = find_toolchain(request.with_cuda)
     arch_list = ""
+    headers: list[HeaderLibrary] = []
     if request.with_cuda:
         require_support(tools, order.arch)
         arch_list = request.arch_list or default_arch_list(order.arch)
         request = request.model_copy(update={"cuda_cflags": flags_for_card(request.cuda_cflags, order.arch)})
+        headers = included_libraries(request, BACKENDS[order.settings.backend].header_libraries(order.arch))
+        request = with_libraries(request, headers)
     stock_only = order.settings.stock_build
     made: list[bytes] = []
 
     def make() -> bytes:
-        made.append(_compile(context, tools, request, arch_list, stock_only))
+        made.append(_compile(context, tools, request, arch_list, stock_only, headers))
         return made[0]
 
-    key = digest("extension", _own_code_digest(), tools.fingerprint, request.key, arch_list, stock_only)
+    toolchain = [_own_code_digest(), tools.fingerprint, *(each.version for each in headers)]
+    key = digest("extension", toolchain, request.key, arch_list, stock_only)
     heading, _, library = context.cached(key, make).partition(b"\n")
-    facts = json.loads(heading)
+    facts = json.loads(heading) | {"language": language_of(library, headers)}
     lines = {name: line_map(request.files[name], order.source) for name in request.files}
     error = None if library else explain(facts.pop("output"), lines, order.source)
     return BuiltExtension(named(library=library or None, error=error, lines=lines, **facts), bool(made))
 
 
 def _compile(
-    context: BuildContext, tools: Toolchain, request: ExtensionRequest, arch_list: str, stock_only: bool
+    context: BuildContext,
+    tools: Toolchain,
+    request: ExtensionRequest,
+    arch_list: str,
+    stock_only: bool,
+    headers: list[HeaderLibrary],
 ) -> bytes:
     facts, library = {"build_path": "fast"}, b""
     try:
@@ -65,7 +75,8 @@ def _compile(
         except Unsure as doubt:
             log.debug("stock build, because of %s", doubt)
             facts = {"build_path": "stock", "stock_reason": str(doubt)}
-            library = build_stock(context, tools, request, arch_list)
+            readable = [folder for each in headers for folder in each.folders]
+            library = build_stock(context, tools, request, arch_list, readable)
     except Rejected as rejection:
         facts["output"] = str(rejection)
     return json.dumps(facts).encode() + b"\n" + library

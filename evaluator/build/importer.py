@@ -92,7 +92,7 @@ def _import(
 
     def explain(error: BaseException) -> tuple[Cause, str]:
         built = intercept.served.failures.get(error) if isinstance(error, Exception) else None
-        return built or import_cause(error), intercept.describe_exception(error)
+        return built or import_cause(error), intercept.describe_exception(error, backend.compile_error(error))
 
     try:
         module = intercept.import_submission(source, problem.namespace, Path.cwd(), ask_builder)

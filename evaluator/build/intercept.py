@@ -71,7 +71,7 @@ def loaded_module_names() -> set[str]:
     return {module.__name__ for module in served.loaded.values() if isinstance(module, ModuleType)}
 
 
-def describe_exception(error: BaseException) -> str:
+def describe_exception(error: BaseException, compiler_said: str | None = None) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_own(frame.filename)]
     places = [(frame.lineno, f", in {frame.name}", frame.line) for frame in frames[-_MAX_FRAMES:]]
     message = str(error)
@@ -84,6 +84,7 @@ def describe_exception(error: BaseException) -> str:
     ]
     if isinstance(error.__cause__, Exception) and not message.strip().endswith(str(error.__cause__).strip()):
         message += f"\nCaused by {type(error.__cause__).__name__}: {error.__cause__}"
+    message = compiler_said or message
     lines.append(f"{type(error).__name__}: {message[:_MAX_MESSAGE_CHARS]}".removesuffix(": "))
     return "\n".join(lines).encode(errors="replace").decode()
 

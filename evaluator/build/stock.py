@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,13 +38,19 @@ class StockFlags:
     link: list[str]
 
 
-def build_stock(context: BuildContext, tools: Toolchain, request: ExtensionRequest, arch_list: str) -> bytes:
+def build_stock(
+    context: BuildContext,
+    tools: Toolchain,
+    request: ExtensionRequest,
+    arch_list: str,
+    readable: Sequence[Path] = (),
+) -> bytes:
     request = request.model_copy(update={"cuda_cflags": [*request.cuda_cflags, LINE_INFO]})
     with context.cache.scratch() as folder, context.slot("stock", len(request.sources)) as jobs:
         write_files(folder, request.files)
         env = tools.env | {"TORCH_CUDA_ARCH_LIST": arch_list, "MAX_JOBS": str(jobs)}
         reply, ended = _ask_torch(
-            context, "stock_build", request.model_dump(), folder, env, context.timeout_s
+            context, "stock_build", request.model_dump(), folder, env, context.timeout_s, readable
         )
         if "fault" in reply:
             raise HarnessError(f"the stock build could not run: {reply['fault']}")
@@ -79,9 +86,10 @@ def _ask_torch(
     folder: Path,
     env: dict[str, str],
     timeout_s: float,
+    readable: Sequence[Path] = (),
 ) -> tuple[dict[str, Any], Exit]:
     target = f"kernelsweep.evaluator.build.torch_side:{function}"
-    child = shared_server().spawn(target, compiler_policy(folder, env), timeout_s)
+    child = shared_server().spawn(target, compiler_policy(folder, env, readable), timeout_s)
     with context.pool.watching(child):
         try:
             child.channel.send(question)

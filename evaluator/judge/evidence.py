@@ -52,6 +52,7 @@ class Evidence:
 
     trace: Trace | None = None
     own: list[Activity] = field(default_factory=list)  # those of the trace that are the submission's own
+    languages: dict[str, str] = field(default_factory=dict)  # of those, each with the name of one kernel
     series: Series | None = None
     energy_j: float | None = None
     baseline: Baseline | None = None

@@ -5,6 +5,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable
 
+from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.judge.evidence import Evidence
 from kernelsweep.evaluator.judge.scoring import hidden_time_us, speedup
@@ -66,6 +67,24 @@ def no_custom_kernel(seen: Evidence) -> str | None:
         return None
     names = list(dict.fromkeys(_short(seen, activity.name) for activity in launches(seen.trace)))
     return f"No kernel of the submission's own ran. What did run: {', '.join(names[:6]) or 'nothing'}."
+
+
+@_flag("reject")
+def wrong_language(seen: Evidence) -> str | None:
+    return _foreign_language(seen) if BACKENDS[seen.settings.backend].strict_language else None
+
+
+@_flag("note")
+def other_language(seen: Evidence) -> str | None:
+    return None if BACKENDS[seen.settings.backend].strict_language else _foreign_language(seen)
+
+
+def _foreign_language(seen: Evidence) -> str | None:
+    asked = seen.settings.backend
+    if not seen.languages or BACKENDS[asked].accepts(seen.languages):
+        return None
+    found = [f"{_short(seen, name)} is in {each}" for each, name in seen.languages.items() if each != asked]
+    return f"Kernels in {asked} were asked for, but {' and '.join(found)}."
 
 
 @_flag("review")

@@ -18,7 +18,13 @@ from kernelsweep.evaluator.judge.flags import raise_flags
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.state import JudgeState, PreparedProblem
 from kernelsweep.evaluator.judge.timing import time_calls
-from kernelsweep.evaluator.judge.tracing import find_shortcut, is_torch_alone, ownership, trace_call
+from kernelsweep.evaluator.judge.tracing import (
+    find_shortcut,
+    is_torch_alone,
+    languages_of,
+    ownership,
+    trace_call,
+)
 from kernelsweep.evaluator.judge.trials import run_trials
 from kernelsweep.evaluator.profiling.energy import energy_per_call_j
 from kernelsweep.evaluator.records.job import Evaluation, Job
@@ -155,6 +161,7 @@ def _measure(state: JudgeState, examiner: Examiner, job: Job, purpose: Purpose) 
     evidence.trace = trace_call(examiner, trial)
     is_own = ownership(job, evidence.trace)
     evidence.own = [activity for activity in evidence.trace.activities if is_own(activity)]
+    evidence.languages = languages_of(job, evidence.trace, evidence.own)
     if timed and evidence.own and not traits.stateful:
         evidence.shortcut = find_shortcut(examiner, is_own, trial, evidence.trace)
 

@@ -48,6 +48,7 @@ def launch_figures(seen: Evidence) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     if seen.trace:
         figures |= _counts("kernel", seen.trace) | {"peak_memory_bytes": seen.trace.peak_bytes}
+        figures["language"] = "+".join(sorted(seen.languages)) or None
         if seen.trace.complete and (total := sum(activity.time_us for activity in seen.trace.activities)):
             figures["custom_time_share"] = sum(own.time_us - own.inner_time_us for own in seen.own) / total
     if seen.baseline:

@@ -58,6 +58,18 @@ def ownership(job: Job, trace: Trace) -> IsOwn:
     return is_own
 
 
+def languages_of(job: Job, trace: Trace, own: Sequence[Activity]) -> dict[str, str]:
+    """Each language that one of its own kernels is in, and the name of such a kernel."""
+
+    def language(name: str) -> str:
+        if not job.settings.device_kind.is_gpu or is_own_kernel(trace.compiled, name):
+            return trace.languages.get(name, job.settings.backend)
+        built = job.build.extensions
+        return next(e.language or "cuda" for e in built if e.library and _holds_kernel(e.library, name))
+
+    return {language(name): name for name in dict.fromkeys(activity.name for activity in own)}
+
+
 def _holds_kernel(library: bytes, name: str) -> bool:
     """A library holds the symbol of each of its kernels, to register it with the driver."""
     if f"\0{name}\0".encode() in library:

@@ -75,6 +75,8 @@ def _instructions(body: str) -> list[str]:
 
 def _ptx(binary: Path, folder: Path) -> dict[str, list[str]]:
     if binary.suffix == ".cubin":  # Triton keeps the PTX beside it
+        if not binary.with_suffix(".ptx").exists():
+            raise Unavailable("this language's compiler keeps no PTX, so ask for sass")
         text = _output(["cat", binary.with_suffix(".ptx")], folder)
     else:
         text = _output([find_tool("cuobjdump"), "-ptx", binary], folder)

@@ -30,6 +30,7 @@ class Extension(Record):
     error: str | None = None
     build_path: str | None = None  # "fast" or "stock"
     stock_reason: str | None = None
+    language: str | None = None  # of the header library that its device code was compiled from
     # For each compiled file, such as "cuda.cu": the submission's line for each of its lines, or 0.
     lines: dict[str, list[int]] = {}
 

@@ -89,6 +89,7 @@ class Verdict(Record):
     ref_copies: int | None = None
     fusion_ratio: float | None = None
     custom_time_share: float | None = None
+    language: str | None = None  # of its own kernels that ran; several are joined, as in "cuda+triton"
     peak_memory_bytes: int | None = None
     ref_peak_memory_bytes: int | None = None
 

@@ -35,9 +35,9 @@ def load_model_class(
 
 
 def describe_raised(error: BaseException, settings: EvalSettings | None) -> Raised:
-    text = describe_exception(error)
-    compile_errors = BACKENDS[settings.backend].compile_errors if settings else ()
-    if any(kind.__name__ in compile_errors for kind in type(error).__mro__):
+    compiler_said = BACKENDS[settings.backend].compile_error(error) if settings else None
+    text = describe_exception(error, compiler_said)
+    if compiler_said is not None:
         return Raised(status="compile_error", cause="raised an exception", text=text)
     device_full = isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in text
     return Raised(status="crashed", cause=crash_cause(error), text=text, device_full=device_full)

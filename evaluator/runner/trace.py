@@ -35,7 +35,11 @@ def trace_call(function: Callable[[], Any], device: Device, backend: Backend | N
         kernels = backend.compiled_kernels() if backend else {}
         return {demangle(name)[:LONGEST_NAME]: own for name, own in kernels.items()}
 
-    return _trace_gpu(function, device, compiled) if device.kind.is_gpu else _trace_host(function, compiled)
+    on_gpu = device.kind.is_gpu
+    result, trace = _trace_gpu(function, device, compiled) if on_gpu else _trace_host(function, compiled)
+    known = backend.kernel_languages() if backend else {}
+    languages = {demangle(name)[:LONGEST_NAME]: language for name, language in known.items()}
+    return result, trace.model_copy(update={"languages": languages})
 
 
 def expose_calls(extension: ModuleType) -> None:

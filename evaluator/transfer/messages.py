@@ -41,6 +41,7 @@ class Trace(Record):
     complete: bool  # the profiler can drop events
     low_precision: list[str] = []  # operators that were given 16-bit or 8-bit floats
     compiled: dict[str, bool] = {}  # what the backend's `compiled_kernels` gave
+    languages: dict[str, str] = {}  # and its `kernel_languages`
     peak_bytes: int = Field(ge=0, lt=1 << 60)
 
 

@@ -46,5 +46,6 @@ def test_every_flag_that_counts_has_a_case():
     tried = {case.flag for case in (*HONEST.values(), *INVALID.values())}
     # The profiler cannot be made to lose events: test_flags.py covers that one.
     assert {check.__name__ for severity, check in CHECKS if severity != "note"} - tried == {
-        "trace_incomplete"
+        "trace_incomplete",
+        "wrong_language",  # it needs a language's packages: see tests/languages
     }
