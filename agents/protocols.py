@@ -1,14 +1,10 @@
-"""All that an episode knows of the world around it."""
+"""What an episode knows of its model, its journal and the sweep's limits."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
 from kernelsweep.agents.events import Event, Message, Reply
 from kernelsweep.agents.model_settings import ModelSettings
-from kernelsweep.evaluator.records.device import DeviceInfo
-from kernelsweep.evaluator.records.job import Action, Evaluation
-from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.problems.record import Problem
 
 Recorder = Callable[[Event], Awaitable[None]]  # returns once the event is durable
 
@@ -42,17 +38,6 @@ class Model(Protocol):
     async def complete(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> Reply:
         """One request, with no retry. Raises ProviderError."""
         ...
-
-
-class ProblemEvaluator(Protocol):
-    problem: Problem
-    settings: EvalSettings
-    device: DeviceInfo
-
-    async def call(self, action: Action, source: str = "", options: Mapping[str, str] = {}) -> Evaluation: ...
-
-
-Evaluator = ProblemEvaluator
 
 
 class Gate(Protocol):

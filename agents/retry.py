@@ -37,9 +37,8 @@ async def request_reply(
 async def _attempt(
     model: Model, gate: Gate, messages: Sequence[Message], tools: Sequence[dict[str, Any]]
 ) -> Reply:
-    limited = model.settings.tokens_per_minute is not None
-    estimate = len(json.dumps([messages, tools])) // _CHARS_PER_TOKEN if limited else 0
-    await (gate.enter(estimate) if limited else gate.enter())
+    estimate = len(json.dumps([messages, tools])) // _CHARS_PER_TOKEN
+    await gate.enter(estimate)
     began, cooldown_s, more_tokens = time.monotonic(), 0.0, 0
     try:
         reply = await model.complete(messages, tools)
@@ -54,7 +53,7 @@ async def _attempt(
             cooldown_s = error.retry_after_s or 0.0
         raise
     finally:
-        gate.leave(cooldown_s, more_tokens) if limited else gate.leave(cooldown_s)
+        gate.leave(cooldown_s, more_tokens)
     return reply.model_copy(update={"llm_s": time.monotonic() - began})
 
 

@@ -1,10 +1,25 @@
-"""`kernelsweep export`: writes a run in KernelBench's layout, or as chats for training."""
+"""`kernelsweep export`: writes a run in KernelBench's layout, as chats, or as its best kernels."""
 
 import argparse
+import pkgutil
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelsweep.sweep.errors import FINISHED, UsageError
+
+
+class _Format(NamedTuple):
+    writer: str  # in sweep.exchange: a function of the episodes and a path, which returns how many it wrote
+    left_out_as: str
+    is_file: bool = False
+
+
+_FORMATS = {
+    "kernelbench": _Format("kernelbench_out:write_runs", "unfinished or bad_problem"),
+    "chat": _Format("chat_out:write_chats", "unfinished, damaged, bad_problem or imported", is_file=True),
+    "kernels": _Format("kernels_out:write_kernels", "not its problem's best correct kernel"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,21 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--format",
         type=str.lower,
-        choices=("kernelbench", "chat"),
+        choices=_FORMATS,
         help="default: chat if PATH ends in .jsonl, else kernelbench",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernelsweep.sweep.exchange.chat_out import write_chats
-    from kernelsweep.sweep.exchange.kernelbench_out import write_runs
     from kernelsweep.sweep.exchange.stored import stored_episodes
     from kernelsweep.sweep.store.directory import RunDirectory
 
     directory = RunDirectory(args.run_dir)
     target = args.output.expanduser().resolve()
-    chat = args.format == "chat" or (args.format is None and target.suffix.lower() == ".jsonl")
-    if target.exists() and (chat or not target.is_dir() or any(target.iterdir())):
+    chosen = _FORMATS[args.format or ("chat" if target.suffix.lower() == ".jsonl" else "kernelbench")]
+    if target.exists() and (chosen.is_file or not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{args.output} exists, and export overwrites nothing")
     # Written as failures, the others would count against the model.
     scored = (
@@ -37,14 +50,13 @@ def run(args: argparse.Namespace) -> int:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
         draft = Path(scratch) / "draft"  # so that the output appears whole or not at all
-        written = (write_chats if chat else write_runs)(scored, draft)
-        reasons = "unfinished, bad_problem or imported" if chat else "unfinished or bad_problem"
+        written = pkgutil.resolve_name(f"kernelsweep.sweep.exchange.{chosen.writer}")(scored, draft)
         if not written:
-            raise UsageError(f"nothing to export: every episode of {args.run_dir} is {reasons}")
+            raise UsageError(f"nothing to export: every episode of {args.run_dir} is {chosen.left_out_as}")
         draft.rename(target)
     left_out = len(directory.plan.episodes) - written
     print(
         f"Episodes written to {args.output}: {written}."
-        + (f" Left out as {reasons}: {left_out}." if left_out else "")
+        + (f" Left out as {chosen.left_out_as}: {left_out}." if left_out else "")
     )
     return FINISHED

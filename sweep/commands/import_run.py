@@ -3,9 +3,10 @@
 import argparse
 import os
 import shlex
+from dataclasses import fields
 from pathlib import Path
 
-from kernelsweep.evaluator.records.settings import BACKENDS, TOLERANCES, EvalSettings
+from kernelsweep.evaluator.records.settings import BACKENDS, PRECISIONS
 from kernelsweep.problems.selection import PROBLEM_SETS
 from kernelsweep.sweep.errors import FINISHED
 
@@ -16,28 +17,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="the run directory to create")
     add("--problems", type=Path, metavar="PATH", help="default: those of the checkout that holds FOLDER")
     add("--model", type=str.strip, metavar="NAME", help="one name for all folders (default: each one's own)")
-    add("--backend", type=str.lower, choices=BACKENDS, default=EvalSettings.backend)
-    add("--precision", type=str.lower, choices=TOLERANCES, default=EvalSettings.precision)
+    add("--backend", type=str.lower, choices=BACKENDS, help="default: the run's own, or cuda")
+    add("--precision", type=str.lower, choices=PRECISIONS, help="default: the run's own, or fp32")
+    add(
+        "--baseline",
+        type=Path,
+        metavar="FILE",
+        help="reference times (default: the checkout's, for that GPU)",
+    )
     add("--set", dest="problem_set", type=str.lower, choices=PROBLEM_SETS, default="original")
 
 
 def run(args: argparse.Namespace) -> int:
     from kernelsweep.evaluator.text import one_line
-    from kernelsweep.sweep.config.schema import Variant
-    from kernelsweep.sweep.exchange.importing import import_runs
+    from kernelsweep.sweep.exchange.importing import ImportOptions, import_runs
     from kernelsweep.sweep.exchange.kernelbench_in import read_run
 
     runs = [read_run(Path(os.path.abspath(folder.expanduser()))) for folder in args.folders]
-    variant = Variant(backend=args.backend, precision=args.precision, problem_set=args.problem_set)
-    import_runs(runs, args.output, variant, args.problems, args.model)
-    for each in runs:
-        events = each.submissions.values()
-        unjudged = sum(event.kernel_code is not None and event.verdict is None for event in events)
-        counts = {
-            "imported": len(events),
-            "of them with no recorded verdict": unjudged,
-            "results left out for want of a kernel file": each.results_without_kernel,
-        }
-        print(one_line(f"{each.folder.name}: " + ", ".join(f"{n} {what}" for what, n in counts.items() if n)))
-    print(f"For speedups, and our own verdicts: kernelsweep regrade {shlex.quote(str(args.output))}")
+    options = ImportOptions(**{each.name: getattr(args, each.name) for each in fields(ImportOptions)})
+    for summary in import_runs(runs, args.output, options):
+        print(one_line(summary))
+    print(f"For our own verdicts and speedups: kernelsweep regrade {shlex.quote(str(args.output))}")
     return FINISHED

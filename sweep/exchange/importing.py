@@ -1,8 +1,10 @@
 """KernelBench runs become a run directory, each submission a journal of one event."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kernelsweep.agents.events import Imported
 from kernelsweep.agents.model_settings import ModelSettings
@@ -11,38 +13,104 @@ from kernelsweep.problems.record import Problem
 from kernelsweep.problems.selection import ProblemSelection, problem_id
 from kernelsweep.sweep.config.schema import Config, Variant
 from kernelsweep.sweep.errors import UsageError
-from kernelsweep.sweep.exchange.kernelbench_in import PROBLEMS_FOLDER, ForeignRun, Place
+from kernelsweep.sweep.exchange.kernelbench_baselines import find_baseline
+from kernelsweep.sweep.exchange.kernelbench_in import PROBLEMS_FOLDER, ForeignRun, Generation, Place
 from kernelsweep.sweep.plan import Episode, EpisodeMaker, Plan
 from kernelsweep.sweep.store.directory import create_run
 
 VARIANT = "imported"
 
 
-def import_runs(
-    runs: Sequence[ForeignRun], target: Path, variant: Variant, problems: Path | None, model: str | None
-) -> None:
-    """Everything is read and checked before anything is written."""
-    names = [model or _text(run.folder.name) for run in runs]
+@dataclass(frozen=True)
+class ImportOptions:
+    """Each that is left out is read from the run."""
+
+    problems: Path | None = None
+    model: str | None = None
+    backend: str | None = None
+    precision: str | None = None
+    problem_set: str = "original"
+    baseline: Path | None = None
+
+
+def import_runs(runs: Sequence[ForeignRun], target: Path, options: ImportOptions) -> list[str]:
+    """Returns a summary of each run. Everything is read and checked before anything is written."""
+    names = [options.model or _text(run.folder.name) for run in runs]
+    variants = [_variant(run, options) for run in runs]
+    alike = all(variant == variants[0] for variant in variants)
+    variant_names = [VARIANT if alike else f"{VARIANT}_{v.backend}_{v.precision}" for v in variants]
     config = Config(
-        models={name: ModelSettings(id=f"imported/{name}") for name in names},
-        variants={VARIANT: variant},
+        models={
+            name: _model(
+                name, [run.generation for run, each in zip(runs, names, strict=True) if each == name]
+            )
+            for name in names
+        },
+        variants=dict(zip(variant_names, variants, strict=True)),
         samples=1 + max(place.sample for run in runs for place in run.submissions),
     )
     maker = EpisodeMaker(config)
     journals: dict[Episode, Imported] = {}
-    for run, name in zip(runs, names, strict=True):
-        for place, problem in _match(run, problems or _problems_beside(run.folder), variant):
-            episode, event = maker.make(name, problem, VARIANT, place.sample), run.submissions[place]
+    summaries = []
+    for run, name, variant_name in zip(runs, names, variant_names, strict=True):
+        variant = config.variants[variant_name]
+        matched = dict(_match(run, options.problems or _problems_beside(run.folder), variant))
+        baseline = find_baseline(run, variant.precision, options.baseline)
+        events = [baseline.apply(run.submissions[place], problem) for place, problem in matched.items()]
+        for (place, problem), event in zip(matched.items(), events, strict=True):
+            episode = maker.make(name, problem, variant_name, place.sample)
             if episode in journals:
                 raise UsageError(
                     f"{journals[episode].origin} and {event.origin} are the same sample of the model {name}; "
                     "import them separately"
                 )
             journals[episode] = event
-    with create_run(target, Plan(config, list(journals))) as created:
+        summaries.append(f"{run.folder.name}: {_counts(events)}. {baseline.note}".strip())
+    with create_run(target, Plan(config, list(journals), prompts=maker.prompts)) as created:
         for episode, event in journals.items():
             created.journals.append(episode.episode_id, event)
         created.tables().repair()
+    return summaries
+
+
+def _variant(run: ForeignRun, options: ImportOptions) -> Variant:
+    try:
+        return Variant(
+            backend=options.backend or run.generation.backend or Variant.backend,
+            precision=options.precision or run.generation.precision or Variant.precision,
+            problem_set=options.problem_set,
+        )
+    except ValueError as error:
+        raise UsageError(
+            f"{run.folder.name}: {error}; --backend and --precision overrule its config"
+        ) from None
+
+
+def _model(name: str, generations: Sequence[Generation]) -> ModelSettings:
+    """Of folders that are joined under one name, only what they all agree on."""
+
+    def agreed(values: Iterable[Any]) -> Any:
+        first, *others = set(values)
+        return None if others else first
+
+    return ModelSettings(
+        id=f"imported/{agreed(each.model_name for each in generations) or name}",
+        temperature=agreed(each.temperature for each in generations),
+        max_tokens=agreed(each.max_tokens for each in generations),
+        reasoning_effort=agreed(
+            each.reasoning_effort if each.is_reasoning_model else None for each in generations
+        ),
+    )
+
+
+def _counts(events: Sequence[Imported]) -> str:
+    counts = {
+        "imported": len(events),
+        "of them with no recorded verdict": sum(e.kernel_code is not None and not e.verdict for e in events),
+        "with no kernel file": sum(event.kernel_code is None for event in events),
+        "with a speedup": sum(bool(event.verdict and event.verdict.speedup) for event in events),
+    }
+    return ", ".join(f"{count} {what}" for what, count in counts.items() if count)
 
 
 def _problems_beside(folder: Path) -> Path:

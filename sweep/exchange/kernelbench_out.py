@@ -11,10 +11,11 @@ from typing import Any
 from kernelsweep.evaluator.records.verdict import Verdict
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.selection import problem_id
-from kernelsweep.sweep.exchange.kernelbench_in import OUR_STATUS, PROBLEMS_FOLDER, RESULTS_FILE, Place
+from kernelsweep.sweep.exchange.kernelbench_in import PROBLEMS_FOLDER, RESULTS_FILE, Place
+from kernelsweep.sweep.exchange.kernelbench_verdicts import OUR_CAUSE, OUR_STATUS
+from kernelsweep.sweep.exchange.naming import file_name, new_folder
 from kernelsweep.sweep.exchange.stored import StoredEpisode
 
-_LONGEST_NAME_BYTES = 110
 _ERROR_KEYS = {"compile_error": "compilation_error", "crashed": "runtime_error", "timeout": "other_error"}
 
 
@@ -27,9 +28,8 @@ def write_runs(episodes: Iterable[StoredEpisode], folder: Path) -> int:
     ids = _problem_ids(episode.planned.problem for members in runs.values() for episode in members)
     folder.mkdir()
     for (model, variant, level), members in runs.items():
-        name = f"{_file_name(model)}_{_file_name(variant)}_level{level}"
-        names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        _write_run(members, level, ids, next(folder / each for each in names if not (folder / each).exists()))
+        name = f"{file_name(model)}_{file_name(variant)}_level{level}"
+        _write_run(members, level, ids, new_folder(folder, name))
     return sum(map(len, runs.values()))
 
 
@@ -44,7 +44,7 @@ def _write_run(
     )
     for place, episode in sorted(places, key=lambda pair: pair[0]):
         problem = episode.planned.problem
-        title = _file_name(re.sub(r"^\d+_", "", problem.name))
+        title = file_name(re.sub(r"^\d+_", "", problem.name))
         (problems / f"{place.problem_id}_{title}.py").write_bytes(problem.source.encode())
         if episode.outcome.kernel_code is not None:
             (folder / place.file_name).write_bytes(episode.outcome.kernel_code.encode())
@@ -70,6 +70,7 @@ def _result(episode: StoredEpisode, place: Place) -> dict[str, Any]:
     metadata |= {"episode_id": episode.planned.episode_id, "scripted": episode.planned.scripted}
     if verdict:
         metadata |= {"hardware": verdict.device, "kernelbench_correct": verdict.kernelbench_correct}
+        metadata[OUR_CAUSE] = verdict.cause
     if status != "correct" and episode.outcome.error:
         metadata[_ERROR_KEYS.get(status, "correctness_issue")] = episode.outcome.error
     stats = _runtime_stats(verdict) if verdict and status == "correct" else {}
@@ -87,8 +88,3 @@ def _runtime_stats(verdict: Verdict) -> dict[str, Any]:
     times_us = {"mean": verdict.kernel_time_mean_us, "std": verdict.kernel_time_std_us}
     stats = {name: time / 1000 for name, time in times_us.items() if time is not None}
     return {**stats, "num_trials": verdict.kernel_time_count, "hardware": verdict.device} if stats else {}
-
-
-def _file_name(name: str) -> str:
-    safe = re.sub(r"[^\w.-]+", "-", name).strip(".-")
-    return safe.encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore") or "unnamed"

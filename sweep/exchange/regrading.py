@@ -4,18 +4,18 @@ import asyncio
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from kernelsweep.agents.events import Regraded
-from kernelsweep.agents.outcome import Outcome, fold, unusable_because
+from kernelsweep.agents.history import History
+from kernelsweep.agents.outcome import Outcome, fold
+from kernelsweep.evaluator.audited import AuditedEvaluator
 from kernelsweep.evaluator.build.toolchain import require_toolchain
 from kernelsweep.evaluator.local import LocalWorkers
-from kernelsweep.evaluator.records.audit import Audit
-from kernelsweep.evaluator.records.base import BadProblem, HarnessError
+from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.records.verdict import Verdict
 from kernelsweep.sweep.config.typed import build
 from kernelsweep.sweep.exchange.stored import StoredEpisode, stored_episodes
 from kernelsweep.sweep.store.directory import RunDirectory
@@ -25,15 +25,16 @@ _ATTEMPTS = 2
 
 @dataclass(frozen=True)
 class Task:
-    episode: StoredEpisode  # of its events, only the regrades
+    episode: StoredEpisode  # without its history, which is large
+    regrades: list[Regraded]
     settings: EvalSettings
 
     def passes(self, device: str) -> int:
         """How many times in a row it has just been regraded in this way."""
+        defaults = asdict(EvalSettings())  # for the settings that an earlier release did not have
         alike = (
-            isinstance(event, Regraded)
-            and (event.settings, event.device and event.device.name) == (asdict(self.settings), device)
-            for event in reversed(self.episode.events)
+            (defaults | event.settings, event.device and event.device.name) == (asdict(self.settings), device)
+            for event in reversed(self.regrades)
         )
         return sum(itertools.takewhile(bool, alike))
 
@@ -52,20 +53,21 @@ def plan_regrade(run: RunDirectory, overrides: Mapping[str, Any]) -> list[Task]:
     """Overrides apply to the settings that each variant was planned with.
 
     Episodes that submitted nothing take part too. Left behind on the old device or precision, they would
-    drop out of the new figures' denominators.
+    drop out of the new figures' denominators. An imported success whose kernel is lost keeps its verdict.
     """
     settings = {
         name: build(EvalSettings, {**asdict(variant.eval_settings()), **overrides})
         for name, variant in run.plan.config.variants.items()
     }
     return [
-        Task(
-            replace(episode, events=[event for event in episode.events if isinstance(event, Regraded)]),
-            settings[episode.planned.variant],
-        )
+        Task(replace(episode, history=History()), episode.history.regrades, settings[episode.planned.variant])
         for episode in stored_episodes(run)
         if episode.outcome.kernel_code is not None
-        or (episode.outcome.finished and episode.outcome.stop_reason != "bad_problem")
+        or (
+            episode.outcome.finished
+            and episode.outcome.stop_reason != "bad_problem"
+            and episode.outcome.status != "correct"
+        )
     ]
 
 
@@ -83,7 +85,7 @@ class _Pass:
     def __init__(
         self, run: RunDirectory, workers: LocalWorkers, tasks: Sequence[Task], progress: Progress
     ) -> None:
-        self._run, self._workers, self._progress = run, workers, progress
+        self._run, self._evaluator, self._progress = run, AuditedEvaluator(workers), progress
         self._devices = {
             kind: workers.station(kind).info() for kind in {t.settings.device_type for t in tasks}
         }
@@ -92,7 +94,6 @@ class _Pass:
         fewest = min(passes, default=0)
         self._tasks = [task for task, count in zip(tasks, passes, strict=True) if count == fewest]
         self._episodes = {episode.episode_id: episode for episode in run.plan.episodes}
-        self._audits: dict[tuple[object, ...], asyncio.Future[Evaluation]] = {}
         # Enough to keep every compiler busy, and few enough that built libraries do not pile up in memory.
         self._in_flight = asyncio.Semaphore(2 * (os.cpu_count() or 1))
         self._done = itertools.count(1)
@@ -117,33 +118,10 @@ class _Pass:
         return change
 
     async def _judge(self, task: Task) -> Evaluation:
-        code = task.episode.outcome.kernel_code
-        try:
-            if not (audit := await self._audit(task)).usable:
-                raise BadProblem(unusable_because(audit))
-            if code is None:
-                return Evaluation(action="submit")
-            return await self._workers.evaluator(task.episode.planned.problem, task.settings).call(
-                "submit", code
-            )
-        except BadProblem as error:
-            return Evaluation(action="submit", verdict=Verdict(status="bad_problem", error=str(error)))
-
-    async def _audit(self, task: Task) -> Audit:
-        """Once for each problem, as in a sweep's preflight."""
-        planned = task.episode.planned
-        key = (planned.problem, *astuple(task.settings))
-        if key not in self._audits:
-            evaluator = self._workers.evaluator(planned.problem, task.settings)
-            self._audits[key] = asyncio.ensure_future(evaluator.call("audit"))
-        try:
-            audit = (await self._audits[key]).audit
-        except HarnessError:
-            self._audits.pop(key, None)
-            raise
-        assert audit
-        if (
-            task.episode.outcome.imported
-        ):  # it had no preflight, and its rows get the problem's notes from here
+        planned, outcome = task.episode.planned, task.episode.outcome
+        audit = await self._evaluator.audit(planned.problem, task.settings)
+        if outcome.imported:  # it had no preflight, and its rows get the problem's notes from here
             self._run.save_audit(self._episodes[planned.episode_id], audit)
-        return audit
+        if outcome.kernel_code is None and audit.usable:
+            return Evaluation(action="submit")
+        return await self._evaluator.call("submit", planned.problem, outcome.kernel_code or "", task.settings)

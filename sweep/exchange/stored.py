@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelsweep.agents.events import Event
-from kernelsweep.agents.outcome import Outcome, fold
+from kernelsweep.agents.history import History
+from kernelsweep.agents.outcome import Outcome, outcome_of
 from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.reviews import Review, read_reviews
 from kernelsweep.analysis.tables.planned import PlannedEpisode
@@ -15,7 +15,7 @@ from kernelsweep.sweep.store.directory import RunDirectory
 @dataclass(frozen=True)
 class StoredEpisode:
     planned: PlannedEpisode
-    events: list[Event]
+    history: History
     outcome: Outcome
     review: Review | None = None
 
@@ -34,6 +34,12 @@ class StoredEpisode:
         """As the metrics count it: a person's decision comes first."""
         return {"accept": "correct", "reject": "rejected"}.get(self.decision or "", self.outcome.status)
 
+    @property
+    def doubted(self) -> bool:
+        """A flag asks for a review that nobody has given."""
+        verdict = self.outcome.verdict
+        return bool(verdict and verdict.flagged) and self.decision != "accept"
+
     def identity(self) -> dict[str, object]:
         planned = self.planned
         return {
@@ -49,13 +55,13 @@ class StoredEpisode:
 
 def stored_episodes(run: RunDirectory) -> Iterator[StoredEpisode]:
     """In the plan's order. Reads one journal at a time."""
+    run.require_journals(run.plan.episodes)
     try:
         reviews = read_reviews(run.path)
     except AnalysisError as error:
         raise UsageError(str(error)) from None
     tables = run.tables()
     for episode in run.plan.episodes:
-        events = run.journals.read(episode.episode_id)
-        yield StoredEpisode(
-            tables.planned(episode.episode_id), events, fold(events), reviews.get(episode.episode_id)
-        )
+        key = episode.episode_id
+        history = History(run.journals.read(key))
+        yield StoredEpisode(tables.planned(key), history, outcome_of(history), reviews.get(key))

@@ -1,8 +1,9 @@
 import json
+import random
 
 import pytest
 
-from kernelsweep.agents.events import Failed
+from kernelsweep.agents.events import Failed, dump_event
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.outcome import bad_problem
 from kernelsweep.analysis.reviews import Review, store_review
@@ -101,3 +102,53 @@ def test_nothing_is_overwritten(run, tmp_path):
     assert command("export", run, "-o", tmp_path / "chats.jsonl") == 2
     assert command("export", run, "-o", run) == 2
     assert (tmp_path / "chats.jsonl").read_text() == "mine"
+
+
+def assert_valid(chat):
+    """As OpenAI's format has it: each call is answered at once, by its id."""
+    waiting = []
+    for message in chat["messages"]:
+        if message["role"] == "tool":
+            assert message["tool_call_id"] == waiting.pop(0)
+        else:
+            assert not waiting
+            waiting = [each["id"] for each in message.get("tool_calls", ())]
+        assert isinstance(message["content"], str) or waiting
+        for each in message.get("tool_calls", ()):
+            assert isinstance(each["id"], str)
+            assert isinstance(json.loads(each["function"]["arguments"]), dict)
+    assert not waiting
+
+
+def test_a_damaged_journal_is_named_and_whatever_is_written_is_valid(run, tmp_path, capsys):
+    directory = RunDirectory(run)
+    episode_id = directory.plan.episodes[0].episode_id
+    journal = directory.journals.path(episode_id)
+    lines, rng = journal.read_bytes().splitlines(True), random.Random(0)
+    named = 0
+    for number, line in enumerate(lines):
+        for kind, put in enumerate([b"", line * 2, line[: rng.randrange(1, len(line) - 1)] + b"\n"]):
+            journal.write_bytes(b"".join([*lines[:number], put, *lines[number + 1 :]]))
+            written = chats(run, tmp_path / f"{number}-{kind}.jsonl")
+            for chat in written:
+                assert_valid(chat)
+            if episode_id in capsys.readouterr().err:
+                named += 1
+                assert len(written) == 2
+            elif len(written) == 3:
+                assert len(written[0]["messages"]) == 8
+    assert named > len(lines)
+
+
+def test_a_search_gives_one_chat_for_each_branch_and_only_the_winner_has_its_verdict(run, tmp_path):
+    replies = [say(f"```python\n{code}```") for code in (WRONG, GOOD, WRONG + "\n#")]
+    played = play(in_order(replies), model={"tool_calling": False}, strategy="best_of_n", max_turns=3)
+    directory = RunDirectory(run)
+    episode_id = directory.plan.episodes[0].episode_id
+    directory.journals.path(episode_id).write_bytes(b"".join(dump_event(e) + b"\n" for e in played.events))
+    branches = [chat for chat in chats(run, tmp_path / "chats.jsonl") if chat["episode_id"] == episode_id]
+    assert [chat["branch"] for chat in branches] == [0, 1, 2]
+    for chat in branches:
+        assert_valid(chat)
+        won = GOOD in chat["messages"][2]["content"]
+        assert (chat["status"], chat["speedup"]) == (("correct", 7.25) if won else ("not_submitted", None))

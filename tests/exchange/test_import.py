@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from kernelsweep import analyze
+from kernelsweep.sweep.store.directory import RunDirectory
 from tests.exchange.runs import DOUBLE, checkout, column, command, kernel, result, rows
 
 CODE = kernel("x + x")
@@ -28,10 +30,11 @@ def test_recorded_verdicts_become_rows(tmp_path, capsys):
         "crashed",
         "timeout",
         "pending",
+        "correct",
         "compile_error",
     ]
     assert column(tmp_path / "run", "status") == statuses
-    assert column(tmp_path / "run", "kernel_code") == [CODE] * 7 + [""]
+    assert column(tmp_path / "run", "kernel_code") == [CODE] * 7 + [None, ""]
     first, second, *_ = rows(tmp_path / "run")
     assert (first["model"], first["problem"], first["level"], first["device"]) == (
         "my run",
@@ -42,7 +45,7 @@ def test_recorded_verdicts_become_rows(tmp_path, capsys):
     assert (first["kernel_time_mean_us"], first["kernel_time_std_us"], first["speedup"]) == (1500, 250, None)
     assert (first["imported"], first["reference_code"], first["cost_usd"]) == (True, DOUBLE, None)
     assert (second["error"], second["kernel_time_mean_us"]) == ("Output mismatch", None)
-    assert "8 imported, 1 of them with no recorded verdict, 1 results left out" in capsys.readouterr().out
+    assert "9 imported, 1 of them with no recorded verdict, 1 with no kernel file" in capsys.readouterr().out
 
 
 def test_one_models_levels_can_be_joined(tmp_path, capsys):
@@ -78,3 +81,123 @@ def test_a_run_outside_its_checkout_needs_its_problems_named(tmp_path, capsys):
     assert "--problems" in capsys.readouterr().err
     assert command("import", folder, "-o", tmp_path / "run", "--problems", tmp_path) == 0
     assert command("import", folder, "-o", tmp_path / "run", "--problems", tmp_path) == 2
+
+
+def test_failures_with_no_kernel_file_count_against_the_model(tmp_path):
+    results = [
+        result(0, correct=True, runtime=1.0),
+        result(1, compiled=False),
+        result(2, compiled=False, other_error="error: Generated sample not found for problem 1"),
+        result(3, correctness_issue="Output mismatch"),
+    ]
+    folder = checkout(tmp_path, {(1, 0): CODE}, {"1": results})
+    assert command("import", folder, "-o", tmp_path / "run") == 0
+    assert column(tmp_path / "run", "status") == ["correct", "no_submission", "no_submission", "incorrect"]
+    assert analyze(tmp_path / "run", metrics="correctness")["correctness"].to_pylist() == [0.25]
+
+
+def test_failures_get_the_judges_causes(tmp_path):
+    def unbuilt(error, **more):
+        return {"compiled": False, "compilation_error": error, **more}
+
+    cases = [
+        ("other compiler error", unbuilt("Error building extension 'a'")),
+        ("undeclared name", unbuilt("Error building extension 'a': error: identifier x is undefined")),
+        ("link error", unbuilt("/tmp/a.so: undefined symbol: _Z3run")),
+        ("Python syntax", unbuilt("unexpected indent", compilation_error_name="builtins.IndentationError")),
+        ("missing header or module", unbuilt("No module named 'flash'")),
+        ("wrong shape or type", {"correctness_issue": "Output shape mismatch: Expected [1], got [2]"}),
+        ("wrong values", {"correctness_issue": "Output mismatch", "max_difference": ["0.5"]}),
+        ("NaN or infinity", {"correctness_issue": "Output mismatch", "max_difference": ["nan"]}),
+        ("out of memory", {"runtime_error": "CUDA out of memory."}),
+        ("built for another GPU", {"runtime_error": "CUDA error: no kernel image is available"}),
+        ("raised an exception", {"runtime_error": "run(): incompatible function arguments."}),
+        ("illegal memory access", {"compiled": False, "cuda_error": "an illegal memory access occurred"}),
+        ("run", {"compiled": False, "error": "Evaluation timed out"}),
+    ]
+    results = [result(sample, **recorded) for sample, (_, recorded) in enumerate(cases)]
+    folder = checkout(tmp_path, {(1, sample): CODE for sample in range(len(cases))}, {"1": results})
+    assert command("import", folder, "-o", tmp_path / "run") == 0
+    assert column(tmp_path / "run", "cause") == [cause for cause, _ in cases]
+    command("export", tmp_path / "run", "-o", tmp_path / "out")
+    command("import", *(tmp_path / "out").iterdir(), "-o", tmp_path / "back")
+    assert column(tmp_path / "back", "cause") == [cause for cause, _ in cases]
+
+
+CONFIG = """\
+model_name: 4.10
+backend: Triton
+precision: bf16
+temperature: 0.7
+max_tokens: null
+is_reasoning_model: false
+reasoning_effort: low
+subset: !!python/tuple [null, null]
+"""
+
+
+def test_the_generation_config_is_read_and_flags_overrule_it(tmp_path):
+    folder, other = (checkout(tmp_path, {(1, 0): CODE}, None, name) for name in ("a", "b"))
+    (folder / "generation_config.yaml").write_text(CONFIG, encoding="utf-8-sig", newline="\r\n")
+    assert command("import", folder, other, "-o", tmp_path / "run") == 0
+    found = [
+        (row["model"], row["model_id"], row["backend"], row["precision"]) for row in rows(tmp_path / "run")
+    ]
+    assert found == [("a", "imported/4.10", "triton", "bf16"), ("b", "imported/b", "cuda", "fp32")]
+    model = RunDirectory(tmp_path / "run").plan.config.models["a"]
+    assert (model.temperature, model.max_tokens, model.reasoning_effort) == (0.7, None, None)
+    assert command("import", folder, "--backend", "cpp", "-o", tmp_path / "overruled") == 0
+    assert column(tmp_path / "overruled", "backend") == ["cpp"]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("a: [", "is not YAML"),
+        ("- a", "keys and values"),
+        ("level: one", "level"),
+        ("backend: x", "--backend"),
+    ],
+)
+def test_a_bad_generation_config_is_named(tmp_path, capsys, text, complaint):
+    folder = checkout(tmp_path, {(1, 0): CODE}, None)
+    (folder / "generation_config.yaml").write_text(text)
+    assert command("import", folder, "-o", tmp_path / "run") == 2
+    assert complaint in capsys.readouterr().err
+
+
+def baseline(root, machine, hardware, mean, name="baseline_time_torch.json"):
+    file = root / "results" / "timing" / machine / name
+    file.parent.mkdir(parents=True, exist_ok=True)
+    times = {
+        "1_double.py": {"mean": mean, "std": 0.5, "num_trials": 100, "hardware": hardware},
+        "2_zero.py": None,
+    }
+    file.write_text(json.dumps({"level1": times}))
+    return file
+
+
+def test_speedups_come_only_from_a_baseline_of_the_same_gpu_and_precision(tmp_path, capsys):
+    timed = {"correct": True, "runtime": 1.5}
+    results = {"1": [result(0, **timed), result(1, runtime=1.0)], "2": [result(0, **timed)]}
+    folder = checkout(tmp_path, {(1, 0): CODE, (1, 1): CODE, (2, 0): CODE}, results)
+    runs = (tmp_path / f"run{number}" for number in range(9))
+
+    def speedups(*options, name="speedup"):
+        run = next(runs)
+        assert command("import", folder, "-o", run, *options) == 0
+        return column(run, name)
+
+    foreign = baseline(tmp_path, "new", "New GPU", 0.3)
+    assert speedups() == [None] * 3
+    assert "no baseline for Old GPU" in capsys.readouterr().out
+    assert command("import", folder, "-o", tmp_path / "refused", "--baseline", foreign) == 2
+    assert "timed on New GPU" in capsys.readouterr().err
+    baseline(tmp_path, "old", "Old GPU", 3.0)
+    baseline(tmp_path, "old", "Old GPU", 0.75, "baseline_time_torch_compile_inductor_default.json")
+    assert speedups() == [2.0, None, None]
+    assert speedups(name="speedup_vs_compile") == [0.5, None, None]
+    assert speedups("--precision", "bf16") == [None] * 3
+    second = baseline(tmp_path, "older", "Old GPU", 6.0)
+    assert speedups() == [None] * 3
+    assert speedups("--baseline", second) == [4.0, None, None]

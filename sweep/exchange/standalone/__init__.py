@@ -1,0 +1,1 @@
+"""What is copied beside an exported kernel. Nothing here may import kernelsweep."""
