@@ -1,7 +1,9 @@
 """`analyze` and `read_episodes`, which the command of the same name only prints."""
 
+import functools
 import json
 import os
+import typing
 from collections.abc import Sequence
 from typing import Literal
 
@@ -13,14 +15,15 @@ from kernelsweep.analysis.filters import Condition
 from kernelsweep.analysis.stats.lookup import PluginMetric, default_metrics, find_metric
 from kernelsweep.analysis.stats.metrics import GroupMetric
 from kernelsweep.analysis.tables.reader import Run, StrPath, find_runs, runs_in_table
-from kernelsweep.analysis.views.comparison import DEFAULT_METRICS, comparison
+from kernelsweep.analysis.views.comparison import PAIRED_METRICS, comparison, curve_comparison
+from kernelsweep.analysis.views.curves import CURVE_METRICS, Curves
 from kernelsweep.analysis.views.failures import failures
 from kernelsweep.analysis.views.flagged import flagged
-from kernelsweep.analysis.views.groups import DEFAULT_KEYS, Groups, default_keys
+from kernelsweep.analysis.views.groups import Groups, comparison_keys, default_keys
 from kernelsweep.analysis.views.leaderboard import leaderboard
 from kernelsweep.analysis.views.notes import notes
 
-Show = Literal["metrics", "failures", "flagged"]
+Show = Literal["metrics", "failures", "flagged", "curves"]
 Source = StrPath | Sequence[StrPath] | pa.Table
 Names = str | Sequence[str]
 
@@ -40,11 +43,11 @@ def analyze(
     The notes that the command prints are a JSON list under `notes` in the table's metadata.
     """
     query = Query(paths, by=by, where=where, metrics=metrics, compare=compare, pool_devices=pool_devices)
-    return query.table(show).replace_schema_metadata({"notes": json.dumps(query.notes())})
+    return query.table(show).replace_schema_metadata({"notes": json.dumps(query.notes(show))})
 
 
 def read_episodes(paths: Source, *, where: Names = ()) -> pa.Table:
-    """Every column of these runs' episodes, with `run`, `outcome` and `memory_ratio` added."""
+    """Every column of these runs' episodes, with `run`, `outcome`, `memory_ratio` and each factor added."""
     return load_episodes(_runs(paths), where=_conditions(where), whole_rows=True)
 
 
@@ -67,32 +70,49 @@ class Query:
         whole_rows = whole_rows or any(isinstance(metric, PluginMetric) for metric in self.chosen or ())
         self._where = _conditions(where)
         self.runs = _runs(paths)
-        usual = list(DEFAULT_KEYS) if compare else default_keys(len(self.runs))
-        keys = [*(usual if by is None else _names(by)), *([compare] if compare else [])]
-        self.groups = Groups(load_episodes(self.runs, keys, self._where, whole_rows), keys, pool_devices)
+        keys = None if by is None else _names(by)
+        named = [*(keys or ()), *filter(None, [compare])]
+        episodes = load_episodes(self.runs, named, self._where, whole_rows)
+        if compare:
+            keys = comparison_keys(episodes, keys, compare)
+        self.groups = Groups(episodes, default_keys(len(self.runs)) if keys is None else keys, pool_devices)
 
-    @property
-    def metrics(self) -> list[GroupMetric]:
-        usual = DEFAULT_METRICS if self.compare else default_metrics(self.groups.most_samples)
-        return self.chosen or _metrics(usual)
+    @functools.cached_property
+    def curves(self) -> Curves:
+        return Curves(self.groups, self.runs)
+
+    def metrics(self, show: Show = "metrics") -> list[GroupMetric]:
+        if self.chosen:
+            return self.chosen
+        if show == "curves":
+            return _metrics(CURVE_METRICS)
+        return _metrics(PAIRED_METRICS if self.compare else default_metrics(self.groups.most_samples))
 
     def table(self, show: Show = "metrics") -> pa.Table:
-        if self.compare and show != "metrics":
-            raise AnalysisError(f"a comparison is of metrics, and cannot show {show}")
-        if self.compare:
-            return comparison(self.groups, self.compare, self.metrics)
-        if show == "metrics":
-            return leaderboard(self.groups, self.metrics)
-        if show == "failures":
-            return failures(self.groups)
-        if show == "flagged":
-            return flagged(self.groups.episodes)
-        raise AnalysisError(f"show must be metrics, failures or flagged, not {show!r}")
-
-    def notes(self) -> list[str]:
-        return notes(
-            self.groups, self.runs, [condition.column for condition in self._where], paired=bool(self.compare)
+        if show not in typing.get_args(Show):
+            raise AnalysisError(f"show must be one of {', '.join(typing.get_args(Show))}, not {show!r}")
+        if show in ("failures", "flagged"):
+            if self.compare:
+                raise AnalysisError(f"a comparison is of metrics or curves, and cannot show {show}")
+            return failures(self.groups) if show == "failures" else flagged(self.groups.episodes)
+        metrics = self.metrics(show)
+        if show == "curves":
+            return (
+                curve_comparison(self.curves, self.compare, metrics)
+                if self.compare
+                else self.curves.table(metrics)
+            )
+        return (
+            comparison(self.groups, self.compare, metrics)
+            if self.compare
+            else leaderboard(self.groups, metrics)
         )
+
+    def notes(self, show: Show = "metrics") -> list[str]:
+        found = notes(
+            self.groups, self.runs, [each.column for each in self._where], paired=bool(self.compare)
+        )
+        return [*found, *self.curves.notes()] if show == "curves" else found
 
 
 def _runs(source: Source) -> list[Run]:

@@ -1,4 +1,7 @@
-"""Names why an episode did not end `correct`, in a few words that many episodes share."""
+"""Guesses a cause from an error's wording, for verdicts that state none: format 1's, and imported ones.
+
+The judge states its own causes in the same words, so these patterns need not follow its messages.
+"""
 
 import re
 from collections.abc import Sequence

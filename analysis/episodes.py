@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from kernelsweep.analysis.causes import cause_of
 from kernelsweep.analysis.errors import AnalysisError
+from kernelsweep.analysis.factors import BASE_NAMES, factor_columns
 from kernelsweep.analysis.filters import Condition
-from kernelsweep.analysis.grouping import PROBLEM_KEY, codes
+from kernelsweep.analysis.grouping import PROBLEM_KEY, TAG, codes
 from kernelsweep.analysis.reviews import FILE_NAME, REVIEWABLE, read_reviews
 from kernelsweep.analysis.tables.reader import Run, concat, read_episodes_table
 from kernelsweep.analysis.tables.schema import EPISODES
@@ -26,19 +27,12 @@ DERIVED = ("run", "outcome", "memory_ratio")
 LIGHT_COLUMNS = (
     *PROBLEM_KEY,
     *("episode_id", "model", "variant", "sample", "backend", "precision", "device", "scripted"),
-    *(
-        "status",
-        "cause",
-        "flagged",
-        "flags",
-        "flag_details",
-        "review",
-        "review_reason",
-        "kernelbench_correct",
-    ),
-    *("speedup", "speedup_vs_compile", "sol_score", "fusion_ratio", "device_shared"),
+    *("factors", "base_model", "base_variant", "tags", "journal_damage", "imported", "regrades", "redos"),
+    *("status", "cause", "flagged", "flags", "flag_details", "review", "review_reason"),
+    *("kernelbench_correct", "device_shared", "untimed_reason"),
+    *("speedup", "speedup_vs_compile", "speedup_e2e", "sol_score", "fusion_ratio"),
     *("peak_memory_bytes", "ref_peak_memory_bytes"),
-    *("turns", "first_correct_turn", "tokens_in", "tokens_out", "cost_usd", "started_at"),
+    *("turns", "first_correct_turn", "tokens_in", "tokens_out", "cost_usd", "gpu_s", "started_at"),
 )
 
 
@@ -52,9 +46,14 @@ def load_episodes(
     named = [*columns, *(condition.column for condition in where)]
     wanted = None if whole_rows else {*LIGHT_COLUMNS, *named}
     table = concat([_load_run(run, wanted) for run in runs])
+    factors = factor_columns(table)
+    for name, column in factors.items():
+        table = _put(table, name, column)
+    if TAG in named and TAG not in table.column_names:
+        table = _put(table, TAG, table["tags"])
     for name in named:
         if name not in table.column_names:
-            near = difflib.get_close_matches(name, [*EPISODES.names, *DERIVED], 1, 0.5)
+            near = difflib.get_close_matches(name, [*EPISODES.names, *DERIVED, TAG, *factors], 1, 0.5)
             raise AnalysisError(
                 f"no column named {name!r}" + (f": did you mean {near[0]!r}?" if near else "")
             )
@@ -84,6 +83,7 @@ def _load_run(run: Run, columns: Collection[str] | None) -> pa.Table:
         positions = pa.array(np.arange(len(table))).cast(pa.string())
         table = _put(table, "episode_id", pc.coalesce(table["episode_id"], positions))
     table = _put(table, "run", pa.repeat(run.name, len(table)))
+    table = _fill_format_1(table)
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = numbers(table, "peak_memory_bytes") / numbers(table, "ref_peak_memory_bytes")
     table = _put(table, "memory_ratio", pa.array(ratio, mask=~np.isfinite(ratio)))
@@ -107,6 +107,20 @@ def _put(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
     if name in table.column_names:
         return table.set_column(table.column_names.index(name), name, column)
     return table.append_column(name, column)
+
+
+def _fill_format_1(table: pa.Table) -> pa.Table:
+    """What went without saying before these columns existed, so that old runs group with new ones."""
+    for name, base in BASE_NAMES.items():
+        table = _put(table, base, pc.coalesce(table[base], table[name]))
+    implied = {
+        "strategy": pc.if_else(table["imported"], None, "agent"),
+        "submit": pc.if_else(table["imported"], None, "last"),
+        "problem_format": pc.if_else(table["problem_digest"].is_valid(), "kernelbench", None),
+    }
+    for name in implied.keys() & table.column_names:
+        table = _put(table, name, pc.coalesce(table[name], implied[name]))
+    return table
 
 
 def _fill_causes(run: Run, table: pa.Table) -> pa.Table:
@@ -159,10 +173,10 @@ def _latest_reviews(table: pa.Table, run: Run) -> pa.Table:
     decisions: list[str | None] = [None] * len(table)
     reasons = list(decisions)
     indices = np.flatnonzero(is_in(table, "episode_id", list(reviews)))
-    rows = table.select(["episode_id", "status", "flags"]).take(indices).to_pylist()
+    rows = table.select(["episode_id", "status", "flags", "redos"]).take(indices).to_pylist()
     for index, row in zip(indices, rows, strict=True):
         review = reviews[row["episode_id"]]
-        if review.applies(row["status"], row["flags"] or ()):
+        if review.applies(row["status"], row["flags"] or (), row["redos"] or 0):
             decisions[index], reasons[index] = review.decision, review.reason
     table = _put(table, "review", pa.array(decisions, pa.string()))
     return _put(table, "review_reason", pa.array(reasons, pa.string()))

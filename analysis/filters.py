@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 
 from kernelsweep.analysis.errors import AnalysisError
 
-_CONDITION = re.compile(r"\s*(\w+)\s*(==|!=|>=|<=|=|>|<|~)\s*(.*?)\s*", re.DOTALL)
+_CONDITION = re.compile(r"\s*([\w.]+)\s*(==|!=|>=|<=|=|>|<|~)\s*(.*?)\s*", re.DOTALL)
+_SEPARATOR = re.compile(r",(?![^\[]*\])")  # not inside a swept name, such as search[width=2,max_turns=3]
 _ORDERINGS = {">": pc.greater, ">=": pc.greater_equal, "<": pc.less, "<=": pc.less_equal}
 
 
@@ -47,7 +48,7 @@ class Condition:
         elif self.operator in _ORDERINGS:
             found = _compare(_ORDERINGS[self.operator], column, self.value)
         else:
-            choices = [each.strip() for each in self.value.split(",")]
+            choices = [each.strip() for each in _SEPARATOR.split(self.value)]
             if pa.types.is_string(column.type):
                 choices.append(self.value)  # a name may hold a comma
             tests = (

@@ -11,6 +11,8 @@ from kernelsweep.analysis.errors import AnalysisError
 
 # One stem in two levels or sets, or with two sources, is two problems.
 PROBLEM_KEY = ("level", "problem_set", "problem", "problem_digest")
+# Another name for `tags`. Grouped by that, a set of tags is one value.
+TAG = "tag"
 
 
 def codes(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
@@ -25,7 +27,14 @@ def codes(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
 
 
 def split(table: pa.Table, columns: Sequence[str]) -> tuple[pa.Table, list[np.ndarray]]:
-    """Each group's values, one row for each, and its rows' indices."""
+    """Each group's values, one row for each, and its rows' indices. A row is under each of its tags."""
+    if TAG in columns and pa.types.is_list(table[TAG].type):
+        tags = [list(dict.fromkeys(each or [None])) for each in table[TAG].to_pylist()]
+        rows = np.repeat(np.arange(len(table)), [len(each) for each in tags])
+        flat = pa.array([tag for each in tags for tag in each], pa.string())
+        one_each = table.select(columns).take(rows).drop_columns(TAG).append_column(TAG, flat)
+        keys, members = split(one_each, columns)
+        return keys, [rows[each] for each in members]
     numbers = codes(table, columns)
     order = np.argsort(numbers, kind="stable")
     members = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(table) else []

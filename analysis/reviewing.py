@@ -61,6 +61,7 @@ def decide(run_dir: Path, episode: str, accept: bool, reason: str) -> str:
         reason=reason.strip().encode(errors="backslashreplace").decode(),
         status=row["status"],
         flags=row["flags"] or [],
+        redos=row["redos"] or 0,
     )
     store_review(run.folder, review)
     outcome = "correct" if accept else "rejected"

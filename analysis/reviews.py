@@ -24,11 +24,12 @@ class Review(Record):
     # What the person saw.
     status: str
     flags: list[str]
+    redos: int = 0
     at: float = Field(default_factory=time.time)
 
-    def applies(self, status: str, flags: Iterable[str]) -> bool:
-        """An acceptance lapses when regrading brings evidence that the person did not see."""
-        if status not in REVIEWABLE:
+    def applies(self, status: str, flags: Iterable[str], redos: int = 0) -> bool:
+        """An acceptance lapses when regrading brings new evidence, and any decision with a new kernel."""
+        if status not in REVIEWABLE or redos != self.redos:
             return False
         nothing_new = set(flags) <= set(self.flags) and status in ("correct", self.status)
         return self.decision == "reject" or nothing_new

@@ -18,5 +18,5 @@ def print_summary(run_dir: Path, console: Console) -> None:
     keys = shown_keys(groups)
     if len(board["variant"].unique()) == 1:
         keys.remove("variant")
-    print_sheet(console, metrics_sheet("Results", board, keys, query.metrics, notable_counts(board)[:1]))
+    print_sheet(console, metrics_sheet("Results", board, keys, query.metrics(), notable_counts(board)[:1]))
     print_notes(console, [LEGEND, *device_note(groups), *query.notes()])

@@ -1,4 +1,4 @@
-"""How quick are `analyze`, `report`, the report's table and the table writer?
+"""How quick are `analyze`, `report`, the report's pages and the table writer?
 
     python -m benchmarks.analysis_speed [--scale 0.1]
 
@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.synthetic_run import SyntheticRun
+from benchmarks.synthetic_run import SyntheticRun, SyntheticSearch
 
 QUIET = (
     "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
@@ -83,7 +83,15 @@ def measure_report(folder, site, episodes):
     show("The same again, with nothing changed", *command("report", folder, "-o", site))
 
 
-def measure_browser(site, chromium):
+def measure_search(folder, site, nodes=500):
+    """Returns the episode's page."""
+    run = SyntheticSearch(1, models=1, turns=nodes)
+    run.write(folder)
+    show(f"`report`, one search of {nodes} kernels", *command("report", folder, "-o", site))
+    return site / "episodes" / f"{run.ids[0]}.html"
+
+
+def measure_browser(site, search_page, chromium):
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
@@ -96,6 +104,15 @@ def measure_browser(site, chromium):
             show(f"Open {name}", time.perf_counter() - start)
         for name, script in ACTIONS.items():
             show(f"In the table, {name}", page.evaluate(TIMED % script) / 1000)
+        start = time.perf_counter()
+        page.goto(search_page.as_uri())
+        page.evaluate(TIMED % "")
+        seconds = time.perf_counter() - start
+        show(
+            f"Open the page of a search with {page.locator('.tree a').count()} nodes, until it is drawn",
+            seconds,
+        )
+        show("In its tree, choose a node", page.evaluate(TIMED % "location.hash = 'node-250'") / 1000)
 
 
 def main():
@@ -108,10 +125,11 @@ def main():
         folder = Path(scratch)
         measure_analyze(folder / "large", round(100_000 * scale))
         measure_report(folder / "small", folder / "site", round(5_000 * scale))
+        search_page = measure_search(folder / "search", folder / "search-site")
         if chromium := shutil.which("chromium"):
-            measure_browser(folder / "site", chromium)
+            measure_browser(folder / "site", search_page, chromium)
         else:
-            print("chromium is not on PATH, so the table was not timed.")
+            print("chromium is not on PATH, so the pages were not timed.")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import json
 import random
 from pathlib import Path
 
-from kernelsweep.agents.events import Failed, Finished, Reply, Started, ToolResult
+from kernelsweep.agents.events import Evaluated, Failed, Finished, Reply, Started, ToolResult
 from kernelsweep.agents.outcome import bad_problem
 from kernelsweep.analysis.tables.planned import PlannedEpisode
 from kernelsweep.analysis.tables.writer import TableWriter
@@ -141,3 +141,39 @@ class SyntheticRun:
             peak_memory_bytes=chance.randrange(1, 2**20),
             ref_peak_memory_bytes=2**20,
         )
+
+
+class SyntheticSearch(SyntheticRun):
+    """Each turn edits the kernel of one of the fastest turns so far, and measures it."""
+
+    def events(self, episode_id):
+        chance = random.Random(episode_id)
+        events = [Started(messages=[{"role": "user", "content": self.planned(episode_id).problem.source}])]
+        nodes = [(0.5, None, chance.sample(self.lines, 100))]
+        for turn in range(1, self.turns + 1):
+            speedup, parent, body = chance.choice(sorted(nodes, key=lambda node: -node[0])[:20])
+            body = [chance.choice(self.lines) if chance.random() < 0.08 else line for line in body]
+            verdict = chance.choice(FAILURES)
+            if turn == 1 or chance.random() < 0.7:
+                verdict = Verdict(status="correct", speedup=speedup * chance.lognormvariate(0, 0.15))
+                nodes.append((verdict.speedup, f"{turn}.1", body))
+            code = KERNEL % "\n".join(body)
+            message = {
+                "content": f"```python\n{code}```",
+                "reasoning_content": " ".join(chance.sample(self.sentences, 28)),
+            }
+            evaluation = Evaluation(action="measure", verdict=verdict, gpu_s=0.8)
+            events += [
+                Reply(turn=turn, follows=0, message=message, tokens_in=4000, tokens_out=2000, cost_usd=0.02),
+                Evaluated(
+                    id=f"{turn}.1", turn=turn, parent_id=parent, kernel_code=code, evaluation=evaluation
+                ),
+            ]
+        speedup, parent, body = max(nodes[1:], key=lambda node: node[0])
+        code = KERNEL % "\n".join(body)
+        final = Evaluation(action="submit", verdict=Verdict(status="correct", speedup=speedup))
+        return [
+            *events,
+            Evaluated(id="final", origin="best", parent_id=parent, kernel_code=code, evaluation=final),
+            Finished(stop_reason="submitted", kernel_code=code, evaluation=final),
+        ]

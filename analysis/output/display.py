@@ -5,6 +5,7 @@ from rich.console import Console
 
 from kernelsweep.analysis.api import Query, Show
 from kernelsweep.analysis.output import formats, sheets
+from kernelsweep.analysis.output.latex import to_latex
 from kernelsweep.analysis.output.sheets import Sheet
 from kernelsweep.analysis.output.terminal import print_notes, print_sheet
 from kernelsweep.analysis.stats.lookup import HEADLINE, UNFLAGGED, find_metric
@@ -25,6 +26,7 @@ SECTIONS = {
         "speedup_median_unflagged",
     ),
     "Against torch.compile": ("speedup_vs_compile_geomean", "speedup_vs_compile_median"),
+    "With the host's time": ("speedup_e2e_geomean",),
     "Correct kernels": ("fusion_ratio_geomean", "sol_score_median", "memory_ratio_geomean"),
     "Effort for each episode": ("tokens_in_mean", "tokens_out_mean", "cost_usd_mean", "turns_to_correct"),
 }
@@ -41,12 +43,12 @@ def as_text(query: Query, show: Show, form: str) -> str:
     if form in ("json", "csv"):
         return formats.to_json(table) if form == "json" else formats.to_csv(table)
     sheet = _sheet(query, show, table)
-    return formats.to_markdown(sheet) if form == "markdown" else formats.to_latex(sheet)
+    return formats.to_markdown(sheet) if form == "markdown" else to_latex(sheet)
 
 
 def print_tables(query: Query, show: Show | None, console: Console) -> None:
     """With no view named: the metrics, then the start of each other view."""
-    if query.compare or show in ("failures", "flagged"):
+    if query.compare or show not in (None, "metrics"):
         print_sheet(console, _sheet(query, show or "metrics", query.table(show or "metrics")))
     elif query.groups.members:
         for sheet in _metric_sheets(query):
@@ -54,7 +56,7 @@ def print_tables(query: Query, show: Show | None, console: Console) -> None:
         if show is None and not query.chosen:
             _print_previews(query, console)
         print_notes(console, [LEGEND, *device_note(query.groups)])
-    print_notes(console, query.notes())
+    print_notes(console, query.notes(show or "metrics"))
 
 
 def device_note(groups: Groups) -> list[str]:
@@ -85,6 +87,8 @@ def _sheet(query: Query, show: Show, table: pa.Table) -> Sheet:
     keys = sheets.shown_keys(query.groups)
     if query.compare:
         return sheets.comparison_sheet(table, query.groups, query.compare)
+    if show == "curves":
+        return sheets.curves_sheet(table, keys, query.metrics(show))
     if show == "failures":
         return sheets.failures_sheet(table, keys)
     if show == "flagged":

@@ -1,4 +1,4 @@
-"""JSON, CSV, Markdown and LaTeX. In each, a name stays text."""
+"""JSON, CSV and Markdown. In each, a name stays text."""
 
 import csv
 import io
@@ -10,26 +10,12 @@ from typing import Any
 import pyarrow as pa
 
 from kernelsweep.analysis.output.sheets import Cell, Sheet
-from kernelsweep.analysis.output.wording import TIMES, plain
+from kernelsweep.analysis.output.wording import plain
 from kernelsweep.evaluator.text import one_line, printable
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _HTML = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
-_LATEX = str.maketrans(
-    {
-        **{char: "\\" + char for char in "&%$#_{}"},
-        # After the `\\` that ends a row, LaTeX would read these as that command's arguments.
-        **{char: "{" + char + "}" for char in "[]*"},
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        TIMES: r"$\times$",
-    }
-)
 
 
 def to_json(table: pa.Table) -> str:
@@ -70,33 +56,3 @@ def _markdown(text: str) -> str:
 
 def _detail(cell: Cell) -> str:
     return f"{cell.interval} {cell.denominator}".strip()
-
-
-def to_latex(sheet: Sheet) -> str:
-    columns = "".join("r" if index in sheet.numeric else "l" for index in range(len(sheet.headings)))
-    headings = [_stack([_latex(word) for word in heading.split()], "b") for heading in sheet.headings]
-    lines = [
-        r"% Needs \usepackage{booktabs}.",
-        rf"\begin{{tabular}}{{{columns}}}",
-        r"\toprule",
-        " & ".join(headings) + r" \\",
-        r"\midrule",
-        "\\addlinespace\n".join(" & ".join(map(_latex_cell, row)) + r" \\ " for row in sheet.rows).rstrip(),
-        r"\bottomrule",
-        r"\end{tabular}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def _latex(text: str) -> str:
-    return one_line(text).translate(_LATEX).replace("--", "-{}-")
-
-
-def _latex_cell(cell: Cell) -> str:
-    small = [rf"{{\scriptsize {_latex(line)}}}" for line in (cell.interval, cell.denominator) if line]
-    return _stack([_latex(cell.text), *small], "t")
-
-
-def _stack(lines: list[str], anchor: str) -> str:
-    inside = r"\\[-2pt]".join(lines)
-    return rf"\begin{{tabular}}[{anchor}]{{@{{}}r@{{}}}}{inside}\end{{tabular}}" if len(lines) > 1 else inside

@@ -14,6 +14,7 @@ from kernelsweep.analysis.views.groups import Groups
 from kernelsweep.analysis.views.leaderboard import COUNTS
 
 _LISTED_PROBLEMS = 3
+_MODEL_KEYS = {"model", "base_model"}
 
 Row = dict[str, Any]
 
@@ -38,12 +39,20 @@ def shown_keys(groups: Groups) -> list[str]:
     devices = groups.episodes["device"].unique()
     names = [name for name in groups.keys.column_names if name in groups.by or name == "device"]
     names = [name for name in names if name != "device" or len(devices) > 1] or ["device"]
-    unlabelled = "model" not in names and any(group.keys["scripted"] for group in groups.members)
+    unlabelled = _MODEL_KEYS.isdisjoint(names) and any(group.keys["scripted"] for group in groups.members)
     return list(dict.fromkeys([*names, "scripted"])) if unlabelled else names
 
 
 def key_cells(row: Row, keys: Sequence[str]) -> list[Cell]:
-    return [Cell(wording.model_name(row) if key == "model" else wording.plain(row[key])) for key in keys]
+    return [Cell(_key_text(row, key)) for key in keys]
+
+
+def _key_text(row: Row, key: str) -> str:
+    if key in _MODEL_KEYS:
+        return wording.model_name(row, key)
+    if key == "budget" and "resource" in row:
+        return wording.amount(row["budget"], row["resource"])
+    return wording.plain(row[key])
 
 
 def metric_cell(row: Row, metric: GroupMetric) -> Cell:
@@ -73,6 +82,10 @@ def metrics_sheet(
     return Sheet(title, headings, rows, range(len(keys), len(headings)))
 
 
+def curves_sheet(table: pa.Table, keys: Sequence[str], metrics: Sequence[GroupMetric]) -> Sheet:
+    return metrics_sheet("The best kernel so far", table, ["budget", *keys], metrics)
+
+
 def notable_counts(board: pa.Table) -> list[str]:
     """Flags always, and each kind of episode that was left out, if there are any."""
     left_out = ("unfinished_episodes", "error_episodes", "bad_problem_episodes")
@@ -81,6 +94,8 @@ def notable_counts(board: pa.Table) -> list[str]:
 
 def comparison_sheet(table: pa.Table, groups: Groups, column: str) -> Sheet:
     keys = [key for key in shown_keys(groups) if key != column and key in table.column_names]
+    if "budget" in table.column_names:
+        keys.insert(0, "budget")
     labels = {group.keys[column]: key_cells(group.keys, [column])[0] for group in groups.members}
     headings = [
         *keys,

@@ -59,5 +59,14 @@ def plain(value: Any) -> str:
     return MISSING if value is None else str(value)
 
 
-def model_name(row: dict[str, Any]) -> str:
-    return model_label(plain(row["model"]), bool(row.get("scripted")))
+def amount(value: float, resource: str) -> str:
+    """Of turns, tokens, cost_usd or gpu_s."""
+    if resource == "cost_usd":
+        return quantity(value, "usd")
+    if resource == "gpu_s":
+        return f"{number(value)} device s"
+    return f"{value:,.0f} {resource.removesuffix('s') if value == 1 else resource}"
+
+
+def model_name(row: dict[str, Any], key: str = "model") -> str:
+    return model_label(plain(row[key]), bool(row.get("scripted")))

@@ -1,7 +1,9 @@
-"""Numbers the kernels of a transcript, and shows how each differs from the one before."""
+"""Numbers the kernels of a transcript, and shows how each differs from the one that it was made from."""
 
 import difflib
+import functools
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,44 +11,41 @@ from typing import Any
 MAX_DIFF_LINES = 3000
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     name: str
     ok: bool | None
     output: str | None
     arguments: str | None  # other than the kernel
-    attempt: int | None
-    code: str | None  # None if this attempt has been shown
-    diff: str | None
+    attempt: int | None = None
+    code: str | None = None  # None if this attempt has been shown
+    diff: str | None = None
+    made_from: int | None = None  # an attempt; None for a kernel that was given at the start
 
 
-def calls_by_turn(turns: list[dict[str, Any]]) -> list[list[Call]]:
+def calls_by_turn(turns: list[dict[str, Any]], parents: Mapping[str, str | None]) -> list[list[Call]]:
+    """`parents` has a search's kernels, each with its parent. Any other follows the kernel before it."""
     numbers: dict[str, int] = {}
     previous: str | None = None
-    shown = []
+    shown: list[list[Call]] = []
     for turn in turns:
-        calls = []
-        for call in turn["calls"] or ():
-            code, arguments = _split(call)
-            new = code is not None and code not in numbers
-            attempt = None if code is None else numbers.setdefault(code, len(numbers) + 1)
-            change = diff(previous, code) if new and code is not None and previous is not None else None
-            previous = code if new else previous
-            calls.append(
-                Call(
-                    call["name"],
-                    call["ok"],
-                    call["output"],
-                    arguments,
-                    attempt,
-                    code if new else None,
-                    change,
-                )
-            )
-        shown.append(calls)
+        shown.append([])
+        for stored in turn["calls"] or ():
+            code, arguments = _split(stored)
+            call = Call(stored["name"], stored["ok"], stored["output"], arguments)
+            shown[-1].append(call)
+            if code is None:
+                continue
+            if code not in numbers:
+                numbers[code], call.code = len(numbers) + 1, code
+                if (parent := parents.get(code, previous)) is not None:
+                    call.diff, call.made_from = diff(parent, code), numbers.get(parent)
+                previous = code
+            call.attempt = numbers[code]
     return shown
 
 
+@functools.lru_cache(maxsize=1024)  # a page shows each diff in its tree and in its transcript
 def diff(before: str, after: str) -> str | None:
     old, new = before.split("\n"), after.split("\n")
     if max(len(old), len(new)) > MAX_DIFF_LINES:

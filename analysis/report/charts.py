@@ -41,12 +41,16 @@ _TIME_PARTS = {
 
 @dataclass(frozen=True)
 class Series:
+    number: int  # of its group
     label: str
     colour: str
     style: int
     board: dict[str, Any]  # its row of the leaderboard
     sample: Sample
-    rows: np.ndarray  # its scored episodes
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.sample.rows
 
     @property
     def dash(self) -> str:
@@ -69,11 +73,9 @@ def choose_series(catalog: Catalog, board: list[dict[str, Any]], order: list[int
     for number, owner in zip(drawn, owners, strict=True):
         fellows = sorted(each for each, other in zip(drawn, owners, strict=True) if other == owner)
         lap, colour = divmod(colours[owner], len(drawing.PALETTE))
-        rows = groups.members[number].rows
         label, style = short(catalog.group_labels[number]), fellows.index(number) + lap * len(fellows)
-        scored = rows[groups.scores.scored[rows]]
         series.append(
-            Series(label, drawing.PALETTE[colour], style, board[number], groups.samples[number], scored)
+            Series(number, label, drawing.PALETTE[colour], style, board[number], groups.samples[number])
         )
     return series
 
@@ -110,16 +112,19 @@ def _curves(
 ) -> tuple[Figure, Axes]:
     figure = new_figure()
     axes = figure.subplots()
-    lines = []
+    lines, labels = [], []
     for each in series:
         statistics = [metric.compute(each.sample) for metric in points]
+        labels.append(
+            f"{each.label}, n={statistics[0].n}" if statistics[0].n else f"{each.label}, not measured"
+        )
         values = np.array([one.value() if one.n else np.nan for one in statistics])
         lines += axes.step(xs, values, where="post", color=each.colour, linestyle=each.dash, linewidth=1.6)
         if len(series) <= MAX_BANDS:
             low, high = np.array([(one.low, one.high) for one in estimate(statistics)], float).T
             axes.fill_between(xs, low, high, step="post", color=each.colour, alpha=0.1, linewidth=0)
     share_axis(axes, "y")
-    add_legend(figure, lines, [f"{each.label}, n={len(each.rows)}" for each in series])
+    add_legend(figure, lines, labels)
     return figure, axes
 
 
@@ -206,10 +211,8 @@ def where_the_time_went(series: Sequence[Series], catalog: Catalog) -> Figure | 
             handles.append(axes.barh(range(len(timed)), means, left=left, color=colour, height=0.62))
             labels.append(label)
         left += means
-    axes.set_yticks(
-        range(len(timed)), [drawing.two_lines(f"{each.label}, n={len(rows)}") for each, rows in timed]
-    )
-    axes.set(xlabel="Mean seconds for an episode", xlim=(0, None), ylim=(len(timed) - 0.5, -0.5))
+    drawing.name_rows(figure, axes, (f"{each.label}, n={len(rows)}" for each, rows in timed))
+    axes.set(xlabel="Mean seconds for an episode", xlim=(0, None))
     axes.grid(axis="y", visible=False)
     add_legend(figure, handles, labels)
     return figure

@@ -3,10 +3,11 @@
 import contextlib
 import io
 import logging
+import math
 import re
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import matplotlib
@@ -36,7 +37,7 @@ PALETTE = (
 DASHES = ("-", "--", ":", "-.")
 MARKERS = ("o", "s", "^", "D")
 
-_LABEL_CHARS = 72
+_LABEL_CHARS = 120
 _STYLE: Any = {
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans"],
@@ -72,20 +73,37 @@ def new_figure(width: float = 5.4, height: float = 3.1) -> Figure:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def short(label: str, limit: int = _LABEL_CHARS) -> str:
-    half = limit // 2
-    return label if len(label) <= limit else f"{label[: half - 1]}…{label[-half:]}"
+def short(label: str) -> str:
+    half = _LABEL_CHARS // 2
+    return label if len(label) <= _LABEL_CHARS else f"{label[: half - 1]}…{label[-half:]}"
 
 
-def two_lines(label: str) -> str:
-    """For an axis, where a long name would squeeze the plot."""
-    return label if len(label) <= 40 else textwrap.fill(label, len(label) // 2 + 8, break_on_hyphens=False)
+def wrapped(label: str, width: int = 40) -> str:
+    """Only between words, so that a name is never broken."""
+    return textwrap.fill(label, width, break_long_words=False, break_on_hyphens=False)
+
+
+def inches(labels: Iterable[str], points: float = 8.5) -> float:
+    """About the width of their longest line."""
+    return 0.6 * points / 72 * max((len(line) for label in labels for line in label.split("\n")), default=0)
+
+
+def name_rows(figure: Figure, axes: Axes, labels: Iterable[str]) -> None:
+    """On the y axis, from the top down. The figure grows, so that long names do not squeeze the plot."""
+    names = [wrapped(label) for label in labels]
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    figure.set_figwidth(figure.get_figwidth() + max(0.0, inches(names) - 2))
 
 
 def add_legend(figure: Figure, handles: list[Any], labels: list[str]) -> None:
     """Below the axes. The figure grows to hold it."""
-    columns = max(1, min(3, 78 // (max(map(len, labels)) + 7)))
-    figure.set_figheight(figure.get_figheight() + 0.17 * -(-len(labels) // columns))
+    labels = [wrapped(label, 72) for label in labels]
+    needed = inches(labels, 8) + 0.55
+    figure.set_figwidth(max(figure.get_figwidth(), needed))
+    columns = min(5, int(figure.get_figwidth() / needed))
+    lines = sum(label.count("\n") + 1 for label in labels)
+    figure.set_figheight(figure.get_figheight() + 0.17 * math.ceil(lines / columns))
     legend = figure.legend(handles, ["x"] * len(labels), loc="outside lower center", ncols=columns)
     # Set afterwards, because a legend drops a label that starts with an underscore.
     for text, label in zip(legend.get_texts(), labels, strict=True):
@@ -100,7 +118,9 @@ def share_axis(axes: Axes, which: str) -> None:
 def log_axis(axes: Axes, which: str, low: float, high: float, pattern: str = "{}" + TIMES) -> None:
     axes.set(**{f"{which}scale": "log", f"{which}lim": (low, high)})
     axis: Axis = getattr(axes, f"{which}axis")
-    steps = (1.0,) if high / low > 300 else (1.0, 2.0, 5.0)
+    steps = (
+        (1.0,) if high / low > 300 else (1.0, 2.0, 5.0) if high / low > 8 else (1.0, 1.5, 2.0, 3.0, 5.0, 7.0)
+    )
     axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=9))
     axis.set_major_formatter(
         lambda value, _: pattern.format(f"{value:,.0f}" if value >= 100 else f"{value:g}")

@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from kernelsweep.analysis.report import pages
-from kernelsweep.analysis.report.attempts import calls_by_turn
+from kernelsweep.agents.outcome import UNFINISHED
+from kernelsweep.analysis.report import pages, tree
+from kernelsweep.analysis.report.attempts import calls_by_turn, diff
 from kernelsweep.analysis.report.catalog import Catalog
 from kernelsweep.analysis.report.details import Details
 from kernelsweep.analysis.report.folder import Folder
@@ -14,15 +15,15 @@ from kernelsweep.analysis.tables.reader import Run, rows_of
 
 _TURN_COLUMNS = (
     *("episode_id", "turn", "prompt", "reasoning", "text", "calls", "notices", "finish_reason"),
-    *("tokens_in", "tokens_out", "cost_usd", "wall_s", "llm_s", "build_s", "queue_s", "gpu_s"),
+    *("tokens_in", "tokens_out", "cost_usd", "wall_s", "llm_s", "build_s", "queue_s", "gpu_s", "follows"),
 )
 _VERDICT_COLUMNS = (
     *("episode_id", "action", "origin", "final", "status", "error", "speedup", "flags", "device", "settings"),
-    "profile",
+    *("profile", *tree.COLUMNS),
 )
 
 
-def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run]) -> None:
+def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run], live: bool) -> None:
     details = {
         run.name: (Details(run, "turns", _TURN_COLUMNS), Details(run, "evaluations", _VERDICT_COLUMNS))
         for run in runs
@@ -30,10 +31,16 @@ def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run]) -
     for index, row in enumerate(rows_of(catalog.episodes)):
         turns, evaluations = details[row["run"]]
         files = _write_sources(folder, row, catalog.pages[index])
+        reloads = live and row["status"] in UNFINISHED
         # Whatever adds to a transcript also changes the episode's row.
-        fingerprint = _hash(repr((pages.design(), row, catalog.problem(index), row["episode_id"] in turns)))
+        fingerprint = _hash(
+            repr((pages.design(), row, catalog.problem(index), row["episode_id"] in turns, reloads))
+        )
         if not folder.is_current(catalog.page(index), fingerprint):
             transcript = sorted(turns.rows(row["episode_id"]), key=lambda turn: turn["turn"] or 0)
+            judged = evaluations.rows(row["episode_id"])
+            nodes = tree.search_tree(judged)
+            parents = {node.code: node.parent.code if node.parent else None for node in reversed(nodes)}
             page = pages.render(
                 "episode.html",
                 root="../",
@@ -42,8 +49,11 @@ def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run]) -
                 siblings=catalog.listing(problem_label=catalog.problem(index)),
                 files=files,
                 command=command(row, files["problem"], files["kernel"]) if len(files) == 2 else None,
-                turns=list(zip(transcript, calls_by_turn(transcript), strict=True)),
-                **_verdicts(row, evaluations.rows(row["episode_id"])),
+                turns=list(zip(transcript, calls_by_turn(transcript, parents), strict=True)),
+                nodes=nodes,
+                diff=diff,
+                live=reloads,
+                **_verdicts(row, judged),
             )
             folder.write(catalog.page(index), page, fingerprint)
 

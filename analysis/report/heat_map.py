@@ -1,6 +1,7 @@
 """Each group's result on each problem."""
 
 import bisect
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelsweep.analysis.episodes import is_in
-from kernelsweep.analysis.output.wording import quantity
+from kernelsweep.analysis.output.wording import TIMES, quantity
 from kernelsweep.analysis.report.catalog import Catalog
 
 # The speedups at which a square's shade changes. The middle shade means about as fast as the reference.
@@ -26,13 +27,22 @@ class Square:
 
     @property
     def shade(self) -> int | None:
-        return None if self.speedup is None else bisect.bisect(STEPS, self.speedup)
+        return None if self.speedup is None else shade_of(self.speedup)
 
     @property
     def text(self) -> str:
         if not self.scored:
             return "bad problem" if self.bad_problem else "not scored"
         return quantity(self.speedup, "ratio") if self.speedup else "untimed" if self.correct else "failed"
+
+
+def shade_of(speedup: float) -> int:
+    return bisect.bisect(STEPS, speedup)
+
+
+def shade_labels() -> list[str]:
+    between = (f"{low} to {high}" for low, high in itertools.pairwise(STEPS))
+    return [label + TIMES for label in (f"under {STEPS[0]}", *between, f"from {STEPS[-1]}")]
 
 
 def heat_map(catalog: Catalog, order: list[int]) -> list[tuple[str, list[Square | None]]]:

@@ -1,47 +1,73 @@
 """The episode table's data. It is a script, because a page opened from a file may not fetch one."""
 
 import json
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from kernelsweep.analysis.episodes import numbers, truths
-from kernelsweep.analysis.grouping import key_column
-from kernelsweep.analysis.output.wording import plain
+from kernelsweep.analysis.episodes import FAILURES, UNFINISHED, numbers, truths
+from kernelsweep.analysis.grouping import TAG, key_column
+from kernelsweep.analysis.output.wording import model_name, plain
 from kernelsweep.analysis.report.catalog import Catalog
 from kernelsweep.evaluator.text import printable
 
-_TEXTS = ("episode_id", "run", "model", "variant", "device", "level", "outcome", "cause", "flags", "review")
+_TEXTS = (
+    *("episode_id", "run", "variant", "strategy", "device", "level"),
+    *("cause", "flags", "review", "kernelbench_correct"),
+)
 _SCORES = ("speedup", "speedup_vs_compile", "sol_score", "fusion_ratio")
 _NUMBERS = ("sample", "turns", "cost_usd", "wall_s")
+_OUTCOME_KINDS = dict.fromkeys(FAILURES, "any failure") | dict.fromkeys(UNFINISHED, "unfinished")
 
 
-def listing_script(catalog: Catalog) -> str:
+def listing_script(catalog: Catalog, behind: Mapping[str, np.ndarray]) -> str:
+    """`behind` has the episodes that each of the overview's figures stands for."""
     episodes, scores = catalog.episodes, catalog.groups.scores
     texts = {
-        name: [plain(value) for value in key_column(episodes, name).to_pylist()]
+        name: _column(map(plain, key_column(episodes, name).to_pylist()))
         for name in dict.fromkeys([*_TEXTS, *catalog.groups.by])
     }
-    texts["problem_label"] = [catalog.problems[number] for number in scores.problem]
-    texts["flagged"] = [plain(bool(each)) for each in truths(episodes, "flagged")]
-    texts["scripted"] = [plain(bool(each)) for each in truths(episodes, "scripted")]
+    models = episodes.select(["model", "scripted"]).to_pylist()
+    texts["model"] = _column(
+        ((plain(row["model"]), model_name(row)) for row in models),
+        shown=lambda pair: pair[1],
+        matches=lambda pair: pair[:1],
+    )
+    texts["outcome"] = _column(
+        episodes["outcome"].to_pylist(), matches=lambda each: filter(None, (each, _OUTCOME_KINDS.get(each)))
+    )
+    tags = (tuple(map(plain, each or [None])) for each in episodes["tags"].to_pylist())
+    texts[TAG] = _column(tags, shown=" ".join, matches=lambda each: each)
+    texts["problem_label"] = _column(catalog.problems[number] for number in scores.problem)
+    texts["flagged"] = _column(plain(bool(each)) for each in truths(episodes, "flagged"))
+    texts["counted_in"] = _column(
+        (row.tobytes() for row in np.column_stack(list(behind.values()))),
+        shown=lambda _: "",
+        matches=lambda row: (name for name, counted in zip(behind, row, strict=True) if counted),
+    )
     values = {name: numbers(episodes, name) for name in _NUMBERS}
     values |= {name: np.where(scores.correct, numbers(episodes, name), np.nan) for name in _SCORES}
     values["tokens"] = numbers(episodes, "tokens_in") + numbers(episodes, "tokens_out")
     data = {
         "pages": catalog.pages,
         "keys": catalog.groups.by,
-        "texts": {name: _dictionary(column) for name, column in texts.items()},
-        "numbers": {
-            name: [None if each != each else each for each in column.tolist()]
-            for name, column in values.items()
-        },
+        "texts": texts,
+        "numbers": {name: np.where(np.isnan(each), None, each).tolist() for name, each in values.items()},
     }
     return f"const EPISODES = {json.dumps(data, separators=(',', ':'), allow_nan=False)};\n"
 
 
-def _dictionary(column: list[str]) -> dict[str, Any]:
-    """Most columns repeat a few values."""
-    positions: dict[str, int] = {}
-    indices = [positions.setdefault(value, len(positions)) for value in column]
-    return {"values": list(positions), "shown": [printable(value) for value in positions], "indices": indices}
+def _column(
+    cells: Iterable[Any],
+    shown: Callable[[Any], str] = str,
+    matches: Callable[[Any], Iterable[str]] = lambda cell: [cell],
+) -> dict[str, Any]:
+    """Each distinct cell once: its text, and the values of the column's filter that choose it."""
+    positions: dict[Any, int] = {}
+    indices = [positions.setdefault(cell, len(positions)) for cell in cells]
+    return {
+        "shown": [printable(shown(cell)) for cell in positions],
+        "matches": [list(matches(cell)) for cell in positions],
+        "indices": indices,
+    }

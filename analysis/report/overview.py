@@ -5,38 +5,39 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from kernelsweep.analysis.output import formats, sheets
+from kernelsweep.analysis.grouping import codes
+from kernelsweep.analysis.output import formats, sheets, wording
 from kernelsweep.analysis.output.display import paper_sheet, sections
-from kernelsweep.analysis.output.wording import plain
+from kernelsweep.analysis.output.latex import to_latex
 from kernelsweep.analysis.report import charts, drawing, paper_charts
 from kernelsweep.analysis.report.catalog import Catalog
+from kernelsweep.analysis.report.curve_charts import against_budget
 from kernelsweep.analysis.report.folder import Folder
 from kernelsweep.analysis.report.heat_map import heat_map
 from kernelsweep.analysis.stats.lookup import default_metrics, find_metric
 from kernelsweep.analysis.stats.metrics import GroupMetric
+from kernelsweep.analysis.stats.sample import Sample
+from kernelsweep.analysis.views.curves import CURVE_METRICS, Curves
 from kernelsweep.analysis.views.failures import failures
 from kernelsweep.analysis.views.groups import Groups
-from kernelsweep.analysis.views.leaderboard import COUNTS, leaderboard
+from kernelsweep.analysis.views.leaderboard import COUNTS, count_masks, leaderboard, metric_columns
 
 MAX_SQUARES = 30_000
 
 _LEADING = ("correctness", "fast_1", "speedup_geomean", "speedup_median")
 _WITHOUT_FLAGGED = (*(f"{name}_unflagged" for name in _LEADING), "kernelbench_correctness")
+_AT_EQUAL_COST = ("speedup_geomean", "fast_1")
 # Further tables, and how the names of their metrics start.
 _MORE = {
     "The best of all samples": ("pass_at", "best_of"),
-    "Against torch.compile": ("speedup_vs_compile",),
+    "Against torch.compile, and with the host's time": ("speedup_vs_compile", "speedup_e2e"),
     "Correct kernels": ("fusion", "sol", "memory"),
     "Effort for each episode": ("tokens", "cost", "turns"),
-}
-_COUNT_FILTERS = {
-    "correct_episodes": {"outcome": "correct"},
-    "flagged_episodes": {"flagged": "true"},
-    "error_episodes": {"outcome": "error"},
-    "bad_problem_episodes": {"outcome": "bad_problem"},
 }
 # For the metrics whose names start so, the column that puts the episodes behind a surprise on top.
 _SORTED_BY = {
@@ -48,6 +49,7 @@ _SORTED_BY = {
     "cost": "cost_usd",
     "turns": "turns",
 }
+_COMPETITORS = ("model", "base_model", "run")
 
 
 @dataclass(frozen=True)
@@ -57,84 +59,157 @@ class Entry:
     bar: tuple[float, float, float] | None = None  # value, low and high, in percent of its width
 
 
-def overview(folder: Folder, catalog: Catalog) -> dict[str, Any]:
-    """Writes the figures and the leaderboard's files, and returns what the template needs."""
-    groups = catalog.groups
-    table = leaderboard(groups, list(map(find_metric, default_metrics(groups.most_samples))))
-    folder.write("figures/leaderboard.csv", formats.to_csv(table))
-    folder.write("figures/leaderboard.tex", formats.to_latex(paper_sheet(groups, table)))
-    board = table.to_pylist()
-    order = sorted(range(len(board)), key=lambda number: _rank(board[number], groups.by))
-    ranked = [board[number] for number in order]
-    squares = heat_map(catalog, order) if len(catalog.problems) * len(order) <= MAX_SQUARES else []
-    labels = [catalog.group_labels[number] for number in order]
-    series = charts.choose_series(catalog, board, order)
-    known = {name for names in sections(table, groups.most_samples).values() for name in names}
-    more = {
-        title: [name for name in table.column_names if name in known and name.startswith(starts)]
-        for title, starts in _MORE.items()
-    }
-    return {
-        "totals": {name: sum(row[name] for row in board) for name in COUNTS},
-        "cost": _total_cost(board),
-        "leading": _metric_table(catalog, ranked, _LEADING, bars=True),
-        "without_flagged": _metric_table(catalog, ranked, _WITHOUT_FLAGGED),
-        "more": {title: _metric_table(catalog, ranked, names) for title, names in more.items() if names},
-        "counts": _count_table(catalog, ranked),
-        "figures": _write_figures(folder, catalog, series, squares, labels),
-        "undrawn": sum(bool(row["scored_episodes"]) for row in board) - len(series),
-        "banded": len(series) <= charts.MAX_BANDS,
-        "squares": squares,
-        "columns": list(zip(labels, ranked, strict=True)),
-        "shades": list(enumerate(paper_charts.shade_labels())),
-        "failures": failures(Groups(groups.episodes, [], pool_devices=True)).to_pylist(),
-    }
+class Overview:
+    def __init__(self, catalog: Catalog, curves: Curves) -> None:
+        self._catalog, self._groups, self._curves = catalog, catalog.groups, curves
+        self._table = leaderboard(self._groups, _find(default_metrics(self._groups.most_samples)))
+        self._board = self._table.to_pylist()
+        self._order = _ranking(self._table, self._groups.by)
+        # The episodes that each figure stands for, by the name that its link gives the episode table.
+        self.behind = count_masks(self._groups)
 
+    def write(self, folder: Folder) -> dict[str, Any]:
+        """Writes the figures and the leaderboard's files, and returns what the template needs."""
+        catalog, groups, order = self._catalog, self._groups, self._order
+        ranked = self._table.take(pa.array(order, pa.int64()))
+        folder.write("figures/leaderboard.csv", formats.to_csv(ranked))
+        folder.write("figures/leaderboard.tex", to_latex(paper_sheet(groups, ranked)))
+        squares = heat_map(catalog, order) if len(catalog.problems) * len(order) <= MAX_SQUARES else []
+        labels = [catalog.group_labels[number] for number in order]
+        series = charts.choose_series(catalog, self._board, order)
+        known = {name for names in sections(ranked, groups.most_samples).values() for name in names}
+        more = {
+            title: [name for name in ranked.column_names if name in known and name.startswith(starts)]
+            for title, starts in _MORE.items()
+        }
+        whole = Groups(groups.episodes, [], pool_devices=True)
+        searched = bool(self._curves.searched.any())
+        with drawing.house_style():
+            figures = self._figures(series, squares, labels)
+            if searched:
+                figures |= self._curve_figures(folder, series)
+            drawn = {name: _save(folder, name, figure) for name, figure in figures.items() if figure}
+        return {
+            "totals": {name: int(self.behind[name].sum()) for name in COUNTS},
+            "cost": _total_cost(whole),
+            "leading": self._metric_table(_LEADING),
+            "without_flagged": self._metric_table(_WITHOUT_FLAGGED),
+            "more": {title: self._metric_table(names) for title, names in more.items() if names},
+            "counts": self._count_table(),
+            "equal_cost": {name: self._equal_cost(name) for name in _AT_EQUAL_COST if searched},
+            "curve_notes": self._curves.notes(),
+            "figures": drawn,
+            "undrawn": sum(bool(row["scored_episodes"]) for row in self._board) - len(series),
+            "banded": len(series) <= charts.MAX_BANDS,
+            "squares": squares,
+            "columns": list(zip(labels, ranked.to_pylist(), strict=True)),
+            "failures": failures(whole).to_pylist(),
+        }
 
-def _rank(row: dict[str, Any], keys: list[str]) -> tuple:
-    """Models are ranked only against those that ran under the same conditions."""
-    conditions = [plain(row[name]) for name in keys if name not in ("model", "run")]
-    scores = ("fast_1_unflagged", "correctness_unflagged", "speedup_geomean_unflagged")
-    return (*conditions, *(math.inf if row[name] is None else -row[name] for name in scores))
+    def _figures(
+        self, series: list[charts.Series], squares: list, labels: list[str]
+    ) -> dict[str, Figure | None]:
+        return {
+            "leaderboard": paper_charts.leaderboard(series),
+            "fast_p": charts.fast_p(series),
+            "heat_map": paper_charts.heat_map(squares, labels) if len(labels) <= 100 else None,
+            "speedup_vs_fusion": charts.speedup_against_fusion(series, self._catalog),
+            "score_vs_cost": charts.score_against_cost(series),
+            "success_by_turn": charts.success_by_turn(series),
+            "time": charts.where_the_time_went(series, self._catalog),
+        }
 
+    def _curve_figures(self, folder: Folder, series: list[charts.Series]) -> dict[str, Figure | None]:
+        table = self._curves.table(_find(CURVE_METRICS))
+        folder.write("figures/curves.csv", formats.to_csv(table))
+        return {
+            "speedup_vs_budget": against_budget(series, self._curves, table, "speedup_geomean"),
+            "fast_1_vs_budget": against_budget(series, self._curves, table, "fast_1"),
+        }
 
-def _total_cost(board: list[dict[str, Any]]) -> float | None:
-    costs = [
-        row["total_cost_usd"] for row in board if row["total_cost_usd"] is not None or row["total_tokens_in"]
-    ]
-    return sum(costs) if costs and None not in costs else None
+    def _metric_table(self, names: Sequence[str]) -> dict[str, Any]:
+        return self._sheet(
+            {metric.label: self._entries(metric, bars=names is _LEADING) for metric in _find(names)}
+        )
 
+    def _count_table(self) -> dict[str, Any]:
+        columns = {heading: self._count_entries(name) for name, heading in COUNTS.items()}
+        return self._sheet(columns | {"Compiled": self._entries(find_metric("compile_rate"))})
 
-def _metric_table(
-    catalog: Catalog, board: list[dict], names: Sequence[str], bars: bool = False
-) -> dict[str, Any]:
-    metrics = list(map(find_metric, names))
-    rows = []
-    for row in board:
-        entries = [
+    def _count_entries(self, name: str) -> list[Entry]:
+        link = self._catalog.listing
+        return [Entry(sheets.Cell(f"{row[name]:,}"), link(row, counted_in=name)) for row in self._board]
+
+    def _equal_cost(self, name: str) -> dict[str, Any]:
+        metric, columns = find_metric(name), {}
+        for resource in self._curves.resources():
+            budget = self._curves.equal_budget(resource)
+            samples, amount = self._curves.samples(resource, budget), wording.amount(budget, resource)
+            board = metric_columns(self._groups.keys, samples, [metric]).to_pylist()
+            counted_in = self._remember(f"{name} within {amount}", metric, samples)
+            columns[f"Within {amount}"] = [
+                Entry(sheets.metric_cell(row, metric), self._catalog.listing(row, counted_in=counted_in))
+                for row in board
+            ]
+        return self._sheet(columns)
+
+    def _entries(self, metric: GroupMetric, bars: bool = False) -> list[Entry]:
+        sort = next(
+            (column for start, column in _SORTED_BY.items() if metric.name.startswith(start)), "outcome"
+        )
+        counted_in = self._remember(metric.name, metric, self._groups.samples)
+        return [
             Entry(
                 sheets.metric_cell(row, metric),
-                _link(catalog, row, metric),
+                self._catalog.listing(row, counted_in=counted_in, sort=f"-{sort}"),
                 _bar(row, metric) if bars else None,
             )
-            for metric in metrics
+            for row in self._board
         ]
-        rows.append((sheets.key_cells(row, catalog.keys), catalog.listing(row), entries))
-    return {"keys": catalog.keys, "headings": [metric.label for metric in metrics], "rows": rows}
+
+    def _remember(self, name: str, metric: GroupMetric, samples: Sequence[Sample]) -> str:
+        mask = self.behind[name] = np.zeros(len(self._groups.episodes), bool)
+        for sample in samples:
+            mask[sample.rows[metric.compute(sample).behind]] = True
+        return name
+
+    def _sheet(self, columns: dict[str, list[Entry]]) -> dict[str, Any]:
+        """Each column has an entry for each group. The rows come out ranked."""
+        catalog, rows = self._catalog, []
+        for number in self._order:
+            row, entries = self._board[number], [column[number] for column in columns.values()]
+            rows.append((sheets.key_cells(row, catalog.keys), catalog.listing(row), entries))
+        return {"keys": catalog.keys, "headings": list(columns), "rows": rows}
 
 
-def _count_table(catalog: Catalog, board: list[dict]) -> dict[str, Any]:
-    rows = []
-    for row in board:
-        links = {name: catalog.listing(row, **_COUNT_FILTERS.get(name, {})) for name in COUNTS}
-        entries = [Entry(sheets.Cell(f"{row[name]:,}"), link) for name, link in links.items()]
-        rows.append((sheets.key_cells(row, catalog.keys), catalog.listing(row), entries))
-    return {"keys": catalog.keys, "headings": list(COUNTS.values()), "rows": rows}
+def _find(names: Sequence[str]) -> list[GroupMetric]:
+    return [find_metric(name) for name in names]
 
 
-def _link(catalog: Catalog, row: dict[str, Any], metric: GroupMetric) -> str:
-    column = next((column for start, column in _SORTED_BY.items() if metric.name.startswith(start)), None)
-    return catalog.listing(row, sort=f"-{column or 'outcome'}")
+def _ranking(table: pa.Table, keys: list[str]) -> list[int]:
+    """Models are ranked against those that ran under the same conditions, by what is known of them all.
+
+    A model whose correct kernels were never timed has no fast_1, while one with no correct kernel has 0.
+    """
+    board, conditions = table.to_pylist(), codes(table, [key for key in keys if key not in _COMPETITORS])
+    untimed = {
+        condition
+        for condition, row in zip(conditions, board, strict=True)
+        if row["scored_episodes"] and row["fast_1_unflagged"] is None
+    }
+
+    def place(number: int) -> tuple:
+        names = ["correctness_unflagged", "speedup_geomean_unflagged", "correctness"]
+        if conditions[number] not in untimed:
+            names.insert(0, "fast_1_unflagged")
+        scores = (board[number][name] for name in names)
+        return (conditions[number], *(math.inf if score is None else -score for score in scores))
+
+    return sorted(range(len(board)), key=place)
+
+
+def _total_cost(whole: Groups) -> float | None:
+    return next(iter(leaderboard(whole, [])["total_cost_usd"].to_pylist()), None)
 
 
 def _bar(row: dict[str, Any], metric: GroupMetric) -> tuple[float, float, float] | None:
@@ -144,24 +219,8 @@ def _bar(row: dict[str, Any], metric: GroupMetric) -> tuple[float, float, float]
     return (100 * value, 100 * (value if low is None else low), 100 * (value if high is None else high))
 
 
-def _write_figures(
-    folder: Folder, catalog: Catalog, series: list[charts.Series], squares: list, labels: list[str]
-) -> dict[str, Markup]:
-    drawn = {}
-    with drawing.house_style():
-        figures: dict[str, Figure | None] = {
-            "leaderboard": paper_charts.leaderboard(series),
-            "fast_p": charts.fast_p(series),
-            "heat_map": paper_charts.heat_map(squares, labels) if len(labels) <= 100 else None,
-            "speedup_vs_fusion": charts.speedup_against_fusion(series, catalog),
-            "score_vs_cost": charts.score_against_cost(series),
-            "success_by_turn": charts.success_by_turn(series),
-            "time": charts.where_the_time_went(series, catalog),
-        }
-        for name, figure in figures.items():
-            if figure is not None:
-                svg = drawing.save(figure, "svg")
-                folder.write(f"figures/{name}.svg", drawing.unlinked(svg))
-                folder.write(f"figures/{name}.pdf", drawing.save(figure, "pdf"))
-                drawn[name] = drawing.inline(svg)
-    return drawn
+def _save(folder: Folder, name: str, figure: Figure) -> Markup:
+    svg = drawing.save(figure, "svg")
+    folder.write(f"figures/{name}.svg", drawing.unlinked(svg))
+    folder.write(f"figures/{name}.pdf", drawing.save(figure, "pdf"))
+    return drawing.inline(svg)

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from kernelsweep import __version__
 from kernelsweep.analysis.output import wording
+from kernelsweep.analysis.report.heat_map import shade_labels
 from kernelsweep.evaluator.text import printable
 
 _FILES = resources.files("kernelsweep.analysis.report")
@@ -73,5 +74,5 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters.update(number=wording.number, quantity=wording.quantity, plain=wording.plain)
     environment.filters.update(seconds=seconds, micros=micros, size=size, model_name=wording.model_name)
-    environment.globals.update(version=__version__, spread=spread)
+    environment.globals.update(version=__version__, spread=spread, shade_labels=shade_labels())
     return environment

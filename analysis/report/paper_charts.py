@@ -1,7 +1,8 @@
 """The leaderboard and the heat map as figures. The page shows both as tables, which can be clicked."""
 
-import itertools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,27 +11,32 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from kernelsweep.analysis.output.wording import TIMES
 from kernelsweep.analysis.report import drawing
 from kernelsweep.analysis.report.charts import Series
 from kernelsweep.analysis.report.drawing import add_legend, log_axis, new_figure, share_axis, short
-from kernelsweep.analysis.report.heat_map import STEPS, Square
+from kernelsweep.analysis.report.heat_map import Square, shade_labels
 from kernelsweep.analysis.stats.lookup import UNFLAGGED, find_metric
 
-_PANELS = ("correctness", "fast_1", "speedup_geomean")
 _SHADES = ("#d9730d", "#f0a860", "#fad9b5", "#dfe9e6", "#b3d4f5", "#6aa9e9", "#1f6fd0")
 _FAILED, _UNTIMED = "#59636e", "#b9a6e8"
-_MAX_NAMED_PROBLEMS = 80
+_PROBLEMS_IN_PANEL, _MAX_PANELS = 70, 4
+_MAX_NAMED_PROBLEMS = 1000  # beyond this many, every second or third is named, and so on
+_NAME_POINTS = 6.5
+
+_HeatRow = tuple[str, list[Square | None]]
 
 
 def leaderboard(series: Sequence[Series]) -> Figure | None:
     if not series:
         return None
-    figure = new_figure(8.4, 0.8 + 0.36 * len(series))
-    panels = figure.subplots(1, len(_PANELS), sharey=True)
-    for axes, name in zip(panels, _PANELS, strict=True):
+    timed = any(each.board["speedup_geomean"] is not None for each in series)
+    names = ["correctness", "fast_1", "speedup_geomean"] if timed else ["correctness"]
+    flagged = any((each.sample.correct & each.sample.doubted).any() for each in series)
+    figure = new_figure(max(5.4, 2.4 + 2 * len(names)), 0.8 + 0.36 * len(series))
+    panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
+    for axes, name in zip(panels, names, strict=True):
         drawn = [
-            value for place, each in enumerate(series) for value in _pair_of_points(axes, each, name, place)
+            value for place, each in enumerate(series) for value in _points(axes, each, name, place, flagged)
         ]
         if name == "speedup_geomean":
             log_axis(axes, "x", min([0.7, *drawn]) / 1.2, max([1.8, *drawn]) * 1.2)
@@ -39,21 +45,23 @@ def leaderboard(series: Sequence[Series]) -> Figure | None:
             share_axis(axes, "x")
         axes.set_xlabel(find_metric(name).label)
         axes.grid(axis="y", visible=False)
-    panels[0].set_yticks(
-        range(len(series)), [drawing.two_lines(f"{each.label}, n={len(each.rows)}") for each in series]
-    )
-    panels[0].set_ylim(len(series) - 0.5, -0.5)
-    keys = [
-        Line2D([], [], color=drawing.FAINT, marker="o", markerfacecolor=face)
-        for face in (drawing.FAINT, "white")
-    ]
-    add_legend(figure, keys, ["all submissions", "unflagged only"])
+    drawing.name_rows(figure, panels[0], (f"{each.label}, n={len(each.rows)}" for each in series))
+    if flagged:
+        faces = (drawing.FAINT, "white")
+        keys = [Line2D([], [], color=drawing.FAINT, marker="o", markerfacecolor=face) for face in faces]
+        add_legend(figure, keys, ["all submissions", "unflagged only"])
     return figure
 
 
-def _pair_of_points(axes: Axes, each: Series, name: str, place: int) -> list[float]:
+def _points(axes: Axes, each: Series, name: str, place: int, flagged: bool) -> list[float]:
+    """Returns the values that the axis must hold."""
+    if each.board[name] is None:
+        reason = "not timed" if each.board["correct_episodes"] else "none correct"
+        axes.text(0.04, place, reason, transform=axes.get_yaxis_transform(), va="center", color=drawing.FAINT)
+        return []
+    pair = [(name, -0.15, each.colour), (name + UNFLAGGED, 0.15, "white")]
     drawn = []
-    for column, offset, face in ((name, -0.15, each.colour), (name + UNFLAGGED, 0.15, "white")):
+    for column, offset, face in pair if flagged else [(name, 0, each.colour)]:
         value, low, high = (each.board[column + suffix] for suffix in ("", "_low", "_high"))
         if low is not None:
             axes.plot([low, high], [place + offset] * 2, color=each.colour, linewidth=1.2)
@@ -63,33 +71,41 @@ def _pair_of_points(axes: Axes, each: Series, name: str, place: int) -> list[flo
     return drawn
 
 
-def heat_map(rows: Sequence[tuple[str, list[Square | None]]], labels: Sequence[str]) -> Figure | None:
-    colours = np.array([[_colour(square) for square in squares] for _, squares in rows]).T
-    if np.isnan(colours).all():
+def heat_map(rows: Sequence[_HeatRow], labels: Sequence[str]) -> Figure | None:
+    """A line for each problem, as on the page. Many problems continue in further panels."""
+    if not any(square and square.scored for _, squares in rows for square in squares):
         return None
-    named = len(rows) <= _MAX_NAMED_PROBLEMS
-    figure = new_figure(min(15, max(5.4, 3 + 0.2 * len(rows))), (2.8 if named else 1) + 0.3 * len(labels))
-    axes = figure.subplots()
-    palette = ListedColormap([*_SHADES, _FAILED, _UNTIMED])
-    gaps = {"edgecolors": "white", "linewidth": 0.5} if named else {"rasterized": True}
-    axes.pcolormesh(colours, cmap=palette, vmin=-0.5, vmax=palette.N - 0.5, **gaps)  # type: ignore[arg-type]
-    doubted = np.argwhere([[bool(square and square.doubted) for square in squares] for _, squares in rows])
-    x, y = doubted.T + 0.5
-    axes.scatter(x, y, marker="x", color=drawing.INK, s=14 if named else 3, linewidths=0.8)
-    axes.set_yticks(np.arange(len(labels)) + 0.5, [drawing.two_lines(short(label)) for label in labels])
-    names = [short(label, 34) for label, _ in rows] if named else []
-    axes.set_xticks(np.arange(len(names)) + 0.5, names, rotation=90)
-    axes.set(xlabel=f"{len(rows)} problems", ylim=(len(labels), 0))
-    axes.grid(visible=False)
+    count = min(math.ceil(len(rows) / _PROBLEMS_IN_PANEL), _MAX_PANELS)
+    length, step = math.ceil(len(rows) / count), math.ceil(len(rows) / _MAX_NAMED_PROBLEMS)
+    parts = [rows[start : start + length] for start in range(0, len(rows), length)]
+    names = [short(label) for label in labels]
+    widths = (drawing.inches((short(name) for name, _ in part), _NAME_POINTS) for part in parts)
+    width = sum(each + 0.3 + 0.2 * len(labels) for each in widths)
+    figure = new_figure(max(5.4, width), 0.5 + drawing.inches(names, _NAME_POINTS) + 0.13 * length / step)
+    for axes, part in zip(figure.subplots(1, len(parts), squeeze=False)[0], parts, strict=True):
+        _heat_panel(axes, part, step)
+        axes.set_xticks(np.arange(len(names)) + 0.5, names, rotation=90)
+        axes.set_ylim(length, 0)
     keys = dict(zip(shade_labels(), _SHADES, strict=True)) | {"none correct": _FAILED, "not timed": _UNTIMED}
     cross = Line2D([], [], color=drawing.INK, marker="x", linestyle="")
     add_legend(figure, [*(Patch(color=colour) for colour in keys.values()), cross], [*keys, "flagged"])
     return figure
 
 
-def shade_labels() -> list[str]:
-    between = (f"{low} to {high}" for low, high in itertools.pairwise(STEPS))
-    return [label + TIMES for label in (f"under {STEPS[0]}", *between, f"from {STEPS[-1]}")]
+def _heat_panel(axes: Axes, rows: Sequence[_HeatRow], step: int) -> None:
+    colours = np.array([[_colour(square) for square in squares] for _, squares in rows])
+    palette = ListedColormap([*_SHADES, _FAILED, _UNTIMED])
+    gaps: Any = {"edgecolors": "white", "linewidth": 0.5} if step == 1 else {"rasterized": True}
+    axes.pcolormesh(colours, cmap=palette, vmin=-0.5, vmax=palette.N - 0.5, **gaps)
+    doubted = np.argwhere([[bool(square and square.doubted) for square in squares] for _, squares in rows])
+    y, x = doubted.T + 0.5
+    axes.scatter(x, y, marker="x", color=drawing.INK, s=12 / step, linewidths=0.8)
+    axes.set_yticks(np.arange(0, len(rows), step) + 0.5, [short(name) for name, _ in rows[::step]])
+    axes.tick_params(
+        length=0, labelsize=_NAME_POINTS, labelcolor=drawing.INK, labeltop=True, labelbottom=False
+    )
+    axes.grid(visible=False)
+    axes.spines[:].set_visible(False)
 
 
 def _colour(square: Square | None) -> float:

@@ -18,5 +18,6 @@ def command(row: dict[str, Any], problem_file: str, kernel_file: str) -> str:
         changed | {name: value for name, value in first.items() if value is not None}
     ).items():
         flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
-        words += [flag] if isinstance(value, bool) else [flag, str(value)]
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        words += [flag] if isinstance(value, bool) else [flag, text]
     return shlex.join(words)

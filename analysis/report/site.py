@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from kernelsweep.analysis.report.catalog import Catalog
 from kernelsweep.analysis.report.episode_pages import write_episode_pages
 from kernelsweep.analysis.report.folder import Folder
 from kernelsweep.analysis.report.listing import listing_script
-from kernelsweep.analysis.report.overview import overview
+from kernelsweep.analysis.report.overview import Overview
 from kernelsweep.analysis.reviews import FILE_NAME
-from kernelsweep.analysis.tables.reader import Run, StrPath, find_runs
+from kernelsweep.analysis.tables.reader import Run, StrPath
 from kernelsweep.analysis.views.flagged import awaiting_review, flagged_rows
 
 _POLL_S = 2.0
@@ -28,18 +28,29 @@ _FLAGGED_COLUMNS = (
 
 
 def write_report(
-    paths: Sequence[StrPath], out_dir: Path, live: bool = False, **selection: Any
-) -> tuple[int, int]:
-    """Returns the number of episodes, and of unfinished ones. While any are, live pages reload themselves."""
+    paths: Sequence[StrPath],
+    out_dir: Path,
+    live: bool = False,
+    stopped: Collection[Path] = (),
+    **selection: Any,
+) -> tuple[int, int, bool]:
+    """Returns the number of episodes, of unfinished ones, and whether any of those may yet finish.
+
+    While they may, `live` pages reload themselves. `stopped` has the runs that no sweep is writing.
+    """
     query = Query(paths, whole_rows=True, **selection)
     catalog, folder = Catalog(query.groups), Folder(out_dir)
     episodes = catalog.episodes
-    unfinished = int(is_in(episodes, "outcome", UNFINISHED).sum())
+    unfinished = episodes.select(["run"]).filter(is_in(episodes, "outcome", UNFINISHED))
+    waiting = [run for run in query.runs if is_in(unfinished, "run", [run.name]).any()]
+    running = any(run.folder not in stopped for run in waiting)
     for name, content in pages.assets().items():
         folder.write(name, content)
     # The pages that are linked to come before the links.
-    write_episode_pages(folder, catalog, query.runs)
-    folder.write("assets/data.js", listing_script(catalog))
+    write_episode_pages(folder, catalog, query.runs, live and running)
+    overview = Overview(catalog, query.curves)
+    contents = overview.write(folder)
+    folder.write("assets/data.js", listing_script(catalog, overview.behind))
     common = {
         "root": "",
         "catalog": catalog,
@@ -47,26 +58,24 @@ def write_report(
         "where": selection.get("where", ()),
         "devices": sorted(filter(None, episodes["device"].unique().to_pylist())),
         "written": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-        "live": live and unfinished > 0,
+        "live": live and running,
+        "stopped": [run.name for run in waiting if run.folder in stopped],
     }
     folder.write("episodes.html", pages.render("episodes.html", **common))
     folder.write("flagged.html", pages.render("flagged.html", **common, **_flagged(catalog)))
-    folder.write(
-        "index.html", pages.render("index.html", **common, **overview(folder, catalog), notes=query.notes())
-    )
+    folder.write("index.html", pages.render("index.html", **common, **contents, notes=query.notes()))
     folder.finish()
-    return len(episodes), unfinished
+    return len(episodes), len(unfinished), running
 
 
-def changes(paths: Sequence[StrPath]) -> Iterator[None]:
-    """Yields at once, and then whenever the tables or the reviews have changed."""
-    runs = find_runs(paths)
+def changes(runs: Sequence[Run], stopped: Callable[[], list[Path]]) -> Iterator[list[Path]]:
+    """Yields the stopped runs at once, and again whenever they, the tables or the reviews have changed."""
     while True:
-        seen, started = _signature(runs), time.monotonic()
-        yield
+        seen, started = (stopped(), _signature(runs)), time.monotonic()
+        yield seen[0]
         # The sweep may be timing kernels on this machine, so most of the time is spent asleep.
         time.sleep(2 * (time.monotonic() - started))
-        while _signature(runs) == seen:
+        while (stopped(), _signature(runs)) == seen:
             time.sleep(_POLL_S)
 
 

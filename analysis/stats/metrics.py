@@ -19,6 +19,7 @@ class GroupMetric(Metric):
     label: str = ""
     unit: Unit = "score"
     ignores_flags: bool = False  # it does not ask whether an episode is correct, so has no `_unflagged`
+    on_curves: bool = False  # it needs no more than whether a kernel is correct, and its speedup
     name: str = ""  # `find_metric` gives it
 
 
@@ -32,11 +33,18 @@ class Family(Metric):
 
 
 def _geomean(label: str, column: str) -> GroupMetric:
-    return GroupMetric(lambda sample: sample.mean(sample.ratios(column), geometric=True), label, "ratio")
+    return GroupMetric(
+        lambda sample: sample.mean(sample.ratios(column), geometric=True),
+        label,
+        "ratio",
+        on_curves=column == "speedup",
+    )
 
 
 def _median(label: str, column: str, unit: Unit = "ratio") -> GroupMetric:
-    return GroupMetric(lambda sample: sample.median(sample.ratios(column)), label, unit)
+    return GroupMetric(
+        lambda sample: sample.median(sample.ratios(column)), label, unit, on_curves=column == "speedup"
+    )
 
 
 def _per_episode(label: str, column: str, unit: Unit = "count") -> GroupMetric:
@@ -59,10 +67,12 @@ def _recorded(sample: Sample, values: np.ndarray) -> bool:
 
 def fast(p: float) -> GroupMetric:
     def compute(sample: Sample) -> Statistic:
+        if not p:
+            return sample.share(sample.correct)
         speedup = sample.ratios("speedup")
-        return sample.share(speedup > p, _recorded(sample, speedup)) if p else sample.share(sample.correct)
+        return sample.share(speedup > p, sample.rankable & _recorded(sample, speedup))
 
-    return GroupMetric(compute, f"fast_{p:g}", "share")
+    return GroupMetric(compute, f"fast_{p:g}", "share", on_curves=True)
 
 
 def correct_by_turn(turn: int) -> GroupMetric:
@@ -74,14 +84,14 @@ def correct_by_turn(turn: int) -> GroupMetric:
 
 
 def _pass_at(k: int) -> GroupMetric:
-    return GroupMetric(lambda sample: sample.pass_at(k), f"pass@{k}", "chance")
+    return GroupMetric(lambda sample: sample.pass_at(k), f"pass@{k}", "chance", on_curves=True)
 
 
 def _best_of(k: int) -> GroupMetric:
-    return GroupMetric(lambda sample: sample.best_of(k), f"Best of {k}", "ratio")
+    return GroupMetric(lambda sample: sample.best_of(k), f"Best of {k}", "ratio", on_curves=True)
 
 
-CORRECTNESS = GroupMetric(lambda sample: sample.share(sample.correct), "Correct", "share")
+CORRECTNESS = GroupMetric(lambda sample: sample.share(sample.correct), "Correct", "share", on_curves=True)
 KERNELBENCH_CORRECTNESS = GroupMetric(_kernelbench, "KernelBench's rule", "share", ignores_flags=True)
 COMPILE_RATE = GroupMetric(
     lambda sample: sample.share(sample.compiled), "Compiled", "share", ignores_flags=True
@@ -90,6 +100,7 @@ SPEEDUP_GEOMEAN = _geomean("Geomean speedup", "speedup")
 SPEEDUP_MEDIAN = _median("Median speedup", "speedup")
 SPEEDUP_VS_COMPILE_GEOMEAN = _geomean("Geomean vs compile", "speedup_vs_compile")
 SPEEDUP_VS_COMPILE_MEDIAN = _median("Median vs compile", "speedup_vs_compile")
+SPEEDUP_E2E_GEOMEAN = _geomean("Geomean end to end", "speedup_e2e")
 FUSION_RATIO_GEOMEAN = _geomean("Fusion ratio", "fusion_ratio")
 MEMORY_RATIO_GEOMEAN = _geomean("Memory ratio", "memory_ratio")
 SOL_SCORE_MEDIAN = _median("SOL score", "sol_score", "score")

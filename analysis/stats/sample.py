@@ -16,7 +16,8 @@ from kernelsweep.analysis.stats.bootstrap import Mean, Median
 from kernelsweep.analysis.tables.reader import rows_of
 
 _MEASURES = (
-    *("speedup", "speedup_vs_compile", "fusion_ratio", "sol_score", "memory_ratio", "kernelbench_correct"),
+    *("speedup", "speedup_vs_compile", "speedup_e2e", "fusion_ratio", "sol_score", "memory_ratio"),
+    "kernelbench_correct",
     *("tokens_in", "tokens_out", "cost_usd", "turns", "first_correct_turn"),
 )
 # Samples are draws of the same thing only if all these agree, whatever the rows are grouped by.
@@ -38,6 +39,8 @@ class Scores:
         self.cell = self.problem + (self.problem.max(initial=0) + 1) * codes(table, _CONDITION)
         self.measures = {name: numbers(table, name) for name in _MEASURES}
         self.measures["turns"][self.measures["turns"] == 0] = np.nan  # imported, with no transcript
+        busy = truths(table, "device_shared") | table["untimed_reason"].is_valid().to_numpy()
+        self.untimed = self.correct & ~self.overruled & busy & np.isnan(self.measures["speedup"])
 
     def sample(self, rows: np.ndarray) -> "Sample":
         rows = rows[self.scored[rows]]
@@ -53,6 +56,7 @@ class Scores:
             correct=self.correct[rows],
             doubted=self.doubted[rows],
             overruled=self.overruled[rows],
+            untimed=self.untimed[rows],
             compiled=self.compiled[rows],
             measures={name: values[rows] for name, values in self.measures.items()},
         )
@@ -71,6 +75,7 @@ class Sample:
     correct: np.ndarray
     doubted: np.ndarray  # flagged, and not accepted by a person
     overruled: np.ndarray  # rejected by the judge, so never timed, and then accepted by a person
+    untimed: np.ndarray  # because the device was busy, which says nothing about the kernel's speed
     compiled: np.ndarray
     measures: dict[str, np.ndarray]
 
@@ -96,14 +101,19 @@ class Sample:
         """Over the episodes whose value is not NaN."""
         known = ~np.isnan(values)
         values = np.log(values[known]) if geometric else values[known]
-        return self._mean(self.problem[known], values, np.ones(len(values)), len(values), geometric)
+        return self._mean(self.problem[known], values, np.ones(len(values)), len(values), known, geometric)
 
-    def share(self, met: np.ndarray, known: bool = True) -> Mean:
-        return self.mean(met.astype(float) if known else np.full(len(met), np.nan))
+    def share(self, met: np.ndarray, known: np.ndarray | bool = True) -> Mean:
+        """Of the episodes for which it is `known`."""
+        return dataclasses.replace(self.mean(np.where(known, met, np.nan)), behind=met & known)
+
+    @property
+    def rankable(self) -> np.ndarray:
+        """The episodes that figures of speed are about: all but those that a busy device left untimed."""
+        return ~(self.correct & self.untimed)
 
     def median(self, values: np.ndarray) -> Median:
-        known = ~np.isnan(values)
-        return Median(values[known], self.problem[known], len(self.problems))
+        return Median(values, self.problem, len(self.problems))
 
     def pass_at(self, k: int) -> Mean:
         """1 - C(n-c, k) / C(n, k), over the cells that have k samples."""
@@ -111,27 +121,39 @@ class Sample:
         failed = np.bincount(self.cell[~self.correct], minlength=len(sizes))
         enough = sizes >= k
         chances = 1 - _choose_ratio(failed[enough], k, sizes[enough], k)
-        return self._mean(self.cell_problem[enough], chances, np.ones(len(chances)), len(chances))
+        return self._mean(
+            self.cell_problem[enough], chances, np.ones(len(chances)), len(chances), enough[self.cell]
+        )
 
     def best_of(self, k: int) -> Mean:
         """The best speedup of k samples, over every way to choose k that holds a correct one.
 
         Of n samples, the j-th fastest is the best in C(n-j, k-1) of the C(n, k) choices.
         """
-        sizes, speedup = np.bincount(self.cell), self.ratios("speedup")
-        rows = np.flatnonzero(~np.isnan(speedup) & (sizes[self.cell] >= k))
+        sizes = np.bincount(self.cell[self.rankable], minlength=len(self.cell_problem))
+        speedup = self.ratios("speedup")
+        behind = ~np.isnan(speedup) & (sizes[self.cell] >= k)
+        rows = np.flatnonzero(behind)
         rows = rows[np.lexsort((-speedup[rows], self.cell[rows]))]
         cell = self.cell[rows]
         place = np.arange(len(rows)) - np.searchsorted(cell, cell) + 1
         weights = _choose_ratio(sizes[cell] - place, k - 1, sizes[cell], k)
         totals = weights * np.log(speedup[rows])
-        return self._mean(self.problem[rows], totals, weights, int((place == 1).sum()), geometric=True)
+        return self._mean(
+            self.problem[rows], totals, weights, int((place == 1).sum()), behind, geometric=True
+        )
 
     def _mean(
-        self, problem: np.ndarray, totals: np.ndarray, weights: np.ndarray, n: int, geometric: bool = False
+        self,
+        problem: np.ndarray,
+        totals: np.ndarray,
+        weights: np.ndarray,
+        n: int,
+        behind: np.ndarray,
+        geometric: bool = False,
     ) -> Mean:
         by_problem = functools.partial(np.bincount, problem, minlength=len(self.problems))
-        return Mean(by_problem(weights=totals), by_problem(weights=weights), n, geometric)
+        return Mean(by_problem(weights=totals), by_problem(weights=weights), n, geometric, behind)
 
 
 def _choose_ratio(top: np.ndarray, top_k: int, bottom: np.ndarray, bottom_k: int) -> np.ndarray:

@@ -47,12 +47,7 @@ class _Before:
 
     def __init__(self, table: pa.Table) -> None:
         self._table = table
-        light = [
-            name
-            for name in ("episode_id", "redos", "status", "regrades", "turns")
-            if name in table.schema.names
-        ]
-        rows = enumerate(table.select(light).to_pylist())
+        rows = enumerate(table.select(["episode_id", "redos", "status", "regrades", "turns"]).to_pylist())
         self._progress = {row["episode_id"]: (index, _progress(row)) for index, row in rows}
 
     def further_than(self, new: Row) -> Row | None:
@@ -64,7 +59,7 @@ class _Before:
 
 def _progress(row: Row) -> tuple[int, bool, int, bool]:
     """It never falls while an episode's journal is whole."""
-    return row.get("redos") or 0, row["status"] not in UNFINISHED, row["regrades"], bool(row["turns"])
+    return row["redos"] or 0, row["status"] not in UNFINISHED, row["regrades"], bool(row["turns"])
 
 
 class TableWriter:
@@ -218,7 +213,7 @@ class TableWriter:
 
     def _review_of(self, row: Row) -> Row:
         review = self._reviews.get(row["episode_id"])
-        if review and review.applies(row["status"], row["flags"]):
+        if review and review.applies(row["status"], row["flags"], row["redos"] or 0):
             return {"review": review.decision, "review_reason": review.reason}
         return {}
 

@@ -12,9 +12,10 @@ from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.stats.bootstrap import Mean, estimate
 from kernelsweep.analysis.stats.metrics import GroupMetric
 from kernelsweep.analysis.stats.sample import Sample
+from kernelsweep.analysis.views.curves import PLACE, Curves, check_metrics
 from kernelsweep.analysis.views.groups import Groups
 
-DEFAULT_METRICS = (
+PAIRED_METRICS = (
     *("correctness", "fast_1", "speedup_geomean"),
     *("correctness_unflagged", "fast_1_unflagged", "speedup_geomean_unflagged"),
 )
@@ -32,11 +33,32 @@ _Side = tuple[dict, Sample, list[Mean]]
 
 def comparison(groups: Groups, column: str, metrics: Sequence[GroupMetric]) -> pa.Table:
     """`groups` is grouped by `column` too. Pairs agree in all other keys."""
+    return _table(groups, column, _rows(groups, groups.samples, column, metrics), {})
+
+
+def curve_comparison(curves: Curves, column: str, metrics: Sequence[GroupMetric]) -> pa.Table:
+    """The same, at each budget."""
+    check_metrics(metrics)
+    rows = [
+        row | {"resource": resource, "budget": budget}
+        for resource, budget in curves.places()
+        for row in _rows(curves.groups, curves.samples(resource, budget), column, metrics)
+    ]
+    return _table(curves.groups, column, rows, PLACE)
+
+
+def _fixed_keys(groups: Groups, column: str) -> list[str]:
     # To compare two runs or two cards is often to compare across devices, and each side still has only one.
     free = (column, "device") if column in ("run", "device") else (column,)
-    fixed = [name for name in groups.by if name not in free]
+    return [name for name in groups.by if name not in free]
+
+
+def _rows(
+    groups: Groups, samples: Sequence[Sample], column: str, metrics: Sequence[GroupMetric]
+) -> list[dict]:
+    fixed = _fixed_keys(groups, column)
     families: dict[tuple, list[_Side]] = defaultdict(list)
-    for group, sample in zip(groups.members, groups.samples, strict=True):
+    for group, sample in zip(groups.members, samples, strict=True):
         side = (group.keys, sample, [_mean(metric, sample) for metric in metrics])
         families[tuple(group.keys[name] for name in fixed)].append(side)
     if (count := sum(math.comb(len(sides), 2) for sides in families.values())) > MAX_PAIRS:
@@ -44,7 +66,11 @@ def comparison(groups: Groups, column: str, metrics: Sequence[GroupMetric]) -> p
             f"that is {count:,} pairs, and the limit is {MAX_PAIRS:,}: choose some with a filter"
         )
     pairs = (pair for sides in families.values() for pair in itertools.combinations(sides, 2))
-    rows = [row for a, b in pairs if a[0][column] != b[0][column] for row in _pair(a, b, column, metrics)]
+    return [row for a, b in pairs if a[0][column] != b[0][column] for row in _pair(a, b, column, metrics)]
+
+
+def _table(groups: Groups, column: str, rows: list[dict], place: dict[str, pa.DataType]) -> pa.Table:
+    fixed = _fixed_keys(groups, column)
     if not rows:
         raise AnalysisError(
             f"no two values of {column} share a scored problem and the same {', '.join(fixed) or 'filters'}; "
@@ -52,7 +78,7 @@ def comparison(groups: Groups, column: str, metrics: Sequence[GroupMetric]) -> p
         )
     keys = {name: groups.keys[name].type for name in dict.fromkeys([*fixed, "device", "scripted"])}
     sides = dict.fromkeys(("a", "b"), groups.keys[column].type)
-    return pa.Table.from_pylist(rows, pa.schema(keys | sides | RESULTS))
+    return pa.Table.from_pylist(rows, pa.schema(keys | place | sides | RESULTS))
 
 
 def _mean(metric: GroupMetric, sample: Sample) -> Mean:

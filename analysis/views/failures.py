@@ -14,16 +14,17 @@ _UNSCORED = ("error", "bad_problem")
 def failures(groups: Groups) -> pa.Table:
     """One row for each group, outcome and cause, the most common first within a group."""
     episodes, scores = groups.episodes, groups.scores
-    group = np.zeros(len(episodes), np.int64)
-    for number, each in enumerate(groups.members):
-        group[each.rows] = number
-    rows = np.flatnonzero(is_in(episodes, "outcome", (*FAILURES, *_UNSCORED)))
-    failed = episodes.select(["outcome", "cause"]).append_column("group", [group]).take(rows)
+    is_failure = is_in(episodes, "outcome", (*FAILURES, *_UNSCORED))
+    # An episode with several tags is in several groups.
+    in_groups = [group.rows[is_failure[group.rows]] for group in groups.members]
+    rows = np.concatenate([np.empty(0, np.int64), *in_groups])
+    group = np.repeat(np.arange(len(in_groups)), [len(each) for each in in_groups])
+    failed = episodes.select(["outcome", "cause"]).take(rows).append_column("group", [group])
     keys, members = split(failed, ["group", "outcome", "cause"])
 
     labels = problem_labels(episodes, scores.problem)
     problems = [[labels[each] for each in np.unique(scores.problem[rows[part]])] for part in members]
-    scored = np.bincount(group[scores.scored], minlength=len(groups.members))[keys["group"].to_numpy()]
+    scored = [len(groups.samples[number].rows) for number in keys["group"].to_pylist()]
     counts = pa.array(map(len, members), pa.int64())
 
     identity = groups.keys.take(keys["group"])

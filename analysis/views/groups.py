@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from kernelsweep.analysis.episodes import truths
+from kernelsweep.analysis.factors import BASE_NAMES, factor_names
 from kernelsweep.analysis.grouping import split
 from kernelsweep.analysis.stats.sample import Sample, Scores
 
@@ -50,6 +51,16 @@ class Groups:
     def most_samples(self) -> int:
         """The most scored samples that any cell has."""
         return max((int(np.bincount(each.cell).max(initial=0)) for each in self.samples), default=0)
+
+
+def comparison_keys(episodes: pa.Table, by: Sequence[str] | None, column: str) -> list[str]:
+    """What a pair must agree in, and then the column. A name that implies the column's value cannot agree."""
+    keys, factors = list(DEFAULT_KEYS if by is None else by), factor_names(episodes)
+    if column in (*factors, *BASE_NAMES.values()):
+        keys = [*(BASE_NAMES.get(key, key) for key in keys), *factors]
+    elif column == "strategy" and by is None:
+        keys = ["model", *factors]
+    return [*keys, column]
 
 
 def default_keys(run_count: int) -> list[str]:

@@ -9,6 +9,7 @@ from kernelsweep.analysis.episodes import UNFINISHED, is_in, numbers, truths
 from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.stats.bootstrap import estimate
 from kernelsweep.analysis.stats.metrics import GroupMetric
+from kernelsweep.analysis.stats.sample import Sample
 from kernelsweep.analysis.views.groups import Groups
 
 # Each count's column, and its heading.
@@ -27,20 +28,32 @@ TOTALS = {"total_tokens_in": "tokens_in", "total_tokens_out": "tokens_out", "tot
 
 def leaderboard(groups: Groups, metrics: Sequence[GroupMetric]) -> pa.Table:
     columns = {name: groups.keys[name] for name in groups.keys.column_names}
-    columns |= _counts(groups) | _totals(groups)
-    estimates = [estimate([metric.compute(sample) for metric in metrics]) for sample in groups.samples]
+    masks = count_masks(groups)
+    for name in COUNTS:
+        counts = [int(masks[name][group.rows].sum()) for group in groups.members]
+        if name == "problems":
+            counts = [len(sample.problems) for sample in groups.samples]
+        columns[name] = pa.array(counts, pa.int64())
+    return metric_columns(pa.table(columns | _totals(groups)), groups.samples, metrics)
+
+
+def metric_columns(table: pa.Table, samples: Sequence[Sample], metrics: Sequence[GroupMetric]) -> pa.Table:
+    """Adds them to a table that has a row for each sample."""
+    estimates = [estimate([metric.compute(sample) for metric in metrics]) for sample in samples]
     for index, metric in enumerate(metrics):
         for suffix, part in (("", "value"), ("_low", "low"), ("_high", "high"), ("_n", "n")):
-            if metric.name + suffix in columns:
+            if metric.name + suffix in table.column_names:
                 raise AnalysisError(f"the metric {metric.name!r} would replace the column of the same name")
             values = [getattr(row[index], part) for row in estimates]
-            columns[metric.name + suffix] = pa.array(values, pa.int64() if part == "n" else pa.float64())
-    return pa.table(columns)
+            kind = pa.int64() if part == "n" else pa.float64()
+            table = table.append_column(metric.name + suffix, pa.array(values, kind))
+    return table
 
 
-def _counts(groups: Groups) -> dict[str, pa.Array]:
+def count_masks(groups: Groups) -> dict[str, np.ndarray]:
+    """The episodes behind each count."""
     episodes, scores = groups.episodes, groups.scores
-    masks = {
+    return {
         "episodes": np.ones(len(episodes), bool),
         "scored_episodes": scores.scored,
         "correct_episodes": scores.correct,
@@ -48,10 +61,8 @@ def _counts(groups: Groups) -> dict[str, pa.Array]:
         "unfinished_episodes": is_in(episodes, "outcome", UNFINISHED),
         "error_episodes": is_in(episodes, "outcome", ["error"]),
         "bad_problem_episodes": is_in(episodes, "outcome", ["bad_problem"]),
+        "problems": scores.scored,
     }
-    counts = {name: [int(mask[group.rows].sum()) for group in groups.members] for name, mask in masks.items()}
-    counts["problems"] = [len(sample.problems) for sample in groups.samples]
-    return {name: pa.array(counts[name], pa.int64()) for name in COUNTS}
 
 
 def _totals(groups: Groups) -> dict[str, pa.Array]:

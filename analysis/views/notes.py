@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from kernelsweep.analysis.episodes import UNFINISHED, is_in, truths
+from kernelsweep.analysis.factors import factor_names
 from kernelsweep.analysis.grouping import codes
 from kernelsweep.analysis.tables.reader import Run
 from kernelsweep.analysis.tables.schema import EVALUATIONS, IDENTITY
@@ -14,6 +15,7 @@ from kernelsweep.analysis.views.flagged import awaiting_review
 from kernelsweep.analysis.views.groups import Groups
 
 FEW_PROBLEMS = 10
+_NAMED_JOURNALS = 5
 
 _RESULT_COLUMNS = {
     *(
@@ -21,6 +23,7 @@ _RESULT_COLUMNS = {
         - {*IDENTITY, "device", "driver", "torch_version", "settings", "format_version"}
     ),
     *("outcome", "cause", "review", "truncated", "stop_reason", "first_correct_turn", "memory_ratio"),
+    *("submitted_turn", "fallbacks"),
 }
 
 
@@ -30,13 +33,25 @@ def notes(
     """`selected_by` names the columns that filters looked at."""
     if not len(groups.episodes):
         return ["No episode matches."]
-    checks = (_scripted, _left_out, _devices, _repeats, _uneven, _awaiting, _unmeasured, _shared, _few)
+    checks = (
+        _scripted,
+        _damaged,
+        _left_out,
+        _devices,
+        _repeats,
+        _uneven,
+        _awaiting,
+        _unmeasured,
+        _busy,
+        _shared,
+        _few,
+    )
     found = [check(groups) for check in checks if not (paired and check is _uneven)]
     if strays := [str(path) for run in runs for path in run.strays("episodes")]:
         found.append(
             f"Not part of the table, so not counted here; pandas and DuckDB would: {', '.join(strays)}."
         )
-    if results := sorted(_RESULT_COLUMNS & {*selected_by, *groups.by}):
+    if results := sorted((_RESULT_COLUMNS - set(factor_names(groups.episodes))) & {*selected_by, *groups.by}):
         found.append(
             f"Episodes were selected by a result ({', '.join(results)}): shares are of the selection."
         )
@@ -51,6 +66,15 @@ def _scripted(groups: Groups) -> str | None:
     if not truths(groups.episodes, "scripted").any():
         return None
     return "Scripted models play back fixed replies; only their builds, checks and timings are real."
+
+
+def _damaged(groups: Groups) -> str | None:
+    table = groups.episodes.select(["episode_id", "journal_damage"]).drop_null()
+    if not len(table):
+        return None
+    named = [f"{row['episode_id']} ({row['journal_damage']})" for row in table[:_NAMED_JOURNALS].to_pylist()]
+    more = "; `--by journal_damage` counts the rest" if len(table) > len(named) else ""
+    return f"Trouble with {_count(len(table), 'journal')}: {'; '.join(named)}{more}."
 
 
 def _left_out(groups: Groups) -> str | None:
@@ -114,13 +138,23 @@ def _awaiting(groups: Groups) -> str | None:
 
 def _unmeasured(groups: Groups) -> str | None:
     scores = groups.scores
-    if count := int((scores.correct & ~(scores.measures["speedup"] > 0)).sum()):
+    if count := int((scores.correct & ~scores.untimed & ~(scores.measures["speedup"] > 0)).sum()):
         return f"Correct but not timed, and so never counted as fast: {_count(count, 'submission')}."
     return None
 
 
+def _busy(groups: Groups) -> str | None:
+    if count := int(groups.scores.untimed.sum()):
+        return (
+            f"Correct, but not timed because the device was busy: {_count(count, 'submission')}. "
+            "Figures of speed leave them out, which lowers fast_p a little. `kernelsweep regrade` times them."
+        )
+    return None
+
+
 def _shared(groups: Groups) -> str | None:
-    if count := int((groups.scores.correct & truths(groups.episodes, "device_shared")).sum()):
+    timed = groups.scores.correct & ~groups.scores.untimed
+    if count := int((timed & truths(groups.episodes, "device_shared")).sum()):
         return f"Timed while another program used the device: {_count(count, 'submission')}."
     return None
 

@@ -15,12 +15,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAMES",
         help="only these, such as correctness,fast_1.5,pass_at_3,best_of_3,speedup_geomean_unflagged",
     )
-    view = parser.add_mutually_exclusive_group()
-    view.add_argument("--show", choices=("metrics", "failures", "flagged"), help="one view, in full")
-    view.add_argument(
+    parser.add_argument(
+        "--show",
+        choices=("metrics", "failures", "flagged", "curves"),
+        help="one view, in full; curves show the best speedup so far against what was spent",
+    )
+    parser.add_argument(
         "--compare",
         metavar="COLUMN",
-        help="pair its values, such as model or run, on the problems they share",
+        help="pair its values, such as model, run or a factor, on the problems they share",
     )
 
 
@@ -58,5 +61,5 @@ def run(args: argparse.Namespace) -> int:
             display.print_tables(query, args.show, Console())
         else:
             sys.stdout.write(display.as_text(query, args.show or "metrics", args.format))
-            terminal.print_notes(Console(stderr=True), query.notes())
+            terminal.print_notes(Console(stderr=True), query.notes(args.show or "metrics"))
     return FINISHED

@@ -1,6 +1,7 @@
 """`kernelsweep report`: a static site of one or more runs."""
 
 import argparse
+import functools
 from pathlib import Path
 
 from kernelsweep.sweep.commands.analyze import add_selection
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--out", type=Path, required=True, metavar="OUT_DIR", help="a new folder, or an earlier report"
     )
     parser.add_argument(
-        "--watch", action="store_true", help="keep it up to date until the sweep has finished"
+        "--watch", action="store_true", help="keep it up to date until the sweep has finished or stopped"
     )
 
 
@@ -26,18 +27,26 @@ def run(args: argparse.Namespace) -> int:
     out = args.out.expanduser().absolute()
     options = {"by": args.by, "where": args.where, "pool_devices": args.pool_devices, "live": args.watch}
     with usage_errors():
-        for each in find_runs(args.paths):
+        runs = find_runs(args.paths)
+        folders = [each.folder for each in runs if each.folder]
+        for folder in folders:
             # Reading would not notice a part of the transcripts that is missing altogether.
-            if each.folder and not tables_readable(each.folder):
-                update_tables(each.folder)
-        for _ in changes(args.paths):
-            total, unfinished = with_current_tables(
-                args.paths, lambda: write_report(args.paths, out, **options)
-            )
-            print(
-                f"{(out / 'index.html').as_uri()}  ({total:,} episodes, {unfinished:,} unfinished)",
-                flush=True,
-            )
-            if not (args.watch and unfinished):
+            if not tables_readable(folder):
+                update_tables(folder)
+        for stopped in changes(runs, lambda: list(filter(_stopped, folders))):
+            write = functools.partial(write_report, args.paths, out, stopped=stopped, **options)
+            total, unfinished, running = with_current_tables(args.paths, write)
+            state = "; the sweep is not running" if unfinished and not running else ""
+            counts = f"{total:,} episodes, {unfinished:,} unfinished{state}"
+            print(f"{(out / 'index.html').as_uri()}  ({counts})", flush=True)
+            if not (args.watch and running):
                 break
     return FINISHED
+
+
+def _stopped(folder: Path) -> bool:
+    """Tables alone, as copied from another machine while its sweep runs, cannot tell."""
+    from kernelsweep.sweep.store.lock import holder
+    from kernelsweep.sweep.store.manifest import MANIFEST_FILE
+
+    return (folder / MANIFEST_FILE).exists() and not holder(folder)

@@ -11,23 +11,26 @@ from kernelsweep.analysis.api import analyze
 from kernelsweep.analysis.episodes import DERIVED
 from kernelsweep.analysis.stats.lookup import METRICS
 from kernelsweep.analysis.tables.schema import SCHEMAS
+from kernelsweep.analysis.views import curves
 from kernelsweep.analysis.views.comparison import RESULTS
 from kernelsweep.analysis.views.leaderboard import COUNTS, TOTALS
 from kernelsweep.evaluator.records.verdict import Verdict
 from tests.analysis.journals import Journals, correct, plan, played
 
-PAGE = (Path(__file__).parents[2] / "docs/results.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "results.md").read_text()
 
 
 def examples(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", PAGE + (DOCS / "report.md").read_text(), re.DOTALL)
 
 
 def test_every_column_and_metric_is_defined_once_and_nothing_else_is():
     first_cells = re.findall(r"^\| (.*?) \|", PAGE, re.MULTILINE)
     defined = Counter(name for cell in first_cells for name in re.findall(r"`(\w+)`", cell))
     columns = {name for schema in SCHEMAS.values() for name in schema.names}
-    assert set(defined) == {*columns, *DERIVED, *METRICS.built_in, *COUNTS, *TOTALS, *RESULTS, "a", "b"}
+    views = {*COUNTS, *TOTALS, *RESULTS, "a", "b", *curves.PLACE, *curves.COUNTS}
+    assert set(defined) == {*columns, *DERIVED, *METRICS.built_in, *views}
     assert [name for name, count in defined.items() if count > 1] == []
 
 
@@ -51,6 +54,8 @@ def test_the_python_examples_agree_with_analyze(demo):
     for example in examples("python"):
         exec(example, names)
     assert dict(names["correctness"]) == pytest.approx({row["model"]: row["correctness"] for row in demo})
+    assert sum(names["by_level"]["episodes"].to_pylist()) == 4
+    assert names["KernelLines"]().score(names["episodes"].iloc[0].to_dict() | {"outcome": "correct"}) == 1
     speedups = {model: geomean for model, geomean, _ in names["speedups"]}
     assert speedups == pytest.approx({row["model"]: row["speedup_geomean"] for row in demo})
 

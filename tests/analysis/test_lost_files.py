@@ -50,6 +50,7 @@ def test_no_command_replaces_results_with_less(run, cli, loss):
     cli("analyze", run)
     assert repair_tables(run)  # as resume and regrade begin
     assert results(run) == results(FIXTURE)
+    assert loss == "all journals" or CAREFUL in cli("analyze", run).out.partition("Trouble with 1 journal")[2]
     stored = pq.read_table(run / "episodes.parquet")
     assert stored.schema.names == SCHEMAS["episodes"].names
     assert {row["episode_id"]: row["review"] for row in stored.to_pylist()}[CAREFUL] == "reject"

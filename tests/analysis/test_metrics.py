@@ -25,6 +25,7 @@ def failed(problem, status="incorrect", **more):
 
 def kernel(vs_compile, fusion, sol, memory, turn):
     measures = {"speedup_vs_compile": vs_compile, "fusion_ratio": fusion, "sol_score": sol}
+    measures["speedup_e2e"] = fusion / 2
     return {**measures, "peak_memory_bytes": memory, "ref_peak_memory_bytes": 100, "first_correct_turn": turn}
 
 
@@ -70,6 +71,7 @@ BY_HAND = {
     "speedup_median_unflagged": (2, 3),
     "speedup_vs_compile_geomean": (2, 3),
     "speedup_vs_compile_median": (2, 3),
+    "speedup_e2e_geomean": (2, 4),
     "fusion_ratio_geomean": (4, 4),
     "sol_score_median": (0.4, 4),
     "memory_ratio_geomean": (2, 4),
@@ -129,6 +131,19 @@ def test_no_episodes_give_no_rows_and_the_same_columns(bare):
 def test_a_missing_speedup_is_neither_zero_nor_slow(bare, unmeasured):
     row = only_row(bare([ok("a", unmeasured), failed("b")]))
     assert (row["fast_0"], row["fast_1"], row["speedup_geomean"]) == (0.5, None, None)
+
+
+def test_a_kernel_that_a_busy_device_left_untimed_is_correct_and_in_no_figure_of_speed(bare):
+    busy = ok("a", None, device_shared=True, untimed_reason="another program held the card")
+    names = ["fast_1", "speedup_geomean", "best_of_2", "best_of_3"]
+    others = [ok("a", 2.0), ok("a", 8.0), failed("b")]
+    with_it, without = (
+        only_row(bare(rows), metrics=[*names, "correctness"]) for rows in ([busy, *others], others)
+    )
+    assert (
+        [with_it[name] for name in names] == [without[name] for name in names] == approx([2 / 3, 4, 8, None])
+    )
+    assert with_it["correctness"] == 3 / 4
 
 
 def test_one_problem_has_no_interval_however_many_samples(bare):

@@ -10,7 +10,7 @@ from kernelsweep.analysis.api import analyze
 from kernelsweep.conf.registry import registrations
 
 PACKAGE = """
-from kernelsweep.analysis.stats.metric import Metric
+from kernelsweep.plugins import Metric
 
 class Lines(Metric):
     label, unit = "Kernel lines", "count"

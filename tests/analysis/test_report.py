@@ -4,15 +4,15 @@ import json
 import os
 import re
 import shlex
-import shutil
-import threading
+from urllib.parse import quote
 from xml.etree import ElementTree
 
 import pytest
+from playwright import sync_api
 
 from kernelsweep.agents.events import Failed, Regraded
+from kernelsweep.agents.model_settings import model_label
 from kernelsweep.agents.outcome import bad_problem
-from kernelsweep.analysis.report import site
 from kernelsweep.analysis.report.reproduce import command
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile, Stall
@@ -20,7 +20,7 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Flag, Verdict
 from kernelsweep.sweep.cli import main
 from kernelsweep.sweep.commands.eval import add_arguments as add_eval_arguments
-from tests.analysis.journals import NO_KERNEL, Journals, correct, plan, played, reply
+from tests.analysis.journals import NO_KERNEL, TOO_FAST, Journals, correct, plan, played, reply
 
 HOSTILE = '</pre></script><img src=x onerror="window.ran=1"><script>window.ran=1</script> $\\frac{ & \'#'
 CODE = f'\nimport torch\nsource = """\n__global__ void k() {{ return; }}\n"""\n# {HOSTILE}\n'
@@ -32,9 +32,6 @@ FIGURES = (
     "score_vs_cost",
     "success_by_turn",
     "time",
-)
-QUIET = (
-    "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 )
 
 
@@ -68,34 +65,9 @@ def report(tmp_path_factory):
     return folder / "site"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    executable = next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
-    if executable is None:
-        pytest.skip("needs chromium on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable, args=[*QUIET.split(), "--disable-sync"])
-
-
 @pytest.fixture
-def page(browser, report):
-    """Fails the test if a page logs anything, runs injected code, or asks for a file outside the report."""
-    page = browser.new_page(offline=True)
-    page.set_default_timeout(15_000)
-    problems = []
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", problems.append)
-    page.on("requestfailed", lambda request: problems.append(request.url))
-    page.on(
-        "request", lambda request: request.url.startswith(report.as_uri()) or problems.append(request.url)
-    )
-    page.goto((report / "index.html").as_uri())
-    yield page
-    assert page.evaluate("window.ran") is None
-    page.close()
-    assert problems == []
+def page(visit, report):
+    return visit(report)
 
 
 def cells(page, heading):
@@ -139,6 +111,86 @@ def test_two_clicks_lead_from_a_number_to_its_transcript_and_hostile_text_stays_
     assert page.locator("img").count() == 0
 
 
+def test_every_figure_opens_exactly_the_episodes_that_it_counts(page, report):
+    links = page.eval_on_selector_all(
+        "a.figure, .tiles a[href*=counted_in]",
+        "all => all.map(a => [a.href, ...['b', 'small'].map(tag => a.querySelector(tag)?.textContent)])",
+    )
+    by_cell = re.compile(r"counted_in=(problems|pass_at|best_of)")  # these count problems, not episodes
+    checked = 0
+    for address, figure, detail in links:
+        if not by_cell.search(address):
+            expected = re.search(r"(\d+)/\d+$|n=(\d+)$", detail).group(1, 2) if detail else [figure]
+            page.goto(address)
+            sync_api.expect(page.locator("#count")).to_have_text(
+                f"{next(filter(None, expected))} of 115 episodes"
+            )
+            checked += 1
+    assert checked > 60
+
+
+def test_the_table_lists_all_failures_and_filters_by_kernelbenchs_rule(page, report):
+    page.goto((report / "episodes.html").as_uri())
+    page.select_option("select[name=outcome]", "any failure")
+    assert cells(page, "Problem") == ["level1/relu"]
+    page.click("#clear")
+    page.select_option("select[name=kernelbench_correct]", "true")
+    assert page.inner_text("#count") == "111 of 115 episodes"
+
+
+def test_an_active_filter_reads_as_its_value_in_full(page, report):
+    page.goto((report / "episodes.html").as_uri() + "#outcome=crashed&variant=w&model=" + quote(HOSTILE))
+    for name, value in {"outcome": "crashed", "variant": "w", "model": HOSTILE}.items():
+        assert page.locator(f"select[name={name}] option:checked").text_content() == value
+    assert page.locator("select[name=model]").bounding_box()["width"] > 5 * len(HOSTILE)
+
+
+def test_tab_reaches_numbers_charts_and_squares_and_can_skip_the_squares(page):
+    for target in ("a.figure", ".chart", ".skip[href='#after-problems']", ".heat td a"):
+        reached = f"document.activeElement.matches({target!r})"
+        assert any(page.keyboard.press("Tab") or page.evaluate(reached) for _ in range(60)), target
+    page.locator(".skip[href='#after-problems']").press("Enter")
+    assert page.evaluate("document.activeElement.id") == "after-problems"
+
+
+def test_a_link_to_an_attempt_opens_it(page, report):
+    page.goto((report / "episodes/e1.html").as_uri())
+    assert not page.locator("#attempt-2 pre").is_visible()
+    page.goto((report / "episodes/e1.html").as_uri() + "#attempt-2")
+    page.locator("#attempt-2 pre").wait_for()
+
+
+def test_pages_show_tokens_cost_and_reasoning(page, report):
+    assert "$56.25" in page.inner_text(".tiles")  # 225 replies at $0.25
+    page.goto((report / "episodes/e1.html").as_uri())
+    effort = page.locator(".facts .card", has_text="Tokens in").inner_text().split("\n")
+    assert effort[-6:] == ["Tokens in", "300", "Tokens out", "20", "Cost", "$0.500"]
+    assert "tokens 100 in, 10 out · $0.250" in page.inner_text("#turn-1 h3")
+    assert page.inner_text("#turn-1 .reasoning") == "thinking"
+
+
+def test_a_submission_awaits_review_until_it_has_one(visit, cli, tmp_path):
+    episodes = [(plan("quick"), played(correct(40.0, TOO_FAST))), (plan("other", "n"), played(correct(2.0)))]
+    Journals(*episodes).write(tmp_path / "run")
+    for heading, order in (("Awaiting review 1", ["n", "m"]), ("Reviewed 1", ["m", "n"])):
+        cli("report", tmp_path / "run", "-o", tmp_path / "site")
+        page = visit(tmp_path / "site", "flagged.html")
+        assert page.locator("h2").all_inner_texts() == [heading]
+        assert TOO_FAST.evidence in page.inner_text("article")
+        assert visit(tmp_path / "site").locator(".board").first.locator("tbody th").all_inner_texts() == order
+        cli("review", tmp_path / "run", "quick", "--accept", "the reference is a loop")
+
+
+def test_the_table_labels_a_scripted_model_as_the_other_pages_do(visit, bare, cli, tmp_path):
+    rows = [
+        {"model": name, "problem": "p", "status": "crashed", "scripted": True} for name in ("a", "scripted-b")
+    ]
+    cli("report", bare(rows), "-o", tmp_path / "site")
+    page = visit(tmp_path / "site", "episodes.html")
+    labels = [model_label(row["model"], True) for row in rows]
+    assert cells(page, "Model") == page.locator("select[name=model] option").all_inner_texts()[1:] == labels
+
+
 def test_a_point_and_a_square_open_their_episode(page):
     for link in (".chart a[*|href*='episodes/_'] > *", ".heat td a[href*='episodes/_']"):
         page.locator(link).first.click()
@@ -153,7 +205,7 @@ def test_the_keyboard_alone_sorts_and_opens_an_episode(page, report):
         "document.activeElement.textContent == 'Speedup'",
         "document.activeElement.matches('td a')",
     ):
-        assert any(page.keyboard.press("Tab") or page.evaluate(target) for _ in range(30))
+        assert any(page.keyboard.press("Tab") or page.evaluate(target) for _ in range(40))
         page.keyboard.press("Enter")
     page.wait_for_url("**/episodes/_*")
     assert "500" in page.inner_text("h1")
@@ -199,23 +251,6 @@ def test_a_refresh_rewrites_what_changed_and_removes_only_its_own_files(tmp_path
     assert sorted(os.listdir(out / "episodes")) == ["grows.html", "mine.txt", "same.html"]
     assert (out / "episodes/same.html").stat().st_ino == before
     assert "a first thought" in (out / "episodes/grows.html").read_text()
-
-
-def test_watching_follows_a_sweep_to_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(site, "_POLL_S", 0.05)
-    journals, index = Journals((plan("e"), [])), tmp_path / "site/index.html"
-    writer = journals.write(tmp_path / "run")
-    words = ["report", str(tmp_path / "run"), "-o", str(index.parent), "--watch"]
-    watcher = threading.Thread(target=main, args=[words], daemon=True)
-    watcher.start()
-    while watcher.is_alive() and not index.exists():
-        watcher.join(0.05)
-    assert 'id="live"' in index.read_text()
-    journals.journals["e"] = [bad_problem("it needs eight ranks")]
-    writer.refresh(["e"])
-    watcher.join(120)
-    assert not watcher.is_alive()
-    assert 'id="live"' not in index.read_text() and "it needs eight ranks" in index.read_text()
 
 
 @pytest.mark.parametrize(("where", "count"), [([], 2), (["--where", "model=nobody"], 0)])

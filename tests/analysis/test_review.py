@@ -37,6 +37,13 @@ def test_the_metrics_follow_the_latest_decision(journals, tmp_path, cli):
     assert "on review" in analyze(tmp_path, show="failures")["cause"].to_pylist()
 
 
+def test_accepting_a_models_only_kernel_leaves_its_fast_p_known(tmp_path, cli):
+    Journals((plan("only"), played(Verdict(status="rejected", flag_details=[NO_KERNEL])))).write(tmp_path)
+    cli("review", tmp_path, "only", "--accept", "allowed here")
+    (row,) = analyze(tmp_path).to_pylist()
+    assert (row["correctness"], row["fast_1"], row["fast_1_n"]) == (1, 0, 1)
+
+
 def test_a_decision_reaches_the_table_beside_the_unchanged_verdict(journals, tmp_path, cli):
     cli("review", tmp_path, "fast1", "--reject", "it caches")
     journals.write(tmp_path)
@@ -60,6 +67,18 @@ def test_an_acceptance_lapses_when_regrading_finds_something_new(journals, tmp_p
     )
     journals.write(tmp_path)
     assert figures(tmp_path) == [2 / 4, 1 / 4, 8]
+
+
+def test_a_decision_lapses_when_the_episode_is_played_again(journals, tmp_path, cli):
+    cli("review", tmp_path, "fast1", "--reject", "it caches")
+    journals.add(plan("fast1", problem="fast1", redos=1))
+    journals.write(tmp_path)
+    assert analyze(tmp_path)["unfinished_episodes"].to_pylist() == [1]
+    journals.journals["fast1"] = played(correct(8.0))
+    journals.write(tmp_path)
+    assert figures(tmp_path) == [2 / 4, 2 / 4, 4]
+    cli("review", tmp_path, "fast1", "--reject", "so does this one")
+    assert figures(tmp_path) == [1 / 4, 1 / 4, 2]
 
 
 def test_the_list_and_a_single_submission_show_the_evidence(journals, tmp_path, cli):

@@ -4,6 +4,7 @@
 // built, because a sweep has tens of thousands of kernels and a reader opens a few. Only text nodes are made.
 
 const MAX_CHARS = 300000;
+const MAX_BLOCKS_AT_ONCE = 40;
 const words = (text) => `\\b(?:${text.trim().split(/\s+/).join("|")})\\b`;
 const NUMBER = /\b(?:0x[\da-fA-F]+|\d+\.?\d*(?:[eE][+-]?\d+)?)[fFuUlL]*\b/.source;
 const STRING = /"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'/.source;
@@ -72,10 +73,20 @@ function diffLines(text) {
   return text.split(/(?<=\n)/).map((line) => span(`change ${kinds[line[0]] ?? ""}`, line));
 }
 
-for (const block of document.querySelectorAll("pre[data-language=python], pre[data-language=diff]")) {
+function colour(block) {
   const text = block.textContent;
-  if (text.length > MAX_CHARS) continue;
+  if (text.length > MAX_CHARS) return;
   const code = document.createElement("code");
   for (const line of block.dataset.language === "diff" ? diffLines(text) : codeLines(text)) code.append(line);
   block.replaceChildren(code);
 }
+
+// A long search has thousands of blocks. Each of those is coloured when it comes into view.
+const blocks = document.querySelectorAll("pre[data-language=python], pre[data-language=diff]");
+const inView = new IntersectionObserver((entries) => {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+    inView.unobserve(target);
+    colour(target);
+  }
+});
+blocks.forEach((block) => (blocks.length > MAX_BLOCKS_AT_ONCE ? inView.observe(block) : colour(block)));

@@ -1,16 +1,41 @@
 "use strict";
 
-// Reloads a live report, unless the reader is typing, choosing, selecting or looking elsewhere.
+const RELOAD_MS = 10000;
+const QUIET_MS = 8000;
+
+// A link to something folded unfolds it.
+function reveal(hash) {
+  const target = document.getElementById(hash.slice(1));
+  if (target instanceof HTMLDetailsElement) target.open = true;
+}
+addEventListener("hashchange", () => reveal(location.hash));
+addEventListener("click", (event) => reveal(event.target.closest("a")?.getAttribute("href") ?? ""));
+reveal(location.hash);
+
+// A live page reloads whenever its reader pauses, and comes back as it was left.
+const folds = [...document.querySelectorAll("details")];
+const left = history.state;
+left?.open?.forEach((open, index) => folds[index] && (folds[index].open = open));
+addEventListener("load", () => {
+  if (left?.focus) document.getElementById(left.focus)?.focus({ preventScroll: true });
+});
+
 const live = document.getElementById("live");
 if (live) {
+  let touched = -Infinity;
+  for (const kind of ["keydown", "pointerdown", "input"]) addEventListener(kind, () => (touched = Date.now()));
   setInterval(() => {
-    const busy = document.activeElement.matches("select, [type=search]") || !getSelection().isCollapsed;
-    if (live.checked && !busy && !document.hidden) location.reload();
-  }, 20000);
+    const busy = Date.now() - touched < QUIET_MS || !getSelection().isCollapsed;
+    if (!live.checked || busy || document.hidden) return;
+    history.replaceState({ open: folds.map((fold) => fold.open), focus: document.activeElement.id }, "");
+    location.reload();
+  }, RELOAD_MS);
 }
 
-// The episode table keeps its state in the address, so the skip link must leave that alone.
-document.querySelector(".skip").addEventListener("click", (event) => {
-  event.preventDefault();
-  document.getElementById("main").focus();
-});
+// The episode table keeps its state in the address, so a skip link must leave that alone.
+for (const link of document.querySelectorAll(".skip")) {
+  link.addEventListener("click", (event) => {
+    event.preventDefault();
+    document.querySelector(link.hash).focus();
+  });
+}

@@ -11,7 +11,7 @@ const numbers = new Map(Object.entries(EPISODES.numbers));
 const byId = (id) => document.getElementById(id);
 const make = (tag, properties = {}) => Object.assign(document.createElement(tag), properties);
 const text = (name, row) => texts.get(name).shown[texts.get(name).indices[row]];
-const varies = (name) => texts.get(name).values.length > 1;
+const varies = (name) => texts.get(name).shown.length > 1;
 const collator = new Intl.Collator("en", { numeric: true });
 
 const figure = (value) =>
@@ -22,7 +22,7 @@ const whole = (value) => value.toLocaleString("en");
 const COLUMNS = [
   { name: "problem_label", heading: "Problem", fill: fillProblem },
   { name: "run", heading: "Run", hidden: !varies("run") },
-  { name: "model", heading: "Model", fill: fillModel },
+  { name: "model", heading: "Model" },
   { name: "variant", heading: "Variant" },
   { name: "device", heading: "Device", hidden: !varies("device") },
   { name: "sample", heading: "Sample", format: whole },
@@ -37,20 +37,19 @@ const COLUMNS = [
   { name: "wall_s", heading: "Time", format: (value) => `${figure(value)} s` },
 ].filter(({ name, hidden, format }) => !hidden && (!format || numbers.get(name).some((value) => value !== null)));
 
-const USUAL_FILTERS = ["run", "model", "variant", "device", "level", "problem_label", "outcome", "cause", "flagged"];
-const SEARCHED = ["episode_id", "problem_label", "run", "model", "variant", "outcome", "cause", "flags", "review"];
+const USUAL_FILTERS = [
+  ...["run", "model", "variant", "strategy", "device", "level", "tag", "problem_label"],
+  ...["outcome", "cause", "flagged", "kernelbench_correct", "counted_in"],
+];
+const FILTER_LABELS = { problem_label: "problem", kernelbench_correct: "KernelBench's rule", counted_in: "counted in" };
+const SEARCHED = ["episode_id", "problem_label", "run", "model", "variant", "outcome", "cause", "flags", "review", "tag"];
 
 let state = new URLSearchParams();
-let matches = [];
+let found = [];
 let haystacks = null;
 
 function fillProblem(cell, row) {
   cell.append(make("a", { href: `episodes/${EPISODES.pages[row]}.html`, textContent: text("problem_label", row) }));
-}
-
-function fillModel(cell, row) {
-  const name = text("model", row);
-  cell.textContent = text("scripted", row) === "true" && !name.includes("scripted") ? `${name} (scripted)` : name;
 }
 
 function fillOutcome(cell, row) {
@@ -66,9 +65,9 @@ function filtered() {
   let rows = EPISODES.pages.map((_, row) => row);
   for (const [name, value] of state) {
     if (!texts.has(name)) continue;
-    const { values, indices } = texts.get(name);
-    const wanted = values.indexOf(value);
-    rows = rows.filter((row) => indices[row] === wanted);
+    const { matches, indices } = texts.get(name);
+    const wanted = matches.map((values) => values.includes(value));
+    rows = rows.filter((row) => wanted[indices[row]]);
   }
   for (const word of (state.get("q") ?? "").toLowerCase().split(/\s+/).filter(Boolean)) {
     haystacks ??= EPISODES.pages.map((_, row) => SEARCHED.map((name) => text(name, row)).join(" ").toLowerCase());
@@ -78,9 +77,9 @@ function filtered() {
 }
 
 function ranks(name) {
-  const { values, indices } = texts.get(name);
-  const rank = new Map([...values].sort(collator.compare).map((value, place) => [value, place]));
-  return indices.map((index) => rank.get(values[index]));
+  const { shown, indices } = texts.get(name);
+  const rank = new Map([...shown].sort(collator.compare).map((value, place) => [value, place]));
+  return indices.map((index) => rank.get(shown[index]));
 }
 
 function order() {
@@ -108,20 +107,20 @@ function rowElement(row) {
   return element;
 }
 
-const pageCount = () => Math.max(1, Math.ceil(matches.length / PAGE_ROWS));
+const pageCount = () => Math.max(1, Math.ceil(found.length / PAGE_ROWS));
 const pageNumber = () => Math.min(pageCount(), Math.max(1, parseInt(state.get("page"), 10) || 1));
 
 function draw() {
-  matches = sorted(filtered());
+  found = sorted(filtered());
   const page = pageNumber();
-  const shown = matches.slice((page - 1) * PAGE_ROWS, page * PAGE_ROWS);
+  const shown = found.slice((page - 1) * PAGE_ROWS, page * PAGE_ROWS);
   byId("episodes").tBodies[0].replaceChildren(...shown.map(rowElement));
-  byId("count").textContent = `${whole(matches.length)} of ${whole(EPISODES.pages.length)} episodes`;
+  byId("count").textContent = `${whole(found.length)} of ${whole(EPISODES.pages.length)} episodes`;
   byId("place").textContent = `Page ${page} of ${pageCount()}`;
   byId("pager").hidden = pageCount() === 1;
   byId("previous").disabled = page === 1;
   byId("next").disabled = page === pageCount();
-  byId("clear").hidden = ![...state.keys()].some((name) => name === "q" || (texts.has(name) && varies(name)));
+  byId("clear").hidden = ![...state.keys()].some((name) => name === "q" || texts.has(name));
   const { name, sign } = order();
   COLUMNS.forEach((column, index) => {
     const direction = column.name !== name ? "none" : sign > 0 ? "ascending" : "descending";
@@ -137,16 +136,24 @@ function change(name, value) {
   draw();
 }
 
+// A filter's values, each with its text. A cell may match several, as one with two tags does.
+function choices(name) {
+  const { matches, shown } = texts.get(name);
+  const labelled = (values, place) => values.map((value) => [value, name === "model" ? shown[place] : value]);
+  return new Map(matches.flatMap(labelled));
+}
+
 function filterElement(name) {
-  const { values, shown } = texts.get(name);
-  const places = values.map((_, place) => place).filter((place) => values.length <= MAX_CHOICES || values[place] === state.get(name));
-  const select = make("select", { name });
+  const [all, chosen] = [choices(name), state.get(name)];
+  const offered = all.size <= MAX_CHOICES ? all : new Map();
+  if (chosen !== null) offered.set(chosen, all.get(chosen) ?? chosen); // also if no episode has it
+  const select = make("select", { name, id: `filter-${name}` });
   select.append(new Option("all", ""));
-  for (const place of places.sort((a, b) => collator.compare(values[a], values[b]))) {
-    select.append(new Option(shown[place], values[place], false, values[place] === state.get(name)));
+  for (const value of [...offered.keys()].sort(collator.compare)) {
+    select.append(new Option(offered.get(value) || "none", value, false, value === chosen));
   }
   select.addEventListener("change", () => change(name, select.selectedIndex ? select.value : null));
-  const label = make("label", { className: "filter", textContent: name === "problem_label" ? "problem" : name });
+  const label = make("label", { className: "filter", textContent: FILTER_LABELS[name] ?? name });
   label.append(select);
   return label;
 }
@@ -155,7 +162,7 @@ function load() {
   state = new URLSearchParams(location.hash.slice(1));
   byId("search").value = state.get("q") ?? "";
   const names = [...new Set([...USUAL_FILTERS, ...EPISODES.keys, ...state.keys()])].filter(
-    (name) => texts.has(name) && varies(name) && (texts.get(name).values.length <= MAX_CHOICES || state.has(name)),
+    (name) => texts.has(name) && (state.has(name) || (varies(name) && choices(name).size <= MAX_CHOICES)),
   );
   document.querySelectorAll(".filter").forEach((element) => element.remove());
   byId("filters").append(...names.map(filterElement));

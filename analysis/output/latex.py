@@ -1,0 +1,159 @@
+"""A sheet as LaTeX that fits a page, and needs no package but booktabs.
+
+Nothing can be measured before TeX runs, so sizes are estimated from the number of characters. A sheet that
+is too wide or too long continues in further tabulars, each with its headings and its rows' names.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kernelsweep.analysis.output.sheets import Cell, Sheet
+from kernelsweep.analysis.output.wording import TIMES
+from kernelsweep.evaluator.text import one_line
+
+# In points. The text of LaTeX's standard article is 345 by 550, and few styles have less.
+_WIDTH, _HEIGHT = 345.0, 440.0
+_GAP, _LINE = 5.0, 9.5
+_NAMES_WIDTH = 170.0  # for all the names in front of a row
+_PROSE_WIDTH = 150.0
+_SMALL = 0.93  # \scriptsize over \footnotesize
+_NARROW, _WIDE = re.compile(r"[ .,:;'!|ijlft\[\]()-]"), re.compile(r"[A-Zmw%&#@<>=+\N{MULTIPLICATION SIGN}]")
+_ESCAPES = str.maketrans(
+    {
+        **{char: "\\" + char for char in "&%$#_{}"},
+        # After the `\\` that ends a row, LaTeX would read these as that command's arguments.
+        **{char: "{" + char + "}" for char in "[]*"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        TIMES: r"$\times$",
+    }
+)
+
+
+@dataclass(frozen=True)
+class _Column:
+    form: str
+    width: float
+    heading: str
+    cells: list[str]
+    lines: list[int]  # of each cell
+
+
+def to_latex(sheet: Sheet) -> str:
+    first, last = sheet.numeric.start, sheet.numeric.stop
+    limits = _shares([_natural_width(sheet, index) for index in range(first)], _NAMES_WIDTH)
+    limits += [math.inf] * (last - first) + [_PROSE_WIDTH] * (len(sheet.headings) - last)
+    columns = [_column(sheet, index, limit) for index, limit in enumerate(limits)]
+    tabulars = [
+        _tabular(block, rows) for block in _blocks(columns[:first], columns[first:]) for rows in _pages(block)
+    ]
+    start = rf"\begingroup\footnotesize\setlength{{\tabcolsep}}{{{_GAP / 2}pt}}"
+    return "\n".join(
+        [r"% Needs \usepackage{booktabs}.", start, "\n\\par\\medskip\n".join(tabulars), r"\endgroup", ""]
+    )
+
+
+def _width(text: str) -> float:
+    return 4.4 * len(text) - 1.6 * len(_NARROW.findall(text)) + 2.8 * len(_WIDE.findall(text))
+
+
+def _natural_width(sheet: Sheet, index: int) -> float:
+    widths = [_width(word) for word in sheet.headings[index].split()]
+    for cell in (row[index] for row in sheet.rows):
+        widths += [_width(cell.text), _SMALL * _width(cell.interval), _SMALL * _width(cell.denominator)]
+    return max(widths, default=0.0)
+
+
+def _shares(wanted: list[float], room: float) -> list[float]:
+    """Narrow columns get what they want, and the others share the rest."""
+    limit = math.inf
+    for done, width in enumerate(sorted(wanted)):
+        if width > (even := room / (len(wanted) - done)):
+            limit = even
+            break
+        room -= width
+    return [limit] * len(wanted)
+
+
+def _column(sheet: Sheet, index: int, limit: float) -> _Column:
+    cells, heading = [row[index] for row in sheet.rows], sheet.headings[index]
+    if (width := _natural_width(sheet, index)) > limit:
+        lines = [math.ceil(1.3 * _width(cell.text) / limit) for cell in cells]
+        texts = [_wrapped(cell.text, limit) for cell in cells]
+        return _Column(f"p{{{limit:.0f}pt}}", limit, _wrapped(heading, limit), texts, lines)
+    side = "r" if index in sheet.numeric else "l"
+    stacks = [_lines(cell) for cell in cells]
+    title = _stack([_escape(word) for word in heading.split()], "b", side)
+    return _Column(side, width, title, [_stack(each, "t", side) for each in stacks], list(map(len, stacks)))
+
+
+def _escape(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", one_line(text).translate(_ESCAPES))
+
+
+def _lines(cell: Cell) -> list[str]:
+    small = [rf"{{\scriptsize {_escape(line)}}}" for line in (cell.interval, cell.denominator) if line]
+    return [_escape(cell.text), *small]
+
+
+def _stack(lines: list[str], anchor: str, side: str) -> str:
+    inside = r"\\[-1pt]".join(lines)
+    return (
+        rf"\begin{{tabular}}[{anchor}]{{@{{}}{side}@{{}}}}{inside}\end{{tabular}}"
+        if len(lines) > 1
+        else inside
+    )
+
+
+def _wrapped(text: str, width: float) -> str:
+    """A word that is too long for a line breaks after its punctuation, and anywhere only if it has none."""
+
+    def word(whole: str) -> str:
+        pieces = re.findall(r"[^_/,=\[-]*[_/,=\[-]*", whole) if _width(whole) > width else [whole]
+        pieces = [part for piece in pieces for part in (piece if _width(piece) > width else [piece]) if part]
+        return r"\allowbreak{}".join(map(_escape, pieces))
+
+    return rf"\raggedright\hyphenpenalty=10000 {' '.join(map(word, one_line(text).split()))}"
+
+
+def _blocks(names: list[_Column], others: list[_Column]) -> list[list[_Column]]:
+    blocks = [list(names)]
+    for column in others:
+        needed = sum(each.width + _GAP for each in blocks[-1]) + column.width
+        if needed > _WIDTH and len(blocks[-1]) > len(names):
+            blocks.append(list(names))
+        blocks[-1].append(column)
+    return blocks
+
+
+def _pages(block: list[_Column]) -> Iterator[range]:
+    start, used, count = 0, 0.0, len(block[0].cells)
+    for row in range(count):
+        height = _LINE * max(column.lines[row] for column in block) + _GAP
+        if used and used + height > _HEIGHT:
+            yield range(start, row)
+            start, used = row, 0.0
+        used += height
+    yield range(start, count)
+
+
+def _tabular(block: list[_Column], rows: range) -> str:
+    # \raggedright gives `\\` another meaning inside a cell.
+    end = r" \tabularnewline" if block[-1].form.startswith("p") else r" \\"
+    body = (" & ".join(column.cells[row] for column in block) + end for row in rows)
+    lines = [
+        rf"\noindent\begin{{tabular}}{{@{{}}{''.join(column.form for column in block)}@{{}}}}",
+        r"\toprule",
+        " & ".join(column.heading for column in block) + end,
+        r"\midrule",
+        " \\addlinespace\n".join(body),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines)

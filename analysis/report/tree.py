@@ -1,0 +1,83 @@
+"""An episode's search tree: which kernel was made from which, and where each is drawn."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelsweep.analysis.output.wording import quantity
+from kernelsweep.analysis.report.heat_map import shade_of
+
+COLUMNS = ("evaluation_id", "parent_id", "turn", "kernel_code", "ok", "cause", "flagged")
+_PASSED = {"compile": "built", "check": "passed"}
+
+
+@dataclass(eq=False)
+class Node:
+    """One kernel, with every evaluation that it had."""
+
+    number: int
+    code: str
+    parent: "Node | None"
+    evaluations: list[dict[str, Any]]
+    children: list["Node"] = field(default_factory=list)
+    column: int = 0
+    row: int = 0
+    leads_to_submission: bool = False
+
+    @property
+    def submitted(self) -> bool:
+        return any(each["final"] for each in self.evaluations)
+
+    @property
+    def failed(self) -> bool:
+        return not self.evaluations[-1]["ok"]
+
+    @property
+    def speedup(self) -> float | None:
+        """The first that was measured, which is the one that the search went by."""
+        return next((each["speedup"] for each in self.evaluations if each["speedup"]), None)
+
+    @property
+    def shade(self) -> int | str:
+        return "failed" if self.failed else shade_of(self.speedup) if self.speedup else "none"
+
+    @property
+    def text(self) -> str:
+        if self.failed:
+            return "failed"
+        if self.speedup:
+            return quantity(self.speedup, "ratio")
+        return _PASSED.get(self.evaluations[-1]["action"], "untimed")
+
+
+def search_tree(evaluations: list[dict[str, Any]]) -> list[Node]:
+    """Parents come before their children. Empty unless the episode measured or branched."""
+    nodes: list[Node] = []
+    by_id: dict[str, Node] = {}
+    for row in evaluations:
+        if row["evaluation_id"] is None or row["kernel_code"] is None or row["origin"] == "regrade":
+            continue
+        parent = by_id.get(row["parent_id"])
+        if parent and parent.code == row["kernel_code"]:
+            parent.evaluations.append(row)
+            by_id[row["evaluation_id"]] = parent
+            continue
+        node = by_id[row["evaluation_id"]] = Node(len(nodes) + 1, row["kernel_code"], parent, [row])
+        nodes.append(node)
+        if parent:
+            parent.children.append(node)
+    _place(nodes)
+    searched = any(row["action"] == "measure" for row in evaluations) or any(node.row for node in nodes)
+    return nodes if searched else []
+
+
+def _place(nodes: list[Node]) -> None:
+    """A column for each generation, and a row for each leaf. No recursion: a chain may be thousands long."""
+    row, waiting = 0, [node for node in reversed(nodes) if node.parent is None]
+    while waiting:
+        node = waiting.pop()
+        node.row, node.column = row, node.parent.column + 1 if node.parent else 0
+        waiting += reversed(node.children)
+        if not node.children:
+            row += 1
+    for node in reversed(nodes):
+        node.leads_to_submission = node.submitted or any(each.leads_to_submission for each in node.children)

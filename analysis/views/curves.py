@@ -1,0 +1,171 @@
+"""How good each group's best kernel was by the time that its episodes had spent a given budget.
+
+The speedups are those that an episode saw while it searched: timed on tool seeds, and the best of many. They
+run higher than final verdicts, which are timed once, on secret seeds.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kernelsweep.analysis.episodes import is_in, numbers, truths
+from kernelsweep.analysis.errors import AnalysisError
+from kernelsweep.analysis.stats.metrics import GroupMetric
+from kernelsweep.analysis.stats.sample import Sample
+from kernelsweep.analysis.tables.reader import Run, read_file
+from kernelsweep.analysis.tables.schema import EVALUATIONS
+from kernelsweep.analysis.views.groups import Groups
+from kernelsweep.analysis.views.leaderboard import metric_columns
+
+# Each has a column of running totals in `evaluations`, and its name for people.
+RESOURCES = {"turns": "turns", "tokens": "tokens", "cost_usd": "dollars", "gpu_s": "device seconds"}
+CURVE_METRICS = ("correctness", "speedup_geomean", "speedup_median", "fast_1", "fast_1.5", "fast_2")
+PLACE = {"resource": pa.string(), "budget": pa.float64()}
+COUNTS = ("ended_episodes", "unknown_cost_episodes", "final_only_episodes")
+
+_BUDGETS = 30
+_COLUMNS = ("episode_id", "action", "status", "speedup", "flagged", *(f"cumulative_{r}" for r in RESOURCES))
+
+
+class Curves:
+    """A point is one correct kernel of one episode, with what the episode had spent when it was timed."""
+
+    def __init__(self, groups: Groups, runs: Sequence[Run]) -> None:
+        self.groups = groups
+        episodes, scores = groups.episodes, groups.scores
+        self._totals = _totals(episodes, scores.scored)
+        measured = pa.concat_tables(_measurements(episodes, runs))
+        rows = measured["row"].to_numpy()
+        self.searched = np.isin(np.arange(len(episodes)), rows) & scores.scored
+        self.final_only = scores.correct & ~self.searched
+        # A person who rejects an episode's kernel has found a fault that its measurements missed too.
+        trusted = ~is_in(episodes, "review", ["reject"])[rows]
+        measured, finals = measured.filter(trusted), np.flatnonzero(self.final_only)
+        self._rows = np.concatenate([rows[trusted], finals])
+        self._speedup = np.concatenate([numbers(measured, "speedup"), scores.measures["speedup"][finals]])
+        flagged = np.concatenate([truths(measured, "flagged"), scores.doubted[finals]])
+        self._doubted = flagged & ~is_in(episodes, "review", ["accept"])[self._rows]
+        before_any_reply = numbers(measured, "cumulative_turns") == 0
+        self._spent = {}
+        for resource, totals in self._totals.items():
+            spent = numbers(measured, f"cumulative_{resource}")
+            spent[before_any_reply & np.isnan(spent)] = 0
+            self._spent[resource] = np.concatenate([spent, totals[finals]])
+
+    def resources(self) -> list[str]:
+        """Those that some episode is known to have spent."""
+        return [name for name, totals in self._totals.items() if (totals > 0).any()]
+
+    def reach(self, resource: str) -> list[float]:
+        """The most that one episode of each group spent. NaN where no episode's cost is known."""
+        totals = self._totals[resource]
+        return [float(np.fmax.reduce(totals[group.rows], initial=np.nan)) for group in self.groups.members]
+
+    def equal_budget(self, resource: str) -> float:
+        """The largest that every group that searched has reached. Beyond it, some have only stopped."""
+        pairs = zip(self.reach(resource), self.groups.members, strict=True)
+        known = [(reach, self.searched[group.rows].any()) for reach, group in pairs if reach > 0]
+        return min([reach for reach, searched in known if searched] or [reach for reach, _ in known])
+
+    def budgets(self, resource: str) -> np.ndarray:
+        """Every budget at which a curve can step if those are few, or else some of them, evenly spread."""
+        reach = np.array(self.reach(resource))
+        spent = self._spent[resource][~np.isnan(self._totals[resource][self._rows])]
+        steps = np.unique([*spent[spent >= 0], *reach[reach >= 0]])
+        if len(steps) > _BUDGETS:
+            steps = np.quantile(steps, np.linspace(0, 1, _BUDGETS), method="nearest")
+        ends = reach[reach >= 0] if len(reach) <= _BUDGETS else [self.equal_budget(resource)]
+        return np.union1d(steps, ends)
+
+    def samples(self, resource: str, budget: float) -> list[Sample]:
+        """Each group's episodes, as if each had submitted the best kernel that it had timed by then."""
+        size, within = len(self.groups.episodes), self._spent[resource] <= budget
+        best, best_unflagged = np.full(size, np.nan), np.full(size, np.nan)
+        np.fmax.at(best, self._rows[within], self._speedup[within])
+        unflagged = within & ~self._doubted
+        np.fmax.at(best_unflagged, self._rows[unflagged], self._speedup[unflagged])
+        correct = np.bincount(self._rows[within], minlength=size) > 0
+        doubted = (np.bincount(self._rows[unflagged], minlength=size) == 0) | (best_unflagged < best)
+        known = ~np.isnan(self._totals[resource])
+        samples = []
+        for group in self.groups.members:
+            sample = self.groups.scores.sample(group.rows[known[group.rows]])
+            rows = sample.rows
+            untimed = np.isnan(best[rows]) & (sample.untimed | self.searched[rows])
+            changes = {"correct": correct[rows], "doubted": doubted[rows], "untimed": untimed}
+            samples.append(dataclasses.replace(sample, measures={"speedup": best[rows]}, **changes))
+        return samples
+
+    def places(self) -> Iterator[tuple[str, float]]:
+        return ((name, budget) for name in self.resources() for budget in self.budgets(name).tolist())
+
+    def table(self, metrics: Sequence[GroupMetric]) -> pa.Table:
+        """One row for each resource, budget and group."""
+        check_metrics(metrics)
+        members, scored = self.groups.members, self.groups.scores.scored
+        rows, samples = [], []
+        for resource, budget in self.places():
+            samples += self.samples(resource, budget)
+            totals = self._totals[resource]
+            masks = (totals < budget, scored & np.isnan(totals), self.final_only & ~np.isnan(totals))
+            for group in members:
+                counts = {name: int(mask[group.rows].sum()) for name, mask in zip(COUNTS, masks, strict=True)}
+                rows.append(group.keys | {"resource": resource, "budget": budget} | counts)
+        fields = [*self.groups.keys.schema, *PLACE.items(), *((name, pa.int64()) for name in COUNTS)]
+        table = pa.Table.from_pylist(rows, pa.schema(fields))
+        return metric_columns(table, samples, metrics)
+
+    def notes(self) -> list[str]:
+        found = [
+            "Curves show the best speedup that each episode had measured on tool seeds. That tends to be "
+            "above its final verdict, which alone is a result.",
+            "An episode that has ended keeps its last value, though it might have used a larger budget.",
+        ]
+        if count := int(self.final_only.sum()):
+            found.append(
+                f"Measured no kernel, so on the curves with its final verdict, at its end: {count:,}."
+            )
+        scored = self.groups.scores.scored
+        unknown = {
+            RESOURCES[name]: int(np.isnan(totals[scored]).sum()) for name, totals in self._totals.items()
+        }
+        if listed := ", ".join(f"{count:,} for {name}" for name, count in unknown.items() if count):
+            found.append(f"Episodes left off a curve because their cost is unknown: {listed}.")
+        if (numbers(self.groups.episodes, "regrades")[self.searched] > 0).any():
+            found.append("Regrading changes final verdicts, and not the measurements behind these curves.")
+        return found
+
+
+def check_metrics(metrics: Sequence[GroupMetric]) -> None:
+    if others := [metric.name for metric in metrics if not metric.on_curves]:
+        raise AnalysisError(
+            f"{others[0]} is not known until an episode ends; curves can show correctness, fast_P, "
+            "speedup_geomean, speedup_median, pass_at_K and best_of_K"
+        )
+
+
+def _totals(episodes: pa.Table, scored: np.ndarray) -> dict[str, np.ndarray]:
+    """What each scored episode spent. NaN if that is unknown, as all of it is for an imported one."""
+    spent = {name: numbers(episodes, name) for name in ("turns", "cost_usd", "gpu_s")}
+    spent["tokens"] = numbers(episodes, "tokens_in") + numbers(episodes, "tokens_out")
+    return {name: np.where(scored & (spent["turns"] > 0), spent[name], math.nan) for name in RESOURCES}
+
+
+def _measurements(episodes: pa.Table, runs: Sequence[Run]) -> Iterator[pa.Table]:
+    """The correct ones, each with its episode's `row`."""
+    yield EVALUATIONS.empty_table().select(_COLUMNS).append_column("row", pa.array([], pa.int64()))
+    for run in runs:
+        rows = np.flatnonzero(is_in(episodes, "run", [run.name]))
+        parts = [
+            read_file(path, "evaluations", _COLUMNS).select(_COLUMNS) for path in run.files("evaluations")
+        ]
+        if not parts:
+            continue
+        table = pa.concat_tables(parts)
+        table = table.filter(is_in(table, "action", ["measure"]) & is_in(table, "status", ["correct"]))
+        places = pc.index_in(table["episode_id"], episodes["episode_id"].take(rows).combine_chunks())
+        yield table.append_column("row", pa.array(rows).take(places)).filter(places.is_valid())

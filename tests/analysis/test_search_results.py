@@ -1,0 +1,139 @@
+"""Curves against cost and the search tree, from the journals of searches whose figures are known."""
+
+import csv
+import io
+import json
+
+import pytest
+from pytest import approx
+
+from kernelsweep.agents.events import Evaluated, Finished
+from kernelsweep.analysis.api import analyze
+from kernelsweep.evaluator.records.job import Evaluation
+from kernelsweep.evaluator.records.verdict import Verdict
+from tests.analysis.journals import TOO_FAST, Journals, correct, plan, played, reply
+
+WRONG = Verdict(status="incorrect", cause="wrong values")
+
+
+def kernel(turn):
+    return f"import torch\ntile = {turn}  # <b>\n"
+
+
+def search(*steps, final=1.0, priced=True):
+    """Each step is a parent's turn and a verdict. A turn costs $0.25 and 1 device s. Turn 1 is submitted."""
+    events = []
+
+    def evaluate(name, turn, parent, action, verdict):
+        evaluation = Evaluation(action=action, verdict=verdict, gpu_s=1.0)
+        events.append(
+            Evaluated(
+                id=name, turn=turn, parent_id=parent, kernel_code=kernel(turn or 1), evaluation=evaluation
+            )
+        )
+        return evaluation
+
+    for turn, (parent, verdict) in enumerate(steps, 1):
+        events.append(reply(turn).model_copy(update={"follows": 0, "cost_usd": 0.25 if priced else None}))
+        evaluate(f"{turn}.1", turn, parent and f"{parent}.1", "measure", verdict)
+    judged = evaluate("final", None, "1.1", "submit", correct(final))
+    return [*events, Finished(stop_reason="submitted", kernel_code=kernel(1), evaluation=judged)]
+
+
+@pytest.fixture
+def run(tmp_path):
+    episodes = {
+        ("long", "p"): search((None, correct(0.5)), (1, correct(4.0)), (1, WRONG), (2, correct(2.0))),
+        ("long", "q"): search((None, WRONG), (1, WRONG), (2, correct(16.0, TOO_FAST)), priced=False),
+        ("short", "p"): search((None, correct(2.0)), (1, correct(8.0))),
+        ("short", "q"): search((None, correct(0.5))),
+        ("plain", "p"): played(correct(3.0)),
+    }
+    journals = Journals()
+    for (variant, problem), events in episodes.items():
+        journals.add(plan(f"{variant}-{problem}", variant=variant, problem=problem), events)
+    journals.write(tmp_path / "run")
+    return tmp_path / "run"
+
+
+def curve(run, variant, resource, column, **options):
+    rows = analyze(run, show="curves", **options).to_pylist()
+    return {
+        row["budget"]: row[column] for row in rows if (row["variant"], row["resource"]) == (variant, resource)
+    }
+
+
+def test_a_curve_is_of_the_best_measured_kernel_so_far(run):
+    assert curve(run, "long", "turns", "speedup_geomean") == approx({1: 0.5, 2: 4, 3: 8, 4: 8})
+    assert curve(run, "long", "turns", "speedup_geomean_n") == {1: 1, 2: 1, 3: 2, 4: 2}
+    assert curve(run, "long", "turns", "fast_1") == {1: 0, 2: 0.5, 3: 1, 4: 1}
+    assert curve(run, "long", "turns", "fast_1_unflagged", metrics="fast_1_unflagged")[4] == 0.5
+    assert [curve(run, "long", "turns", f"speedup_geomean_{end}")[4] for end in ("low", "high")] == approx(
+        [4, 16]
+    )
+    by_tokens = curve(run, "long", "tokens", "speedup_geomean")
+    assert [by_tokens[110], by_tokens[320], by_tokens[630]] == approx([0.5, 4, 8])
+    assert curve(run, "short", "gpu_s", "speedup_geomean")[2] == approx(2)
+
+
+def test_ended_episodes_keep_their_value_and_unknown_costs_are_left_out_and_both_are_counted(run):
+    assert curve(run, "short", "turns", "speedup_geomean") == approx({1: 1, 2: 2, 3: 2, 4: 2})
+    assert curve(run, "short", "turns", "ended_episodes") == {1: 0, 2: 1, 3: 2, 4: 2}
+    for column, value in {"fast_1": 1, "fast_1_n": 1, "unknown_cost_episodes": 1}.items():
+        assert curve(run, "long", "cost_usd", column)[1.0] == value
+    notes = " ".join(json.loads(analyze(run, show="curves").schema.metadata[b"notes"]))
+    assert "on tool seeds" in notes and "unknown: 1 for dollars" in notes
+
+
+def test_an_episode_that_measured_nothing_enters_with_its_final_verdict(run):
+    assert curve(run, "plain", "turns", "speedup_geomean") == approx({1: None, 2: 3, 3: 3, 4: 3})
+    assert set(curve(run, "plain", "turns", "final_only_episodes").values()) == {1}
+
+
+def test_a_rejection_on_review_takes_an_episodes_measurements_with_it(run, cli):
+    cli("review", run, "short-p", "--reject", "it caches")
+    assert curve(run, "short", "turns", "fast_1") == {1: 0, 2: 0, 3: 0, 4: 0}
+
+
+def test_the_command_compares_at_each_budget_and_refuses_a_metric_of_final_verdicts(run, cli):
+    words = ["analyze", run, "--show", "curves", "--where", "variant!=plain", "--metrics"]
+    output = cli(*words, "speedup_geomean", "--compare", "variant", "--format", "csv").out
+    ratios = [
+        float(row["ratio"]) for row in csv.DictReader(io.StringIO(output)) if row["resource"] == "turns"
+    ]
+    assert ratios == approx([0.5 / 2, 4 / 8, 8 / 2, 8 / 2])
+    assert "4 turns" in cli(*words, "fast_2").out
+    assert "not known until" in cli(*words, "sol_score_median", code=2).err
+
+
+def test_the_report_compares_at_equal_cost_and_draws_the_tree(run, cli, visit, tmp_path):
+    site = tmp_path / "site"
+    cli("report", run, "-o", site)
+    assert (site / "figures/curves.csv").read_text() == cli(
+        "analyze", run, "--show=curves", "--format=csv"
+    ).out
+    assert "Device seconds spent" in (site / "figures/speedup_vs_budget.svg").read_text()
+    table = visit(site).get_by_role("region", name="Best speedup at equal cost")
+    assert table.locator("thead th").all_inner_texts()[2] == "Within 2 turns"
+    assert [text[:-1] for text in table.locator("td.n:nth-child(3) b").all_inner_texts()] == [
+        "4.00",
+        "3.00",
+        "2.00",
+    ]
+
+    page = visit(site, "episodes/long-p.html")
+    nodes = page.locator(".tree a")
+    assert [text[:4] for text in nodes.locator("text").all_text_contents()] == [
+        "0.50",
+        "4.00",
+        "fail",
+        "2.00",
+    ]
+    first, second, third, fourth = (nodes.nth(n).bounding_box() for n in range(4))
+    assert first["x"] < second["x"] == approx(third["x"]) and third["x"] < fourth["x"]
+    assert second["y"] == approx(fourth["y"]) and fourth["y"] < third["y"]
+    assert "Kernel 1, submitted" in page.locator(".node:visible").inner_text()
+    nodes.nth(3).click()
+    changes = ["-tile = 2  # <b>\n", "+tile = 4  # <b>\n"]
+    assert page.locator(".node:visible :is(.removed, .added)").all_text_contents() == changes
+    assert visit(site, "episodes/plain-p.html").locator(".tree").count() == 0
