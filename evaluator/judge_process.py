@@ -14,7 +14,7 @@ from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
 from kernelsweep.evaluator.isolation.lifetime import die_with_parent
 from kernelsweep.evaluator.judge import inspection, judging
-from kernelsweep.evaluator.judge.protocol import Order, Outcome, Supervision
+from kernelsweep.evaluator.judge.protocol import Order, Outcome, Report, Supervision
 from kernelsweep.evaluator.judge.reference import ContextLost, ReferenceTooLarge
 from kernelsweep.evaluator.judge.runners import LateBuild
 from kernelsweep.evaluator.judge.state import JudgeState
@@ -36,22 +36,29 @@ ACTIONS: dict[Action, Callable[[JudgeState, Job], Evaluation]] = {
 def main(device_type: str, folder: str, station_pid: str, station_fd: str, server_fd: str) -> None:
     die_with_parent(int(station_pid))
     station = Connection(int(station_fd))
-    try:
-        state = JudgeState(
-            DEVICES[device_type], ForkServer.attach(int(server_fd)), Path(folder), Supervision(station.send)
-        )
-    except Exception as error:
-        station.send(Outcome(harness_error=f"cannot use the {device_type} device: {error}", judge_lost=True))
+    if (state := start(device_type, ForkServer.attach(int(server_fd)), folder, station.send)) is None:
         return
-    station.send(state.info)
     try:
         while True:
-            station.send(_serve(state, station.recv()))
+            station.send(serve(state, station.recv()))
     except (EOFError, ConnectionError):  # the station is gone, and cannot tidy up
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _serve(state: JudgeState, order: Order) -> Outcome:
+def start(
+    device_type: str, server: ForkServer, folder: str, tell: Callable[[Report], None]
+) -> JudgeState | None:
+    """Tells the station what the device is, or why it cannot be used."""
+    try:
+        state = JudgeState(DEVICES[device_type], server, Path(folder), Supervision(tell))
+    except Exception as error:
+        tell(Outcome(harness_error=f"cannot use the {device_type} device: {error}", judge_lost=True))
+        return None
+    tell(state.info)
+    return state
+
+
+def serve(state: JudgeState, order: Order) -> Outcome:
     state.barred_transforms = order.barred_transforms
     try:
         evaluation = _perform(state, order.job)

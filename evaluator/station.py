@@ -17,9 +17,10 @@ import pynvml
 
 import kernelsweep
 from kernelsweep.evaluator.card import gpu_troubles
+from kernelsweep.evaluator.confined_judge import ConfinedProcess, Notes, tenant_of
 from kernelsweep.evaluator.isolation.environment import bytecode_environment
 from kernelsweep.evaluator.isolation.forkserver import shared_server
-from kernelsweep.evaluator.judge.protocol import Order, Outcome, Phase
+from kernelsweep.evaluator.judge.protocol import Order, Outcome, Phase, Report
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import CPU, DEVICE_KINDS, GPU, DeviceInfo
@@ -28,6 +29,7 @@ from kernelsweep.evaluator.records.verdict import Failure, Verdict
 
 _START_TIMEOUT_S = 600
 _SILENCE_S = 900  # beyond what a job's own limits allow
+_MOST_BARRED = 16  # more than there are transforms; a confined judge could name new ones for ever
 
 
 def default_device_type() -> str:
@@ -48,7 +50,9 @@ class Station:
         self._lock = threading.Lock()
         self._barred: dict[str, set[str]] = defaultdict(set)
         self._closed = False
-        self._judge = _JudgeProcess(device_type)
+        self._tenant: str | None = None  # whom a confined judge serves; None for the shared one
+        self._notes = Notes()
+        self._judge = _Judge(device_type, _SharedProcess(device_type))
 
     def info(self) -> DeviceInfo:
         with self._lock:
@@ -60,7 +64,9 @@ class Station:
                 f"the {job.settings.backend} backend cannot run on a {self._device_type} device"
             )
         with self._lock:
-            self._living_judge().info()
+            if self._tenant != tenant_of(job):
+                self._judge.end()
+            self._living_judge(job).info()
             started = time.perf_counter()
             answer = self._run(job)
             return answer.model_copy(update={"gpu_s": time.perf_counter() - started})
@@ -71,9 +77,9 @@ class Station:
         self._judge.end()
 
     def _run(self, job: Job) -> Evaluation:
-        barred, deaths = self._barred[job.problem.digest], 0
+        barred, deaths = self._barred[self._tenant or job.problem.digest], 0
         while True:
-            judge = self._living_judge()
+            judge = self._living_judge(job)
             try:
                 outcome = judge.serve(Order(job, frozenset(barred)))
             except _Lost as lost:
@@ -83,7 +89,7 @@ class Station:
                 outcome = lost.outcome()
             if outcome.judge_lost:
                 judge.end()
-            if outcome.bar_transform and outcome.bar_transform not in barred:
+            if outcome.bar_transform and outcome.bar_transform not in barred and len(barred) < _MOST_BARRED:
                 barred.add(outcome.bar_transform)
             elif outcome.evaluation:
                 return outcome.evaluation
@@ -92,12 +98,14 @@ class Station:
             else:
                 raise HarnessError(outcome.harness_error)
 
-    def _living_judge(self) -> "_JudgeProcess":
+    def _living_judge(self, job: Job | None = None) -> "_Judge":
         if self._closed:
             raise HarnessError("the station is closed")
         if not self._judge.alive:
             self._judge.end()
-            self._judge = _JudgeProcess(self._device_type)
+            self._tenant = tenant_of(job) if job else None
+            confined = ConfinedProcess(job, self._notes) if job and self._tenant else None
+            self._judge = _Judge(self._device_type, confined or _SharedProcess(self._device_type))
         return self._judge
 
 
@@ -114,10 +122,10 @@ class _Lost(Exception):
         )
 
 
-class _JudgeProcess:
+class _SharedProcess:
+    """The judge that trusted problems share."""
+
     def __init__(self, device_type: str) -> None:
-        self._kind = DEVICE_KINDS[device_type]
-        self._info: DeviceInfo | None = None
         self._folder = tempfile.mkdtemp(prefix="kernelsweep-")
         self._log = Path(self._folder) / "judge.log"
         ours, theirs = socket.socketpair()
@@ -143,6 +151,43 @@ class _JudgeProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
+    def send(self, order: Order) -> None:
+        with contextlib.suppress(OSError):  # reading tells what became of it
+            os.truncate(self._log, 0)
+        with contextlib.suppress(OSError):
+            self._connection.send(order)
+
+    def receive(self, limit_s: float) -> Report:
+        if not self._connection.poll(limit_s):
+            raise TimeoutError
+        return self._connection.recv()
+
+    def end(self) -> None:
+        """Its runners' wardens see it go, and end them."""
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def how_it_died(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code, printed = self._process.returncode, ""
+        with contextlib.suppress(OSError):
+            printed = self._log.read_text(errors="replace").strip()[-600:]
+        ending = f"signal {-code}" if code and code < 0 else f"exit code {code}"
+        return f"crashed ({ending}{f': {printed}' if printed else ''})"
+
+
+class _Judge:
+    def __init__(self, device_type: str, process: _SharedProcess | ConfinedProcess) -> None:
+        self._kind = DEVICE_KINDS[device_type]
+        self._info: DeviceInfo | None = None
+        self._process = process
+
+    @property
+    def alive(self) -> bool:
+        return self._process.alive
+
     def info(self) -> DeviceInfo:
         if self._info is None:
             try:
@@ -159,10 +204,7 @@ class _JudgeProcess:
 
     def serve(self, order: Order) -> Outcome:
         self.info()
-        with contextlib.suppress(OSError):  # reading tells what became of it
-            os.truncate(self._log, 0)
-        with contextlib.suppress(OSError):
-            self._connection.send(order)
+        self._process.send(order)
         phase: Phase | None = None
         while True:
             message = self._receive(
@@ -174,33 +216,20 @@ class _JudgeProcess:
             phase = message
 
     def end(self) -> None:
-        """Its runners' wardens see it go, and end them."""
-        self._process.kill()
-        self._process.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._process.end()
 
-    def _receive(self, limit_s: float, phase: Phase | None) -> DeviceInfo | Outcome | Phase | None:
+    def _receive(self, limit_s: float, phase: Phase | None) -> Report:
         try:
-            if self._connection.poll(limit_s):
-                message: DeviceInfo | Outcome | Phase | None = self._connection.recv()
-                return message
+            return self._process.receive(limit_s)
+        except TimeoutError:
             lost = _Lost(phase, True, f"did not return within {limit_s:g} s")
         except (EOFError, OSError):
-            lost = _Lost(phase, False, self._how_it_died())
+            lost = _Lost(phase, False, self._process.how_it_died())
         except BaseException:  # interrupted: its answer would be taken for the next job's
             self.end()
             raise
         self.end()
         raise lost
-
-    def _how_it_died(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        code, printed = self._process.returncode, ""
-        with contextlib.suppress(OSError):
-            printed = self._log.read_text(errors="replace").strip()[-600:]
-        ending = f"signal {-code}" if code and code < 0 else f"exit code {code}"
-        return f"crashed ({ending}{f': {printed}' if printed else ''})"
 
 
 def _bad_problem(job: Job, reason: str) -> Evaluation:

@@ -7,12 +7,14 @@ import resource
 import signal
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernelsweep.evaluator.isolation import allowlist, landlock, linux, namespaces, seccomp
 from kernelsweep.evaluator.isolation.channel import Channel
 
 _SMALLEST_FILE_LIMIT = 4 << 30
+NESTED_SERVER = "KERNELSWEEP_FORK_SERVER_FD"
 
 
 @dataclass
@@ -28,13 +30,14 @@ class SpawnRequest:
     layers: list[str]
     gpu: bool
     profiler: bool
+    nests: bool
     memory_bytes: int
     max_processes: int
     max_output_bytes: int
     timeout_s: float | None
 
 
-def confine(request: SpawnRequest) -> str:
+def confine(request: SpawnRequest, start_nested_server: Callable[[], None]) -> str:
     """Returns the level reached."""
     private = "namespaces" in request.layers
     readable = [path for path in request.readable if os.path.exists(path)]
@@ -47,6 +50,8 @@ def confine(request: SpawnRequest) -> str:
         writable += namespaces.PRIVATE_FOLDERS
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
+        if request.nests:
+            start_nested_server()  # in the new tree, but while mounting is still allowed
     os.chdir(request.cwd)
     linux.drop_privileges(keep=linux.CAP_PERFMON if request.profiler and private else None)
     if "landlock" in request.layers:
@@ -54,6 +59,8 @@ def confine(request: SpawnRequest) -> str:
         listable = ["/"] if private else [entry for entry in sys.path if os.path.isdir(entry)]
         landlock.restrict([*readable, "/proc"], writable + devices + _thread_names(request.gpu), listable)
     filtered = seccomp.restrict(network=private, connect=private or request.profiler)
+    if request.nests and not private:
+        start_nested_server()  # it inherits these limits, and can only add to them
     return "+".join([*request.layers, "seccomp"] if filtered else request.layers) or "limits"
 
 

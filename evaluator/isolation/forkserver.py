@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -15,7 +16,7 @@ from typing import IO, Any, Self
 
 from kernelsweep.evaluator.isolation import census
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed
-from kernelsweep.evaluator.isolation.confine import SpawnRequest
+from kernelsweep.evaluator.isolation.confine import NESTED_SERVER, SpawnRequest
 from kernelsweep.evaluator.isolation.environment import (
     clean_environment,
     confined_environment,
@@ -48,6 +49,12 @@ class Child:
         self._control = control
         self._exit: Exit | None = None
         self._lock = threading.Lock()
+
+    @property
+    def running(self) -> bool:
+        """Its warden says nothing until it has ended."""
+        with self._lock:
+            return self._exit is None and not select.select([self._control], [], [], 0)[0]
 
     def kill(self) -> None:
         """Asks for its end and returns at once. Any thread may call this while another waits."""
@@ -142,6 +149,8 @@ class ForkServer:
         raise HarnessError(f"the fork server keeps dying: {log or 'it was killed'}")
 
     def _launch(self) -> socket.socket:
+        if NESTED_SERVER in os.environ:  # this process is confined itself, and was given a server
+            return socket.socket(fileno=os.dup(int(os.environ[NESTED_SERVER])))
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._log = open(os.memfd_create("fork-server-log"), "w+b")  # noqa: SIM115
         # The server must not touch the GPU or start threads: neither survives a fork.
@@ -196,6 +205,7 @@ def _request(
         layers=list(policy.layers),
         gpu=policy.gpu,
         profiler=policy.profiler,
+        nests=policy.nests,
         memory_bytes=int(policy.memory_bytes),
         max_processes=policy.max_processes,
         max_output_bytes=policy.max_output_bytes,

@@ -29,6 +29,8 @@ class Policy:
     max_output_bytes: int = 256 << 20
     # NVIDIA's tools talk to their target over sockets, and ncu may need CAP_PERFMON.
     profiler: bool = False
+    # It may start confined processes of its own, which can be given nothing that it does not have.
+    nests: bool = False
     # Those that the kernel refuses are left out.
     layers: Sequence[str] = LAYERS
 

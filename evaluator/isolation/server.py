@@ -1,16 +1,13 @@
 """The fork server's own process: it imports once, then forks a warden for each request."""
 
 import contextlib
-import functools
 import gc
 import importlib
 import os
-import signal
 import socket
 import sys
 
 from kernelsweep.evaluator.isolation import allowlist, landlock, linux, namespaces, warden
-from kernelsweep.evaluator.isolation.channel import Channel
 
 
 def main(fd: int, modules: list[str]) -> None:
@@ -24,17 +21,8 @@ def main(fd: int, modules: list[str]) -> None:
         with contextlib.suppress(Exception):
             importlib.import_module(module)
     gc.freeze()  # or each child's first collection would copy every page
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while fds := socket.recv_fds(requests, 1, 1)[1]:
-        with socket.socket(fileno=fds[0]) as control:
-            warden.fork(functools.partial(_be_warden, requests, Channel(control), readable, layers))
+    warden.serve(requests, readable, layers, nested=False)
     os._exit(0)
-
-
-def _be_warden(requests: socket.socket, control: Channel, readable: list[str], layers: list[str]) -> None:
-    requests.close()
-    os.setsid()  # a signal to the server's group must not keep a warden from clearing up
-    warden.guard(control, readable, layers)
 
 
 def _namespaces_work() -> bool:

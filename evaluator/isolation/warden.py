@@ -14,10 +14,12 @@ from collections.abc import Callable
 
 from kernelsweep.evaluator.isolation import census, linux, namespaces
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed
-from kernelsweep.evaluator.isolation.confine import SpawnRequest, confine, work
+from kernelsweep.evaluator.isolation.confine import NESTED_SERVER, SpawnRequest, confine, work
 from kernelsweep.evaluator.isolation.policy import Exit
 
 _CENSUS_EVERY_S = 0.2
+# A nested process over its limits is ended by its own warden, which must get there first.
+_CENSUSES_FOR_NESTED = 5
 _KEPT_BYTES = 1 << 19  # of the output's start, and again of its end
 # Beyond this share of the machine's memory the kernel would start to kill, perhaps not the culprit.
 _MOST_OF_MEMORY = 0.9
@@ -41,13 +43,28 @@ def fork(job: Callable[[], object]) -> int:
         os._exit(code & 0xFF)
 
 
-def guard(control: Channel, readable: list[str], layers: list[str]) -> None:
+def serve(requests: socket.socket, readable: list[str], layers: list[str], nested: bool) -> None:
+    """Forks a warden for each request, until the last caller is gone."""
+
+    def be_warden() -> None:
+        requests.close()
+        os.setsid()  # a signal to the server's group must not keep a warden from clearing up
+        _guard(Channel(control), readable, layers, nested)
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while fds := socket.recv_fds(requests, 1, 1)[1]:
+        with socket.socket(fileno=fds[0]) as control:
+            fork(be_warden)
+
+
+def _guard(control: Channel, readable: list[str], layers: list[str], nested: bool) -> None:
     """`control` is also the lifeline: it closes when the caller dies, however it dies."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
     with contextlib.suppress(ChannelClosed):
         request = SpawnRequest(**control.receive())
         request.readable += readable
+        request.nests = request.nests and not nested
         request.layers = [layer for layer in layers if layer in request.layers]
         channel = next((Channel(socket.socket(fileno=fd)) for fd in control.take_fds()), None)
         warden = _Warden(request)
@@ -122,7 +139,7 @@ class _Warden:
         os.dup2(self._output.write_end, 1)
         os.dup2(self._output.write_end, 2)
         linux.close_all_but(report.fileno(), channel.fileno() if channel else -1)
-        level = confine(self._request)
+        level = confine(self._request, self._start_nested_server)
         table = [os.open("/proc", os.O_RDONLY)] if self._init else []
         report.send({"containment": level}, table)
         report.close()
@@ -130,11 +147,24 @@ class _Warden:
             os.close(fd)
         work(self._request, channel)
 
+    def _start_nested_server(self) -> None:
+        """Called in the confined process, before any untrusted code has run."""
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+        def be_server() -> None:
+            linux.close_all_but(theirs.fileno())
+            serve(theirs, self._request.readable, self._request.layers, nested=True)
+
+        with theirs:
+            fork(be_server)
+        self._request.env[NESTED_SERVER] = str(ours.detach())
+
     def watch(self, control: Channel) -> str | None:
         """Returns when the process ends, its caller hangs up or dies, or it breaks the limit returned."""
         child_ended = _pipe_for_signal(signal.SIGCHLD)
         deadline = time.monotonic() + (self._request.timeout_s or math.inf)
         next_census = time.monotonic() + _CENSUS_EVERY_S
+        breaches, forgiven = 0, _CENSUSES_FOR_NESTED if self._request.nests else 0
         while self._running():
             wait_s = max(min(deadline, next_census) - time.monotonic(), 0)
             ready = select.select([control.fileno(), self._output.fd, child_ended], [], [], wait_s)[0]
@@ -148,7 +178,9 @@ class _Warden:
             if time.monotonic() >= deadline:
                 return "time"
             if time.monotonic() >= next_census:
-                if limit := self._broken_limit():
+                limit = self._broken_limit()
+                breaches = breaches + 1 if limit else 0
+                if breaches > forgiven:
                     return limit
                 next_census = time.monotonic() + _CENSUS_EVERY_S
         return None

@@ -1,9 +1,10 @@
-"""What a station and its judge say to each other. Both are trusted, so these travel as pickles."""
+"""What a station and its judge say to each other. These travel as pickles, except from a confined judge."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation, Job
 
 
@@ -33,6 +34,9 @@ class Phase:
     limit_s: float
     # Set while it runs on inputs that we altered, where a failure is no fault of the problem.
     transform: str | None = None
+
+
+Report = DeviceInfo | Outcome | Phase | None  # all that a judge says
 
 
 class Supervision:

@@ -55,6 +55,8 @@ class EvalSettings:
     cpu_threads: int = setting(1, Affects.AUDIT)
     # The fast build never changes a verdict.
     stock_build: bool = setting(False, Affects.NOTHING)
+    # For problems from people whom you do not trust: their code is confined as a submission's is.
+    confine_problem: bool = setting(False, Affects.NOTHING)
     # Of the final inputs. Left out, each submission gets a secret one, which its verdict records.
     seed: int | None = setting(None, Affects.RESULTS)
 
