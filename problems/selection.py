@@ -24,12 +24,12 @@ SUITES = {
 SUITE_TAGS = {
     "attention": ["*attention*", "*rope", "*paged_kv*", "*decoder_layer", "*transformer_block"],
     "graph": ["csr_*", "edge_*", "sddmm*", "graph_*"],
-    "loss": ["*cross_entropy", "*_loss"],
-    "matmul": ["*matmul", "*gemm", "linear_*"],
+    "loss": ["*cross_entropy*", "*_loss"],
+    "matmul": ["*matmul", "*gemm", "linear_*", "gated_projection"],
     "moe": ["moe_*", "grouped_gemm"],
     "normalisation": ["*norm*", "*softmax"],
-    "quantisation": ["int8_*", "int4_*", "*quantise"],
-    "scan": ["*cumsum*", "*recurrence", "state_space*", "causal_conv1d"],
+    "quantisation": ["int8_*", "int4_*", "fp8_*", "fp4_*", "*quantise"],
+    "scan": ["*cumsum*", "*recurrence", "state_space*", "causal_conv1d*"],
     "science": ["*stencil*", "nbody*", "lattice*", "fourier*", "triangle*"],
     "whole_model": ["llama_3*", "smollm*", "small_*"],
 }

@@ -33,7 +33,16 @@ _LINES = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("problem", metavar="PROBLEM", type=Path, help="a file or folder, of any format")
-    parser.add_argument("submission", metavar="SUBMISSION.py", type=Path)
+    parser.add_argument(
+        "submission",
+        metavar="SUBMISSION",
+        type=Path,
+        help="a Python module, a solution's JSON, a C++ or CUDA file, or a folder of files",
+    )
+    parser.add_argument(
+        "--workloads", action="append", default=[], metavar="GLOB", help="only these, by name"
+    )
+    parser.add_argument("--max-workloads", type=int, metavar="N")
     parser.add_argument(
         "--backend", type=str.lower, choices=BACKENDS, help="cuda if there is a GPU, else cpp"
     )
@@ -65,7 +74,8 @@ def run(args: argparse.Namespace) -> int:
     from kernelsweep.evaluator.audited import AuditedEvaluator
     from kernelsweep.evaluator.isolation.level import warn_if_weak
     from kernelsweep.evaluator.local import LocalWorkers, local_settings
-    from kernelsweep.problems.discovery import read_problem, read_source
+    from kernelsweep.problems.discovery import ProblemSelection, read_problem
+    from kernelsweep.problems.solutions import read_submission
 
     given = {
         field.name: getattr(args, field.name)
@@ -74,9 +84,14 @@ def run(args: argparse.Namespace) -> int:
     }
     try:
         settings = local_settings(**given, profile_submission=args.profile)
-        problem, source = read_problem(args.problem, settings.device_type), read_source(args.submission)
+        selection = ProblemSelection(workloads=args.workloads, max_workloads=args.max_workloads)
+        source = read_submission(args.submission)
+        whole = read_problem(args.problem, settings.device_type, submission=source)
     except ValueError as error:
         raise UsageError(str(error)) from error
+    if (problem := selection.narrowed(whole)) is None:
+        names = "; ".join(each.name for each in whole.workloads)
+        raise UsageError(f"--workloads matches none of the workloads of {whole.name}: {names}")
     with LocalWorkers() as workers:
         workers.station(settings.device_type)
         warn_if_weak()
