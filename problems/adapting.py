@@ -19,7 +19,6 @@ from typing import Any
 import torch
 
 from kernelsweep.problems.record import Problem
-from kernelsweep.problems.workloads import Tolerance, Workload
 
 # Each tensor of an output, by its path, such as `output[0]`.
 Tensors = Mapping[str, torch.Tensor]
@@ -60,18 +59,19 @@ def run_source(problem: Problem, module: ModuleType) -> Adapted:
     adapter = namespace["Adapter"](module, problem.spec, sizes, details)
     own = _members(adapter, ["Model", "get_inputs", "get_init_inputs"])
     hooks = _members(adapter, [field.name for field in fields(Adapted)])
-    rule = hooks.get("check") or (functools.partial(_all_close, workload) if workload else None)
+    rule = hooks.get("check") or functools.partial(_all_close, problem)
     return Adapted(**{"definitions": vars(module) | own, "inherited": {}, "source_rule": rule} | hooks)
 
 
-def _all_close(workload: Workload, inputs: list[Any], expected: Tensors, actual: Tensors) -> str | None:
+def _all_close(problem: Problem, inputs: list[Any], expected: Tensors, actual: Tensors) -> str | None:
     """The rule of most harnesses."""
     for path, wanted in expected.items():
         got = actual.get(path)
         if got is None or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
             return f"{path} has another shape or dtype."
-        bounds = workload.tolerance(str(wanted.dtype)) or Tolerance(atol=0, rtol=0)
-        if not torch.allclose(got.to(wanted.device), wanted, bounds.rtol, bounds.atol):
+        bounds = problem.workload.tolerance(str(wanted.dtype)) if problem.workload else None
+        rtol, atol = (bounds.rtol, bounds.atol) if bounds else (0, 0)
+        if not torch.allclose(got.to(wanted.device), wanted, rtol, atol):
             return f"{path} is out of tolerance."
     return None
 

@@ -1,7 +1,7 @@
 """Other harnesses' solution files, and submissions of several files, as one ordinary Python module.
 
 Such a module holds its files in `FILES`, writes them beside itself, and then imports or compiles them. So a
-submission is one text wherever it is stored or sent, and `solution_of` takes it apart again.
+submission is one text wherever it is stored or sent, and `files_of` takes it apart again.
 """
 
 import ast
@@ -9,7 +9,7 @@ import keyword
 import pprint
 import re
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
@@ -21,6 +21,7 @@ _COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
 _SOURCES = (".py", ".h", ".hpp", ".cuh", *_COMPILED)
 _MAIN_FILES = ("submission.py", "solution.py", "kernel.py", "main.py")
 _BOUND_FUNCTION = re.compile(r'\.\s*def\s*\(\s*"(\w+)"')
+_PACKED = "# A submission of several files, packed by kernelsweep.\n"
 _STYLE = "DESTINATION_PASSING_STYLE"
 
 _WRITE_FILES = """\
@@ -103,6 +104,10 @@ class Spec(BaseModel):
     def entry_file(self) -> str:
         return str(PurePosixPath(self.entry_point.partition("::")[0]))
 
+    @property
+    def bound_with(self) -> str:
+        return self.binding or ("tvm-ffi" if self.language else "torch")
+
 
 class Solution(BaseModel):
     """The record that SOL-ExecBench and flashinfer-bench share."""
@@ -128,7 +133,7 @@ def read_submission(path: str | Path) -> str:
     if path.suffix.lower() == ".json":
         return module_of(read_solution(path))
     text = read_source(path)
-    return _from_files({path.stem + path.suffix.lower(): text}, None) if _is_compiled(path.name) else text
+    return _from_files({path.stem + path.suffix.lower(): text}, None) if is_compiled(path.name) else text
 
 
 def as_module(text: str) -> str:
@@ -147,30 +152,42 @@ def module_of(solution: Solution) -> str:
     spec, files = solution.spec, {source.path: source.content or "" for source in solution.sources}
     function = spec.entry_point.partition("::")[2] or "run"
     style = f"{_STYLE} = {spec.destination_passing_style}\n"
-    if len(files) == 1 and not _is_compiled(spec.entry_file):
+    if len(files) == 1 and not is_compiled(spec.entry_file):
         renaming = "" if function == "run" else f"run = {function}\n"
         return f"{files[spec.entry_file].rstrip()}\n\n\n{renaming}{style}"
     return _packed(files, spec, {"run": function}) + style
 
 
-def solution_of(module: str, inputs: int, language: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """The spec and the files of a module that defines `run`, for a definition with that many inputs."""
-    tree = ast.parse(module)
+def files_of(module: str) -> dict[str, str]:
+    files = constants(_parsed(module)).get("FILES") if _PACKED in module else None
+    return files if isinstance(files, dict) and files else {"kernel.py": module}
+
+
+def spec_of(module: str, inputs: int) -> Spec:
+    """For `files_of` a module that defines `run`, and a definition with that many inputs."""
+    tree = _parsed(module)
     known = constants(tree)
-    if isinstance(known.get("SPEC"), dict) and isinstance(known.get("FILES"), dict):
-        spec, files = known["SPEC"], known["FILES"]
-    else:
-        spec, files = {"entry_point": "kernel.py::run", "language": language}, {"kernel.py": module}
+    stated = known.get("SPEC", {}) if _PACKED in module else {}
     runs = [node.args for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "run"]
     takes_outputs = any(len(each.args) - len(each.defaults) > inputs for each in runs[-1:])
-    return {"destination_passing_style": known.get(_STYLE, takes_outputs)} | spec, files
+    style = bool(known.get(_STYLE, takes_outputs))
+    return Spec(**{"entry_point": "kernel.py::run"} | stated | {"destination_passing_style": style})
 
 
 def entry_points_of(module: str) -> set[str]:
+    return defined_names(_parsed(module))
+
+
+def is_compiled(name: str) -> bool:
+    return name.lower().endswith(_COMPILED)
+
+
+def _parsed(module: str) -> ast.Module:
+    """A submission that is not Python is for the evaluator to report."""
     try:
-        return defined_names(ast.parse(module))
+        return ast.parse(module)
     except (SyntaxError, ValueError, RecursionError):
-        return set()
+        return ast.parse("")
 
 
 def _solution(text: str, where: Path | str, folder: Path | None) -> Solution:
@@ -189,7 +206,7 @@ def _from_folder(folder: Path) -> str:
     paths = [inner / name for inner, names in walk(folder) for name in names if name.endswith(_SOURCES)]
     files = {path.relative_to(folder).as_posix(): read_source(path) for path in paths}
     main = next((name for name in _MAIN_FILES if name in files), None)
-    if main is None and not any(map(_is_compiled, files)):
+    if main is None and not any(map(is_compiled, files)):
         raise ValueError(f"{folder} holds no solution.json, {', '.join(_MAIN_FILES)} or C++ file")
     return _from_files(files, main)
 
@@ -200,7 +217,7 @@ def _from_files(files: dict[str, str], main: str | None) -> str:
         names = sorted(name for name in entry_points_of(files[main]) if not name.startswith(("_", "*")))
     else:
         names = [name for text in files.values() for name in _BOUND_FUNCTION.findall(text)]
-    spec = Spec(entry_point=f"{main or next(filter(_is_compiled, files))}::run", binding="torch")
+    spec = Spec(entry_point=f"{main or next(filter(is_compiled, files))}::run", binding="torch")
     return _packed(files, spec, {name: name for name in names if _is_name(name)})
 
 
@@ -208,21 +225,18 @@ def _is_name(name: str) -> bool:
     return name.isidentifier() and not keyword.iskeyword(name) and name not in ("entry", "getattr")
 
 
-def _is_compiled(name: str) -> bool:
-    return name.lower().endswith(_COMPILED)
-
-
 def _packed(files: dict[str, str], spec: Spec, names: dict[str, str]) -> str:
     stated = spec.model_dump(exclude_unset=True, exclude_none=True)
     head = _WRITE_FILES.format(spec=pprint.pformat(stated), files=pprint.pformat(files, width=200))
-    if _is_compiled(spec.entry_file):
-        binding = spec.binding or ("tvm-ffi" if spec.language else "torch")
-        sources, options = list(filter(_is_compiled, files)), spec.compile_options or CompileOptions()
-        body = (_COMPILE if binding == "torch" else _COMPILE_FOR_TVM).format(sources=sources, options=options)
+    if is_compiled(spec.entry_file):
+        sources, options = list(filter(is_compiled, files)), spec.compile_options or CompileOptions()
+        body = (_COMPILE if spec.bound_with == "torch" else _COMPILE_FOR_TVM).format(
+            sources=sources, options=options
+        )
     else:
         body = _IMPORT.format(
             module="submitted_files." + spec.entry_file.removesuffix(".py").replace("/", ".")
         )
     # A name that the entry lacks is left as None, for the evaluator to ask for if the problem needs it.
     bindings = "".join(f"{name} = getattr(entry, {own!r}, None)\n" for name, own in names.items())
-    return head + body + bindings
+    return _PACKED + head + body + bindings

@@ -1,4 +1,4 @@
-"""`kernelsweep export`: writes a run in KernelBench's layout, as chats, or as its best kernels."""
+"""`kernelsweep export`: writes a run in KernelBench's layout, or as chats, best kernels or solutions."""
 
 import argparse
 import pkgutil
@@ -19,6 +19,7 @@ _FORMATS = {
     "kernelbench": _Format("kernelbench_out:write_runs", "unfinished or bad_problem"),
     "chat": _Format("chat_out:write_chats", "unfinished, damaged, bad_problem or imported", is_file=True),
     "kernels": _Format("kernels_out:write_kernels", "not its problem's best correct kernel"),
+    "solutions": _Format("solutions_out:write_solutions", "unfinished, bad_problem or without a kernel"),
 }
 
 

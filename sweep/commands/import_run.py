@@ -1,4 +1,4 @@
-"""`kernelsweep import`: reads KernelBench runs into a run directory."""
+"""`kernelsweep import`: reads KernelBench runs, or other harnesses' solutions, into a run directory."""
 
 import argparse
 import os
@@ -13,7 +13,7 @@ from kernelsweep.sweep.errors import FINISHED
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", nargs="+", type=Path, metavar="FOLDER", help="KernelBench's runs/NAME; each is one model")
+    add("folders", nargs="+", type=Path, metavar="FOLDER", help="KernelBench's runs/NAME, or solution files")
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="the run directory to create")
     add("--problems", type=Path, metavar="PATH", help="default: those of the checkout that holds FOLDER")
     add("--model", type=str.strip, metavar="NAME", help="one name for all folders (default: each one's own)")
@@ -32,10 +32,15 @@ def run(args: argparse.Namespace) -> int:
     from kernelsweep.evaluator.text import one_line
     from kernelsweep.sweep.exchange.importing import ImportOptions, import_runs
     from kernelsweep.sweep.exchange.kernelbench_in import read_run
+    from kernelsweep.sweep.exchange.solutions_in import holds_solutions, import_solutions
 
-    runs = [read_run(Path(os.path.abspath(folder.expanduser()))) for folder in args.folders]
+    paths = [Path(os.path.abspath(folder.expanduser())) for folder in args.folders]
     options = ImportOptions(**{each.name: getattr(args, each.name) for each in fields(ImportOptions)})
-    for summary in import_runs(runs, args.output, options):
+    if any(map(holds_solutions, paths)):
+        summaries = import_solutions(paths, args.output, options)
+    else:
+        summaries = import_runs(list(map(read_run, paths)), args.output, options)
+    for summary in summaries:
         print(one_line(summary))
     print(f"For our own verdicts and speedups: kernelsweep regrade {shlex.quote(str(args.output))}")
     return FINISHED
