@@ -13,7 +13,7 @@ from kernelsweep.evaluator.records.build import Build, BuildOrder
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Action, Evaluation, Job
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.evaluator.records.verdict import Failure, Verdict
 from kernelsweep.problems.record import Problem
 
 _MAY_BE_THE_MACHINE = ("compile_error", "crashed")
@@ -58,10 +58,7 @@ class AuditedEvaluator:
                 action, source, options
             )
         except BadProblem as error:
-            verdict = Verdict(
-                status="bad_problem", error=str(error), cause=str(error).partition("\n")[0][:200]
-            )
-            return Evaluation(action=action, verdict=verdict)
+            return Evaluation(action=action, verdict=Verdict.failed(Failure.of_problem(str(error))))
         if answer.verdict and answer.verdict.status in _MAY_BE_THE_MACHINE:
             await self.prove(settings.backend)
         return answer

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kernelsweep.agents.events import Failed, Finished, Notice, Reply, dump_event
+from kernelsweep.agents.events import Damaged, Failed, Finished, Notice, Reply, dump_event
 from kernelsweep.sweep.cli import COMMANDS, main
 from kernelsweep.sweep.config.compose import new_config, resumed_config
 from kernelsweep.sweep.errors import UsageError
@@ -111,7 +111,7 @@ def test_damage_inside_a_journal_cuts_it_short_but_never_undoes_a_verdict(tmp_pa
     data = b"\n".join([dump_event(REPLY), b"\0\0\0", dump_event(notice), b""])
     journals.path("open").write_bytes(data)
     journals.path("ended").write_bytes(data + dump_event(END) + b"\n")
-    assert journals.read("ended") == [REPLY, notice, END]
+    assert journals.read("ended") == [REPLY, Damaged(what="line 2 cannot be read"), notice, END]
     journals.append("open", END)
     assert journals.read("open") == [REPLY, END]
     assert (tmp_path / "open.damaged").read_bytes() == data
