@@ -21,6 +21,8 @@ CORES_FOR_A_CPU_STATION = 4  # the rest are for builds, which would disturb its 
 MAX_CPU_STATIONS_ON_A_NODE = 8
 # A device is set aside at this many points with no success between. Actors die for many other reasons.
 FAULT_POINTS, DEATH_POINTS, SET_ASIDE_POINTS = 3, 1, 15
+# Turning to another confined problem takes a new judge, so this many calls in a row may jump the queue.
+MOST_JUMPS = 32
 NOTICE_AFTER_S, GIVE_UP_AFTER_S = 60, 1800
 
 
@@ -51,12 +53,15 @@ class Member:
     card: str | None = None  # its name, once it is open
     state: str = "starting"  # then idle, leased, aside or gone
     seen: set[int] = field(default_factory=set)  # problems whose reference it has timed
+    confined: int | None = None  # the problem that its judge is confined to
+    jumps: int = 0
 
 
 @dataclass(eq=False)
 class _Waiter:
     future: "asyncio.Future[Member]"
     avoid: set[Hashable]
+    problem: int
 
 
 class StationPool:
@@ -97,10 +102,10 @@ class StationPool:
     async def lease(self, problem: int, avoid: set[Hashable]) -> Member:
         idle = [each for each in self._members.values() if each.state == "idle" and self._suits(each, avoid)]
         if idle:
-            member = max(idle, key=lambda each: (problem in each.seen, -len(each.seen)))
+            member = max(idle, key=lambda m: (problem == m.confined, problem in m.seen, -len(m.seen)))
             member.state = "leased"
             return member
-        waiter = _Waiter(asyncio.get_running_loop().create_future(), avoid)
+        waiter = _Waiter(asyncio.get_running_loop().create_future(), avoid, problem)
         # A call that is being repeated has queued once already.
         (self._waiters.appendleft if avoid else self._waiters.append)(waiter)
         try:
@@ -123,6 +128,7 @@ class StationPool:
             raise
         self._failures.pop(member.place, None)
         member.seen.add(hash(job.problem))
+        member.confined = hash(job.problem) if job.settings.confine_problem else None
         return answer
 
     async def close(self) -> None:
@@ -215,11 +221,18 @@ class StationPool:
 
     def _hand_out(self) -> None:
         for member in [each for each in self._members.values() if each.state == "idle"]:
-            waiting = (each for each in self._waiters if not each.future.done())
-            if waiter := next((each for each in waiting if self._suits(member, each.avoid)), None):
+            if waiter := self._next_waiter(member):
                 self._waiters.remove(waiter)
                 member.state = "leased"
                 waiter.future.set_result(member)
+
+    def _next_waiter(self, member: Member) -> _Waiter | None:
+        self._waiters = deque(each for each in self._waiters if not each.future.done())
+        waiting = [each for each in self._waiters if self._suits(member, each.avoid)]
+        same = next((each for each in waiting if each.problem == member.confined), None)
+        chosen = same if same and member.jumps < MOST_JUMPS else next(iter(waiting), None)
+        member.jumps = member.jumps + 1 if chosen and chosen is not waiting[0] else 0
+        return chosen
 
     def _check_health(self, nodes: list[Node]) -> None:
         states = {each.state for each in self._members.values()}
