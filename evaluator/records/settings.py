@@ -61,7 +61,8 @@ class EvalSettings:
     seed: int | None = setting(None, Affects.RESULTS)
 
     def __post_init__(self) -> None:
-        self.backend = choice("backend", self.backend, BACKENDS)
+        self.backend = self.backend.strip().lower()
+        BACKENDS[self.backend]  # raises for one that is unknown, or cannot be loaded
         self.precision = choice("precision", self.precision, PRECISIONS)
         require_positive(self, *_POSITIVE)
         for name in ("atol", "rtol"):

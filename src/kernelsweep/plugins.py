@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from kernelsweep.agents.strategies.strategy import Strategy
     from kernelsweep.agents.tools.tool import Tool, ToolInput, ToolOutput
     from kernelsweep.analysis.stats.metric import Metric
-    from kernelsweep.evaluator.backends.backend import Backend
+    from kernelsweep.evaluator.backends.backend import Backend, HeaderLibrary
     from kernelsweep.problems.formats.format import ProblemFormat
     from kernelsweep.problems.record import Problem
     from kernelsweep.problems.workloads import Tolerance, Workload
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Backend",
     "Context",
+    "HeaderLibrary",
     "Kernel",
     "Metric",
     "Problem",
@@ -33,6 +34,7 @@ __all__ = [
 _HOMES = {
     "Backend": "evaluator.backends.backend",
     "Context": "agents.context",
+    "HeaderLibrary": "evaluator.backends.backend",
     "Kernel": "agents.kernels",
     "Metric": "analysis.stats.metric",
     "Problem": "problems.record",
