@@ -3,12 +3,16 @@
     python -m benchmarks.chaos [--kills 54] [--seed 0] [--short]
 
 The cluster is two Ray nodes on loopback. The models are played back by a provider that fails a
-fifth of its requests; builds and checks are real. The exit code is 1 if anything differs.
+fifth of its requests; builds and checks are real. Half of the replies go to `beam` and `evolve`
+searches, whose trees must come out the same, so both runs get the same measurements (see
+fixed_timings.py). The exit code is 1 if anything differs.
 """
 
 import argparse
+import asyncio
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import random
@@ -17,13 +21,16 @@ import sys
 import tempfile
 import threading
 import time
+import zlib
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
-from kernelsweep.agents.events import Reply
-from kernelsweep.agents.scripted import kernel
+from kernelsweep.agents.history import History
+from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.agents.scripted import ScriptedModel, kernel
 from kernelsweep.sweep.store.directory import RunDirectory
 from tests.agents.provider import Provider, call, failure, say
 from tests.sweep.harness import Command, alive, rows, served_by, wait_until, write_config
@@ -39,7 +46,33 @@ SCRIPTS = {
     "cheating": [("get_gpu_specs", None), ("compile_kernel", "cheating"), ("submit_kernel", "cheating")],
     "silent": [(None, None)] * 3,
 }
+SEARCHES = ("beam", "evolve")  # each is a variant, and a model that plays only that variant
+SEARCH_TURNS = 8
+EPISODE_COLUMNS = (
+    "status",
+    "cause",
+    "stop_reason",
+    "turns",
+    "tool_calls",
+    "tokens_in",
+    "speedup",
+    "kernel_code",
+)
+NODE_COLUMNS = (
+    "evaluation_id",
+    "parent_id",
+    "action",
+    "status",
+    "speedup",
+    "cumulative_tokens",
+    "kernel_code",
+)
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+def driver(*words, env):
+    with mock.patch("tests.sweep.harness.COMMAND", [sys.executable, "-m", "benchmarks.fixed_timings"]):
+        return Command(*words, env=env)
 
 
 class Models:
@@ -61,8 +94,10 @@ class Models:
 
     def __call__(self, request):
         model, problem = request.body["model"], re.search(r"Problem: (\w+)", str(request.messages[1]))[1]
-        if self.run_dir and self._journaled(model, problem) >= request.turn:
-            self.asked_again.append((model, problem, request.turn))
+        attempt = re.search(r"# Attempt (\d+)", request.messages[1]["content"])
+        turn = int(attempt[1]) if attempt else request.turn
+        if self.run_dir and turn in self._journaled(model, problem):
+            self.asked_again.append((model, problem, turn))
         with self._changed:
             self._fates = self._fates or self._chance.sample(range(FAILS_ONE_IN), FAILS_ONE_IN)
             if self.run_dir and self._fates.pop() == 0:
@@ -70,6 +105,9 @@ class Models:
                 return self._chance.choice([failure(500), failure(503), failure(429, retry_after=0.2)])
             self._changed.wait_for(lambda: self.allowance > 0)
             self.allowance -= 1
+        if attempt:
+            optimiser = ScriptedModel(ModelSettings(id="scripted/optimising"))
+            return asyncio.run(optimiser.complete(request.messages, [])).message
         tool, style = SCRIPTS[model.split("-")[0]][request.turn - 1]
         code = {"kernel_code": kernel(problem.split("_", 1)[1], "cpp", "fp32", style)} if style else {}
         return call(tool, **code) if tool else say("Let me think.")
@@ -77,14 +115,14 @@ class Models:
     def _journaled(self, model, problem):
         run = RunDirectory(self.run_dir)
         (episode,) = (e for e in run.plan.episodes if (e.model, e.problem.name) == (model, problem))
-        return sum(isinstance(event, Reply) for event in run.journals.read(episode.episode_id))
+        return History(run.journals.read(episode.episode_id)).turns
 
 
 class Chaos:
     def __init__(self, cluster, models, config, seed):
         self.kills = Counter()
         self._cluster, self._models, self._chance = cluster, models, random.Random(seed)
-        self.driver = Command("run", "--config", config, f"run_dir={models.run_dir}", env=cluster.env)
+        self.driver = driver("run", "--config", config, f"run_dir={models.run_dir}", env=cluster.env)
 
     def strike(self, kinds, replies):
         """Lets `replies` through, and then kills the first of `kinds` that is there to be killed."""
@@ -99,7 +137,7 @@ class Chaos:
     def _kill(self, kind):
         if kind == "driver":
             self.driver.__exit__()
-            self.driver = Command("resume", self._models.run_dir, env=self._cluster.env)
+            self.driver = driver("resume", self._models.run_dir, env=self._cluster.env)
         elif kind == "node":
             self._cluster.kill_node(self._cluster.nodes[-1])
             self._cluster.add_node()
@@ -135,22 +173,43 @@ def _status(process):
 
 
 def outcomes(run_dir):
-    return {(row["model"], row["problem"]): (row["status"], row["turns"]) for row in rows(run_dir)}
+    """For each episode, its row and then its tree."""
+    found = {(row["model"], row["problem"]): [_pick(row, EPISODE_COLUMNS)] for row in rows(run_dir)}
+    for row in rows(run_dir, "evaluations"):
+        found[row["model"], row["problem"]].append(_pick(row, NODE_COLUMNS))
+    return found
+
+
+def _pick(row, columns):
+    short = row | {"kernel_code": zlib.crc32((row["kernel_code"] or "").encode())}
+    return [short[name] for name in columns]
+
+
+def _first_difference(calm, chaotic):
+    """In the tree if there is one, since the row follows from it."""
+    pairs = [*itertools.zip_longest(calm[1:], chaotic[1:]), (calm[0], chaotic[0])]
+    return next(pair for pair in pairs if pair[0] != pair[1])
 
 
 def play(folder, kills, seed, copies, problems):
     models, chance = Models(seed), random.Random(seed)
     with Provider(models, keep_requests=False) as provider, LoopbackCluster() as cluster:
         cluster.add_node()
-        names = [f"{name}-{copy}" for name in SCRIPTS for copy in range(copies)]
+        plays = dict.fromkeys(SCRIPTS, "v") | {name: name for name in SEARCHES}
+        searches = {name: {"strategy": name, "max_turns": SEARCH_TURNS} for name in SEARCHES}
         config = write_config(
             folder,
-            models={name: served_by(provider, name, max_retries=12) for name in names},
+            models={
+                f"{name}-{copy}": served_by(provider, f"{name}-{copy}", max_retries=12, variants=[variant])
+                for name, variant in plays.items()
+                for copy in range(copies)
+            },
             problems={"suite": "demo", "ids": list(range(1, problems + 1))},
-            variants={"v": {"backend": "cpp", "max_turns": 3, "compile_baseline": False}},
+            variants={"v": {"max_turns": 3}, **searches},
+            evaluator={"backend": "cpp", "compile_baseline": False, "trials": 2, "timing_budget_s": 0.05},
             cluster={"address": cluster.address, "concurrency": 6},
         )
-        with Command("run", "--config", config, f"run_dir={folder / 'calm'}", env=cluster.env) as calm:
+        with driver("run", "--config", config, f"run_dir={folder / 'calm'}", env=cluster.env) as calm:
             calm.finish()
         replies = provider.count
         models.run_dir = folder / "chaotic"
@@ -177,8 +236,11 @@ def play(folder, kills, seed, copies, problems):
         "failed_requests": models.failures,
         "episodes": len(calm),
         "rows": len(rows(models.run_dir)),
-        "statuses": dict(Counter(status for status, _ in chaotic.values())),
-        "differences": [[*key, calm[key], chaotic.get(key)] for key in calm if calm[key] != chaotic.get(key)],
+        "statuses": dict(Counter(each[0][0] for each in chaotic.values())),
+        "evaluations": sum(len(each) - 1 for each in chaotic.values()),
+        "differences": [
+            [*key, *_first_difference(calm[key], chaotic[key])] for key in calm if calm[key] != chaotic[key]
+        ],
         "journaled_replies_asked_again": models.asked_again,
         "orphans": orphans,
     }
@@ -202,10 +264,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=54)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--short", action="store_true", help="one kill of each kind, on five episodes")
+    parser.add_argument("--short", action="store_true", help="one kill of each kind, on seven episodes")
     args = parser.parse_args()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    kills, copies, problems = (len(KINDS), 1, 1) if args.short else (args.kills, -(-args.kills // 20), 3)
+    # One copy of the models has 93 replies to give, and each kill waits for at least one.
+    kills, copies, problems = (len(KINDS), 1, 1) if args.short else (args.kills, -(-args.kills // 75), 3)
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         report = play(Path(folder), kills, args.seed, copies, problems)
