@@ -63,7 +63,7 @@ def _read(key: str, variant: Variant, folder: Path) -> object:
     if key == "example_files":
         return [_text(folder / Path(file).expanduser()).strip() for file in variant.example_files]
     path = folder / Path(getattr(variant, key)).expanduser()
-    return _start_kernels(path, variant.start_backend) if key == "start_from" else _text(path)
+    return _start_kernels(path, variant) if key == "start_from" else _text(path)
 
 
 def _text(path: Path) -> str:
@@ -72,11 +72,12 @@ def _text(path: Path) -> str:
     return text
 
 
-def _start_kernels(path: Path, backend: str | None) -> _StartKernels:
+def _start_kernels(path: Path, variant: Variant) -> _StartKernels:
+    backend = variant.start_backend
     if (path / "episodes.parquet").exists():
         if backend:
             raise ValueError("a run knows its kernels' backends; leave start_backend out")
-        return _best_of_run(path)
+        return _best_of_run(path, variant)
     files = {EVERY_PROBLEM: path}
     if path.is_dir():
         files = {file_name_text(file.stem): file for file in sorted(path.glob("[!.]*.py"))}
@@ -86,20 +87,24 @@ def _start_kernels(path: Path, backend: str | None) -> _StartKernels:
     return {key: {"code": _text(file), **written_for} for key, file in files.items()}
 
 
-def _best_of_run(path: Path) -> _StartKernels:
-    """Each problem's fastest correct kernel. One that still awaits a person's review comes after the rest."""
+def _best_of_run(path: Path, variant: Variant) -> _StartKernels:
+    """Each problem's fastest correct kernel. The variant's own precision and backend come first."""
     from kernelsweep.analysis.api import read_episodes  # pyarrow is slow to import
     from kernelsweep.analysis.errors import AnalysisError
 
-    columns = ["problem", "level", "outcome", "flagged", "review", "speedup", "backend", "kernel_code"]
+    def merit(row: dict[str, Any]) -> tuple[bool, bool, bool, float]:
+        alike = (row["precision"] == variant.precision, row["backend"] == variant.backend)
+        return (*alike, not row["flagged"] or row["review"] == "accept", row["speedup"] or 0.0)
+
+    columns = ["problem", "level", "outcome", "flagged", "review", "speedup", "backend", "precision"]
     try:
-        rows = read_episodes(path).select(columns).to_pylist()
+        rows = read_episodes(path).select([*columns, "kernel_code"]).to_pylist()
     except AnalysisError as error:
         raise ValueError(str(error)) from None
     correct = [row for row in rows if row["outcome"] == "correct" and row["kernel_code"]]
     if not correct:
         raise ValueError(f"the run {path} has no correct kernel")
-    correct.sort(key=lambda row: (not row["flagged"] or row["review"] == "accept", row["speedup"] or 0.0))
+    correct.sort(key=merit)  # the best comes last, and so stays
     return {
         start_key(row["problem"], row["level"]): {"code": row["kernel_code"], "backend": row["backend"]}
         for row in correct

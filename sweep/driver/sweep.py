@@ -136,7 +136,7 @@ class Sweep:
         if standing.damage:
             self._display.notify(
                 f"The journal of {key} is damaged: {standing.damage}. "
-                f"It goes on from before that, and a copy is kept as journals/{key}.damaged."
+                "It goes on from before that, and a copy is kept beside it."
             )
         try:
             past = await self.recorder.past(key)

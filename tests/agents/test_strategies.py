@@ -4,6 +4,7 @@ import asyncio
 import random
 import re
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -231,3 +232,17 @@ def test_the_cost_bound_holds_for_a_model_that_is_cheap_at_first_and_then_at_its
     outcome, _ = asyncio.run(journaled(Dearer(), MarkedEvaluator(), **settings))
     priced = ModelSettings(id="openai/m", input_price=0, output_price=1000, max_tokens=100)
     assert outcome.cost_usd <= episode_cost_bound(priced, AgentSettings(**settings), "") < 1.21
+
+
+def test_the_strategy_in_the_docs_works(register):
+    names = {}
+    exec(
+        re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/search.md").read_text(), re.S)[
+            0
+        ],
+        names,
+    )
+    register(names["Restarts"]())
+    outcome, events, _ = search("mine", max_turns=11)
+    assert (outcome.status, outcome.stop_reason) == ("correct", "turns")
+    assert sorted(History(events).turns) == list(range(1, 12))

@@ -180,3 +180,36 @@ def _name(process):
         return process.name()
     except psutil.NoSuchProcess:
         return None
+
+
+def test_odd_replies_and_ruined_journals_stop_no_other_episode_and_no_command(tmp_path):
+    def script(request):
+        odd = call("get_gpu_specs")
+        odd["tool_calls"][0]["id"] = 7
+        return odd
+
+    run_dir = tmp_path / "run"
+    with Provider(script) as provider:
+        kernelsweep("run", "--config", sweep(tmp_path, {"m": served_by(provider, "m")}, samples=4))
+        _, holed, garbled, locked = (
+            run_dir / "journals" / f"{row['episode_id']}.jsonl" for row in by_sample(run_dir)
+        )
+        for journal, end in ((holed, None), (garbled, -1)):
+            lines = journal.read_bytes().splitlines(keepends=True)[:end]
+            journal.write_bytes(b"".join([*lines[:2], b"\xff{\n", *lines[3:]]))
+        locked.unlink()
+        locked.mkdir()
+        asked = provider.count
+        output = kernelsweep("resume", run_dir, expected=1)
+        assert provider.count == asked + 1  # only the turn after the damage in the unfinished one
+    assert f"{garbled.stem} is damaged: line 3" in output and "Traceback" not in output
+    assert garbled.with_suffix(".damaged").exists()
+    ended = [(row["status"], row["journal_damage"]) for row in by_sample(run_dir)]
+    assert [status for status, _ in ended[:3]] == ["no_submission"] * 3
+    assert [bool(damage) for _, damage in ended[:3]] == [False, True, False]
+    assert [group["cause"] for group in state(run_dir)["errors"]] == ["journal"]
+    assert holed.stem in kernelsweep("analyze", run_dir)
+
+
+def by_sample(run_dir):
+    return sorted(rows(run_dir), key=lambda row: row["sample"])

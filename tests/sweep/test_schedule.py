@@ -92,3 +92,16 @@ def test_the_gate_spaces_requests_and_honours_a_cooldown():
             await gate.enter()
 
     asyncio.run(scenario())
+
+
+def test_a_cheap_variant_does_not_pass_for_the_price_of_a_search():
+    variants = {"once": Variant(max_turns=1), "search": Variant(strategy="beam", max_turns=50)}
+    config = Config({"m": ModelSettings(id="openai/m")}, variants=variants, samples=2, budget=Budget(20))
+    plan = make_plan(config, {name: [Problem(name="p", source="")] for name in variants})
+    once, search, once_more, _ = plan.episodes
+    standings = {episode.episode_id: Standing() for episode in plan.episodes}
+    played = [Reply(turn=1, message={}, cost_usd=1.0), Finished(stop_reason="turns")]
+    standings[once.episode_id].update(History(played))
+    spending = Spending(plan, standings, lambda: 0.0)
+    assert spending.admits([once_more], [once])
+    assert not spending.admits([search], [once_more])
