@@ -138,6 +138,10 @@ class History:
             last_turn = turn.follows
         return turns[::-1]
 
+    def leaves(self) -> list[int]:
+        """The turns that no other follows."""
+        return sorted(self.turns.keys() - {turn.follows for turn in self.turns.values()})
+
     def steps_in_order(self) -> list[Step]:
         """By turn and then by id, so that timing has no say. Those after the strategy's end come last."""
 

@@ -6,7 +6,6 @@ from typing import get_args
 
 from kernelsweep.agents.events import Evaluated, Event, Finished, Imported, Limit, StopReason
 from kernelsweep.agents.history import History, Usage
-from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.profile import Profile
 from kernelsweep.evaluator.records.verdict import Verdict
@@ -99,7 +98,3 @@ def bad_problem(reason: str) -> Finished:
     """The end of an episode whose reference cannot be used. It may be a journal's only event."""
     verdict = Verdict(status="bad_problem", error=reason)
     return Finished(stop_reason="bad_problem", evaluation=Evaluation(action="audit", verdict=verdict))
-
-
-def unusable_because(audit: Audit) -> str:
-    return audit.reason

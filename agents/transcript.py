@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from kernelsweep.agents.events import Event, Message, Reply, ToolCall, Trimmed, text_of
+from kernelsweep.agents.events import Message, Reply, ToolCall, Trimmed, text_of
 from kernelsweep.agents.history import History, Turn
 
 DROPPED_OUTPUT = "[This output was dropped to fit the context.]"
@@ -29,13 +29,8 @@ def request(history: History, turn: int, follows: int, prompt: str, *more_trims:
 
 def conversations(history: History) -> list[list[Message]]:
     """Whole and untrimmed: one for each turn that no other follows."""
-    followed = {turn.follows for turn in history.turns.values()}
-    ends = [number for number in sorted(history.turns) if history.started and number not in followed]
+    ends = history.leaves() if history.started else []
     return [_messages(history, history.conversation(end)) for end in ends]
-
-
-def messages(events: Sequence[Event]) -> list[Message]:
-    return conversations(History(events))[-1]
 
 
 def next_trim(history: History, turn: int, follows: int) -> Trimmed | None:

@@ -73,7 +73,7 @@ def _episode(planned: PlannedEpisode, history: History, review: Review | None) -
     device = (regrades[-1].device if regrades else None) or planned.device
     if device and not row.get("device"):
         row.update(device=device.name, driver=device.driver, torch_version=device.torch_version)
-    if review and review.applies(row["status"], row["flags"]):
+    if review and review.applies(row["status"], row["flags"], planned.redos):
         row.update(review=review.decision, review_reason=review.reason)
     return row
 

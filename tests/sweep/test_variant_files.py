@@ -65,9 +65,7 @@ def test_prompts_come_from_files_however_they_were_saved_and_are_frozen_in_the_r
         ({"prompt_template": "{{ problme.source }}"}, "uses problme"),
         ({"prompt_template": "{{ problem.sauce }}"}, "problem has no sauce"),
         (
-            {
-                "prompt_template": "{{ problem.source }}{% if audit.shapes_vary %}\n{{ device.nme }}{% endif %}"
-            },
+            {"prompt_template": "{{ problem.source }}{% if tools %}{% else %}\n{{ device.n }}{% endif %}"},
             "line 2",
         ),
         ({"prompt_template": "{{ problem.source.nothing }}"}, "cannot be rendered"),
