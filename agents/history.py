@@ -223,7 +223,8 @@ class History:
                 held = {"kernel_code": ending.kernel_code, "evaluation": ending.evaluation}
                 self._add_step(Evaluated(id="final", parent_id=self._holder(ending), origin="limit", **held))
             last = next(reversed(self.steps.values()), None)
-            self.final = last if last and last.evaluation == ending.evaluation else None
+            repeats = last and last.evaluation and last.evaluation.action == ending.evaluation.action
+            self.final = last if repeats else None
         self.ending = ending
         if last_turn := self.turns.get(self.last_turn):
             last_turn.ended_s = max(last_turn.ended_s, ending.elapsed_s)

@@ -79,7 +79,7 @@ def _finish(outcome: Outcome, history: History, ending: Finished) -> None:
         isinstance(step, Evaluated) and step.evaluation.action == "submit" and step is not history.final
         for step in history.steps.values()
     )
-    evaluation = history.final.evaluation if history.final else ending.evaluation
+    evaluation = ending.evaluation or (history.final.evaluation if history.final else None)
     _judge(outcome, evaluation or Evaluation(action="submit"))
     last = history.turns.get(history.last_turn)
     outcome.refused = not evaluation and last is not None and last.reply.finish_reason == "refusal"

@@ -81,6 +81,8 @@ class ScriptedModel:
             checking = (name for name in ("measure_kernel", "run_correctness") if name in offered)
             return _message(text, improved, next(checking, "submit_kernel") if offered else None, turn)
         steps = [step for step in self._script if (step.tool in offered if offered else step.style)]
+        if not steps:  # a search offers none of its tools, and takes a code block
+            steps, offered = list(self._script[-1:]), []
         if "You have one reply" in messages[0]["content"]:
             steps = steps[-1:]
         *earlier, step = steps[: turn + 1]

@@ -26,9 +26,10 @@ async def submit(player: Player, branch: Branch, ended: Ended) -> Finished:
 
 
 async def _ranked(player: Player, branch: Branch, nominated: Step | None) -> list[Kernel]:
-    """The correct kernels, fastest first. Those that were only checked or submitted are measured now."""
+    """The correct kernels, fastest first. Those that have no timing yet are measured now."""
     kernels = branch.kernels
-    measured = {kernel.code: kernel for kernel in kernels if kernel.evaluation.action == "measure"}
+    settled = (kernel for kernel in kernels if kernel.speedup is not None or not kernel.correct)
+    measured = {kernel.code: kernel for kernel in settled if kernel.evaluation.action == "measure"}
     hopefuls: list[tuple[str | None, str, Kernel | None]] = [(k.id, k.code, k) for k in kernels if k.correct]
     own_choice = nominated.kernel_code if nominated else None
     if nominated and own_choice:

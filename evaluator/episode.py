@@ -62,8 +62,19 @@ class EpisodeEvaluator:
             action=action, problem=self.problem, settings=self.settings, source=source, options=dict(options)
         )
         answer = await (self._workers.run(job) if action in _WITHOUT_SOURCE else self._build_and_run(job))
-        self._answers[key] = answer
+        self._keep(key, answer)
         return answer
+
+    def remember(self, source: str, measured: Evaluation) -> None:
+        """A measurement from before a resume, so that a stop gives no kernel a second draw."""
+        self._keep((measured.action, source), measured)
+
+    def _keep(self, key: tuple[object, ...], answer: Evaluation) -> None:
+        untimed = (
+            answer.action == "measure" and answer.ok and answer.verdict and answer.verdict.speedup is None
+        )
+        if not untimed:  # the device was busy, and may not be the next time
+            self._answers[key] = answer
 
     async def _build_and_run(self, job: Job) -> Evaluation:
         if refusal := _refusal(job.source):

@@ -8,6 +8,7 @@ import signal
 from collections.abc import Sequence
 
 from kernelsweep.agents.events import Event, Failed, Reply
+from kernelsweep.agents.history import History
 from kernelsweep.agents.protocols import Halted
 from kernelsweep.evaluator.episode import EpisodeEvaluator
 from kernelsweep.evaluator.records.audit import Audit
@@ -160,8 +161,12 @@ class Sweep:
         with contextlib.closing(self._pools.workers(settings.device_type)) as workers:
             if self._config.cluster.gpu_mode == "pinned" and audit.usable:
                 await workers.pin(episode.problem)
+            evaluator = EpisodeEvaluator(workers, episode.problem, settings, device)
+            for step in History(past).steps.values():
+                if step.kernel_code and step.evaluation and step.evaluation.action == "measure":
+                    evaluator.remember(step.kernel_code, step.evaluation)
             self._sessions[episode.episode_id] = session = Session(
-                EpisodeEvaluator(workers, episode.problem, settings, device),
+                evaluator,
                 self._gates[episode.model],
                 record=functools.partial(self._record, episode),
                 pause=functools.partial(self._providers.pause, episode.model),

@@ -32,7 +32,7 @@ def _chats(episode: StoredEpisode) -> Iterator[dict[str, object]]:
     if not history.started:
         return
     conversations = transcript.conversations(history)
-    ends = sorted(history.turns.keys() - {turn.follows for turn in history.turns.values()})
+    ends = history.leaves()
     speedup = outcome.verdict.speedup if outcome.verdict and episode.status == "correct" else None
     for branch, (end, messages) in enumerate(zip(ends, conversations, strict=True)):
         turns = [turn.reply.turn for turn in history.conversation(end)]

@@ -8,8 +8,15 @@ from kernelsweep.agents.events import ToolResult
 from kernelsweep.agents.loop import first_request
 from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.analysis.tables.rows import episode_rows
+from kernelsweep.evaluator.episode import EpisodeEvaluator
+from kernelsweep.evaluator.records.build import Build
+from kernelsweep.evaluator.records.job import Evaluation
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.records.verdict import Verdict
 from tests.agents.episodes import (
     AUDIT,
+    CPU,
+    PROBLEM,
     WRONG,
     Improver,
     MarkedEvaluator,
@@ -177,3 +184,37 @@ def test_the_first_request_is_the_one_that_an_episode_sends(strategy):
     messages, tools = asyncio.run(first_request(MarkedEvaluator(), AUDIT, AgentSettings(**settings), model))
     sent = play(playback([fenced(FAST)]), **settings).requests[0].body
     assert (messages, tools, model.requests) == (sent["messages"], sent.get("tools", []), [])
+
+
+class BusyAtFirst:
+    """Workers whose device is too busy to time the first kernel that it gets."""
+
+    def __init__(self):
+        self.jobs = []
+
+    async def build(self, order):
+        await asyncio.sleep(0)
+        return Build()
+
+    async def run(self, job):
+        self.jobs.append((job.action, job.source))
+        if len(self.jobs) == 1:
+            return Evaluation(action=job.action, verdict=Verdict(status="correct"))
+        return await MarkedEvaluator().call(job.action, job.source)
+
+
+def test_a_kernel_that_could_not_be_timed_is_timed_again_before_the_choice():
+    evaluator = EpisodeEvaluator(BusyAtFirst(), PROBLEM, EvalSettings(backend="cpp"), CPU)
+    played = play(
+        playback([measure(FAST), measure(SLOW)]), evaluator=evaluator, strategy="refine", max_turns=2
+    )
+    assert "could not be timed" in played.last_said(1)
+    assert played.outcome.kernel_code == FAST
+
+
+def test_branches_that_write_the_same_kernel_share_one_measurement():
+    workers = BusyAtFirst()
+    workers.jobs.append("an earlier job")
+    evaluator = EpisodeEvaluator(workers, PROBLEM, EvalSettings(backend="cpp"), CPU)
+    played = play(playback([fenced(FAST)]), evaluator=evaluator, strategy="beam", max_turns=8)
+    assert (workers.jobs[1:], played.outcome.gpu_s) == ([("measure", FAST), ("submit", FAST)], 2)

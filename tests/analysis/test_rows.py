@@ -3,7 +3,7 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from kernelsweep.agents.events import Failed, Finished, Imported, Regraded, ToolResult
+from kernelsweep.agents.events import Failed, Finished, Imported, Regraded, ToolResult, dump_event, load_event
 from kernelsweep.agents.outcome import bad_problem
 from kernelsweep.evaluator.records.audit import Audit, Finding
 from kernelsweep.evaluator.records.job import Evaluation
@@ -101,3 +101,9 @@ def test_half_a_surrogate_pair_and_a_huge_number_do_not_stop_the_table(rows):
     episode, turns, _ = rows([reply(1, text="a\ud83d").model_copy(update={"tokens_in": 2**70})])
     assert turns[0]["text"] == "a\\ud83d"
     assert pick(episode, "tokens_in tokens_out") == (None, 10)
+
+
+def test_a_format_1_verdict_that_holds_a_nan_is_still_the_final_one(rows):
+    events = played(Verdict(status="incorrect", max_abs_err=float("nan")))
+    _, _, evaluations = rows([load_event(dump_event(event)) for event in events])
+    assert [row["final"] for row in evaluations] == [False, True]
