@@ -1,5 +1,6 @@
 """An ablation's factors, which a table holds as one JSON object, as columns of their own."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -20,11 +21,14 @@ def factor_columns(episodes: pa.Table) -> dict[str, pa.ChunkedArray]:
     """Where a column has a factor's name, as `max_turns` does, it serves the episodes that were not swept."""
     texts = episodes["factors"].unique()
     objects = _parse(texts)
-    columns = {}
+    places, columns = pc.index_in(episodes["factors"], texts), {}
     for name in _names(objects):
-        values = _array([each.get(name) for each in objects])
-        column = values.take(pc.index_in(episodes["factors"], texts))
-        columns[name] = _coalesce(column, episodes[name]) if name in episodes.column_names else column
+        columns[name] = _array([each.get(name) for each in objects]).take(places)
+        if name in episodes.column_names:
+            swept = pa.array([name in each for each in objects]).take(places)
+            # If their types differ, the two mean different things, and the factor stands alone.
+            with contextlib.suppress(pa.ArrowException):
+                columns[name] = pc.if_else(swept, columns[name].cast(episodes[name].type), episodes[name])
     return columns
 
 
@@ -49,10 +53,3 @@ def _array(values: list[Any]) -> pa.Array:
         return pa.array(values)
     texts = [value if value is None or isinstance(value, str) else json.dumps(value) for value in values]
     return pa.array(texts, pa.string())
-
-
-def _coalesce(factor: pa.ChunkedArray, column: pa.ChunkedArray) -> pa.ChunkedArray:
-    try:
-        return pc.coalesce(factor.cast(column.type), column)
-    except pa.ArrowException:  # the two mean different things, and the factor is what was asked for
-        return factor

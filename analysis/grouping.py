@@ -1,5 +1,6 @@
 """Splits a table's rows by the values of some columns."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernelsweep.analysis.errors import AnalysisError
+from kernelsweep.analysis.factors import BASE_NAMES
 
-# One stem in two levels or sets, or with two sources, is two problems.
+# Files of the same name are different problems if their level, set or source differs.
 PROBLEM_KEY = ("level", "problem_set", "problem", "problem_digest")
-# Another name for `tags`. Grouped by that, a set of tags is one value.
+# Grouping by `tags` takes an episode's whole set as one value. Grouping by this takes each tag alone.
 TAG = "tag"
 
 
@@ -21,9 +23,19 @@ def codes(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
     for name in columns:
         column = key_column(table, name)
         values = pc.unique(column)
-        ranks = pc.index_in(column, values.take(pc.array_sort_indices(values)), skip_nulls=False)
+        values = values.take(pc.array_sort_indices(values))
+        if name in BASE_NAMES and pa.types.is_string(values.type):
+            values = pa.array(sorted(values.to_pylist(), key=_swept_order), values.type)
+        ranks = pc.index_in(column, values, skip_nulls=False)
         combined = np.unique(combined * len(values) + ranks.to_numpy(), return_inverse=True)[1]
     return combined
+
+
+def _swept_order(name: str | None) -> tuple:
+    """As text, except that `search[max_turns=3]` comes before `search[max_turns=10]`."""
+    base, _, factors = (name or "").partition("[")
+    pieces = re.split(r"(?<==)(\d+(?:\.\d+)?)", factors)
+    return name is None, base, [float(each) if place % 2 else each for place, each in enumerate(pieces)]
 
 
 def split(table: pa.Table, columns: Sequence[str]) -> tuple[pa.Table, list[np.ndarray]]:

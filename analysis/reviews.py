@@ -13,7 +13,7 @@ from kernelsweep.evaluator.records.base import Record
 
 FILE_NAME = "reviews.jsonl"
 
-# A decision is about the rules. It cannot make a wrong kernel right.
+# A review says whether a kernel with the right outputs kept the rules, so no other status can have one.
 REVIEWABLE = ("correct", "rejected")
 
 
@@ -21,7 +21,7 @@ class Review(Record):
     episode_id: str
     decision: Literal["accept", "reject"]
     reason: str
-    # What the person saw.
+    # The verdict as it stood when the person decided.
     status: str
     flags: list[str]
     redos: int = 0

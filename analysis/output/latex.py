@@ -16,7 +16,7 @@ from kernelsweep.evaluator.text import one_line
 # In points. The text of LaTeX's standard article is 345 by 550, and few styles have less.
 _WIDTH, _HEIGHT = 345.0, 440.0
 _GAP, _LINE = 5.0, 9.5
-_NAMES_WIDTH = 170.0  # for all the names in front of a row
+_NAMES_WIDTH = 140.0  # for all the names in front of a row
 _PROSE_WIDTH = 150.0
 _SMALL = 0.93  # \scriptsize over \footnotesize
 _NARROW, _WIDE = re.compile(r"[ .,:;'!|ijlft\[\]()-]"), re.compile(r"[A-Zmw%&#@<>=+\N{MULTIPLICATION SIGN}]")

@@ -138,7 +138,7 @@ def failures_sheet(table: pa.Table, keys: Sequence[str]) -> Sheet:
     for row in table.to_pylist():
         scored, names = row["scored_episodes"], row["problem_names"]
         count = f"{row['episodes']}/{scored}" if scored else f"{row['episodes']}, not scored"
-        # A bad problem is named wherever it is left out.
+        # Bad problems are in no denominator, so the reader must be able to see them all.
         listed = names if row["outcome"] == "bad_problem" else names[:_LISTED_PROBLEMS]
         more = f" and {len(names) - len(listed)} more" if len(names) > len(listed) else ""
         texts = (row["outcome"], wording.plain(row["cause"]), count, ", ".join(listed) + more)

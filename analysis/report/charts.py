@@ -24,7 +24,7 @@ _MAX_LINKED_POINTS = 3000
 _MAX_VECTOR_POINTS = 10_000
 _MAX_TURNS = 200
 _MAX_STEPS = 200
-# The first that any model has.
+# The x axis of score against cost is the first of these that any model has a value for.
 _COSTS = {
     "cost_usd_mean": "Cost of an episode",
     "tokens_out_mean": "Tokens out for an episode",

@@ -19,9 +19,9 @@ from matplotlib.figure import Figure
 
 from kernelsweep.analysis.output.wording import TIMES
 
-# On the page these three become the theme's colours.
+# `inline` swaps these three for CSS variables, so that figures follow the page's dark theme.
 INK, FAINT, GRID = "#1c2128", "#59636e", "#e2e6ea"
-# Each stands out on white and on near-black.
+# Each colour stands out on white and on near-black.
 PALETTE = (
     "#2f7de1",
     "#e8710a",
@@ -45,7 +45,7 @@ _STYLE: Any = {
     "text.parse_math": False,  # a name with dollar signs is not a formula
     "svg.fonttype": "none",
     "svg.hashsalt": "kernelsweep",
-    "pdf.fonttype": 42,  # journals refuse Type 3 fonts
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,

@@ -32,7 +32,7 @@ def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run], l
         turns, evaluations = details[row["run"]]
         files = _write_sources(folder, row, catalog.pages[index])
         reloads = live and row["status"] in UNFINISHED
-        # Whatever adds to a transcript also changes the episode's row.
+        # The row stands in for the transcript, since whatever adds to that also changes the row.
         fingerprint = _hash(
             repr((pages.design(), row, catalog.problem(index), row["episode_id"] in turns, reloads))
         )

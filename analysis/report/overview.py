@@ -39,7 +39,7 @@ _MORE = {
     "Correct kernels": ("fusion", "sol", "memory"),
     "Effort for each episode": ("tokens", "cost", "turns"),
 }
-# For the metrics whose names start so, the column that puts the episodes behind a surprise on top.
+# How a metric's name starts, and the column by which its link sorts the episode table.
 _SORTED_BY = {
     "speedup_vs_compile": "speedup_vs_compile",
     **dict.fromkeys(("speedup", "fast", "best_of"), "speedup"),

@@ -19,6 +19,7 @@ from kernelsweep.analysis.stats.lookup import UNFLAGGED, find_metric
 
 _SHADES = ("#d9730d", "#f0a860", "#fad9b5", "#dfe9e6", "#b3d4f5", "#6aa9e9", "#1f6fd0")
 _FAILED, _UNTIMED = "#59636e", "#b9a6e8"
+_COLOURS = (*_SHADES, _FAILED, _UNTIMED)
 _PROBLEMS_IN_PANEL, _MAX_PANELS = 70, 4
 _MAX_NAMED_PROBLEMS = 1000  # beyond this many, every second or third is named, and so on
 _NAME_POINTS = 6.5
@@ -94,7 +95,7 @@ def heat_map(rows: Sequence[_HeatRow], labels: Sequence[str]) -> Figure | None:
 
 def _heat_panel(axes: Axes, rows: Sequence[_HeatRow], step: int) -> None:
     colours = np.array([[_colour(square) for square in squares] for _, squares in rows])
-    palette = ListedColormap([*_SHADES, _FAILED, _UNTIMED])
+    palette = ListedColormap(_COLOURS)
     gaps: Any = {"edgecolors": "white", "linewidth": 0.5} if step == 1 else {"rasterized": True}
     axes.pcolormesh(colours, cmap=palette, vmin=-0.5, vmax=palette.N - 0.5, **gaps)
     doubted = np.argwhere([[bool(square and square.doubted) for square in squares] for _, squares in rows])
@@ -111,4 +112,6 @@ def _heat_panel(axes: Axes, rows: Sequence[_HeatRow], step: int) -> None:
 def _colour(square: Square | None) -> float:
     if square is None or not square.scored:
         return np.nan
-    return len(_SHADES) + bool(square.correct) if square.shade is None else square.shade
+    if square.shade is not None:
+        return square.shade
+    return _COLOURS.index(_UNTIMED if square.correct else _FAILED)

@@ -46,7 +46,7 @@ def write_report(
     running = any(run.folder not in stopped for run in waiting)
     for name, content in pages.assets().items():
         folder.write(name, content)
-    # The pages that are linked to come before the links.
+    # Episode pages are written first, so that a browser never follows a link to one that is missing.
     write_episode_pages(folder, catalog, query.runs, live and running)
     overview = Overview(catalog, query.curves)
     contents = overview.write(folder)

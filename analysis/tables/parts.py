@@ -40,7 +40,7 @@ def strays(folder: Path) -> list[Path]:
 
 
 def _episode_ids(path: Path) -> set[str]:
-    """None from a damaged file, which is reported when it is read in full."""
+    """Empty for a damaged file, which is reported when it is read in full."""
     try:
         with pq.ParquetFile(path) as file:
             return set(file.read(["episode_id"], use_threads=False)["episode_id"].unique().to_pylist())

@@ -58,7 +58,7 @@ class _Before:
 
 
 def _progress(row: Row) -> tuple[int, bool, int, bool]:
-    """It never falls while an episode's journal is whole."""
+    """How far an episode has come. It can fall only if part of the journal is lost."""
     return row["redos"] or 0, row["status"] not in UNFINISHED, row["regrades"], bool(row["turns"])
 
 
@@ -82,7 +82,7 @@ class TableWriter:
         if final.exists():
             self.refresh(stale)
             return len(stale)
-        # A new table appears whole.
+        # A new table is written under a hidden name, so that no reader sees only some of its parts.
         draft = self._folders["episodes"] = final.with_name(".episodes.new")
         try:
             parts.remove(draft)
@@ -108,7 +108,7 @@ class TableWriter:
             if not parts.list_parts(folder):
                 parts.remove(folder)
             for path in parts.strays(folder):
-                # pandas skips a name that starts so, and a glob for Parquet files one that ends so.
+                # pandas skips a name that starts with an underscore, and DuckDB's *.parquet another ending.
                 path.replace(path.with_name(f"_{path.name}.stray"))
             if name in DETAIL_TABLES:
                 folder.mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,7 @@ from kernelsweep.analysis.tables.schema import EVALUATIONS
 from kernelsweep.analysis.views.groups import Groups
 from kernelsweep.analysis.views.leaderboard import metric_columns
 
-# Each has a column of running totals in `evaluations`, and its name for people.
+# Each has a `cumulative_` column in `evaluations`. The values are their names in figures and notes.
 RESOURCES = {"turns": "turns", "tokens": "tokens", "cost_usd": "dollars", "gpu_s": "device seconds"}
 CURVE_METRICS = ("correctness", "speedup_geomean", "speedup_median", "fast_1", "fast_1.5", "fast_2")
 PLACE = {"resource": pa.string(), "budget": pa.float64()}

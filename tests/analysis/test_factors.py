@@ -31,6 +31,7 @@ def test_a_factor_groups_and_filters_as_a_number(grid):
     board = analyze(grid, by="max_turns")
     assert (board["max_turns"].to_pylist(), board["episodes"].to_pylist()) == ([2, 5, 10], [4, 1, 4])
     assert analyze(grid, by="temperature")["temperature"].to_pylist() == [0.5, 1, None]
+    assert analyze(grid, by="variant")["variant"][0].as_py().startswith("search[max_turns=2,")
     chosen = read_episodes(grid, where=["temperature<1", "max_turns>=10", "strategy.width=2"])
     assert chosen["speedup"].to_pylist() == [15, 15]
     assert read_episodes(grid)["temperature"].to_pylist()[:2] == [1, 0.5]

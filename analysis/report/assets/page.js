@@ -39,3 +39,11 @@ for (const link of document.querySelectorAll(".skip")) {
     document.querySelector(link.hash).focus();
   });
 }
+
+// A large tree starts at its submitted kernel.
+const submitted = document.querySelector(".tree a.chosen");
+if (submitted) {
+  const tree = submitted.closest(".tree");
+  const [node, frame] = [submitted, tree].map((each) => each.getBoundingClientRect());
+  tree.scrollBy(node.left - frame.left - frame.width / 2, node.top - frame.top - frame.height / 2);
+}
