@@ -16,6 +16,7 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Failure, Verdict
 from kernelsweep.problems.record import Problem
 
+MOST_IN_FLIGHT = 256  # calls, so that built libraries do not pile up while they wait for the device
 _MAY_BE_THE_MACHINE = ("compile_error", "crashed")
 _KEPT_AUDITS = 4096
 _KEPT_BUILDS = 64  # each holds its libraries

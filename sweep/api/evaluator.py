@@ -4,49 +4,54 @@ import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
-import os
+import functools
 import threading
 import weakref
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from kernelsweep.evaluator.audited import AuditedEvaluator, Machines
+from kernelsweep.evaluator.audited import MOST_IN_FLIGHT, AuditedEvaluator, Machines
 from kernelsweep.evaluator.local import LocalWorkers, local_settings
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.records.job import Action, Evaluation
+from kernelsweep.evaluator.records.job import Action
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Verdict
-from kernelsweep.problems.discovery import read_problem, read_source
 from kernelsweep.problems.record import Problem
-from kernelsweep.problems.selection import locate
-from kernelsweep.problems.sizes import specialise
-
-Source = str | os.PathLike[str]  # a path, or source text
+from kernelsweep.sweep.api.sources import Source, as_problem, as_submission
 
 _Result = TypeVar("_Result")
-_MOST_IN_FLIGHT = 256  # so that built libraries do not pile up while they wait for the device
+_Judge = Callable[[Action, Problem, str], Awaitable[Verdict]]
+# From one call's settings to the type of its device, and what judges with them.
+_Prepare = Callable[[dict[str, Any]], tuple[str, _Judge]]
 
 
 class Evaluator:
-    """Judges submissions as a sweep does, on this machine or, with `address`, on a Ray cluster.
+    """Judges submissions as a sweep does: on this machine, on the Ray cluster at `address`, or on the
+    `kernelsweep serve` at `url`, whose `token` may also be in KERNELSWEEP_TOKEN.
 
     The keywords are the judging settings, such as `backend` and `precision`, and each call can override
     them. Any number of threads and event loops may share one. Bad settings and unreadable files raise
     ValueError, and a fault of the machine's raises HarnessError.
     """
 
-    def __init__(self, *, address: str | None = None, **settings: Any) -> None:
-        self._address = address
+    def __init__(
+        self, *, address: str | None = None, url: str | None = None, token: str | None = None, **settings: Any
+    ) -> None:
+        _refuse_unknown(settings)
+        if address is not None and url is not None:
+            raise ValueError("give an address or a url, not both")
         self._closing = contextlib.ExitStack()
         self._close = weakref.finalize(self, self._closing.close)  # also when it is dropped, and at exit
         try:
             self._loop = self._closing.enter_context(_LoopThread())
-            self._evaluator = AuditedEvaluator(self._open(settings))
+            self._prepare = (
+                self._open(address, settings) if url is None else self._connect(url, token, settings)
+            )
         except BaseException:
             self.close()
             raise
-        self._in_flight = asyncio.Semaphore(_MOST_IN_FLIGHT)
+        self._in_flight = asyncio.Semaphore(MOST_IN_FLIGHT)
 
     def evaluate(self, problem: Source, submission: Source, **settings: Any) -> Verdict:
         """The final verdict, with times, on secret inputs."""
@@ -82,49 +87,74 @@ class Evaluator:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _open(self, settings: dict[str, Any]) -> Machines:
-        _refuse_unknown(settings)
-        if self._address is None:
-            self._settings = local_settings(**settings)
-            workers = self._closing.enter_context(LocalWorkers())
-            workers.station(self._settings.device_type)  # it starts while the caller gets ready
-            return workers
+    def _connect(self, url: str, token: str | None, settings: dict[str, Any]) -> _Prepare:
+        from kernelsweep.sweep.api.remote import RemoteJudge
+
+        remote, loop = RemoteJudge(url, token), self._loop
+        self._closing.callback(lambda: loop.start(remote.close()).result())
+        device_type = loop.start(remote.open()).result()
+        return lambda overrides: (device_type, functools.partial(remote.call, settings=settings | overrides))
+
+    def _open(self, address: str | None, given: dict[str, Any]) -> _Prepare:
+        machines, own = self._join(address, given) if address else self._start_workers(given)
+        evaluator = AuditedEvaluator(machines)
+
+        def prepare(overrides: dict[str, Any]) -> tuple[str, _Judge]:
+            settings = dataclasses.replace(own, **overrides)
+            if settings.backend != own.backend:
+                if address:
+                    raise ValueError(f"on a cluster an Evaluator keeps its backend, {own.backend}")
+                local_settings(settings.backend)
+
+            async def judge(action: Action, problem: Problem, source: str) -> Verdict:
+                answer = await evaluator.call(action, problem, source, settings)
+                assert answer.verdict
+                return answer.verdict
+
+            return settings.device_type, judge
+
+        return prepare
+
+    def _start_workers(self, given: dict[str, Any]) -> tuple[Machines, EvalSettings]:
+        settings = local_settings(**given)
+        workers = self._closing.enter_context(LocalWorkers())
+        workers.station(settings.device_type)  # it starts while the caller gets ready
+        return workers, settings
+
+    def _join(self, address: str, given: dict[str, Any]) -> tuple[Machines, EvalSettings]:
         from kernelsweep.sweep.cluster.connection import connected, joined_device
         from kernelsweep.sweep.config.schema import ClusterSettings
 
-        cluster, loop = ClusterSettings(address=self._address), self._loop
+        cluster, loop = ClusterSettings(address=address), self._loop
         self._closing.enter_context(connected(cluster.address))
         from kernelsweep.sweep.cluster.machines import ClusterMachines  # it imports Ray
 
-        backend = settings.get("backend") or joined_device().default_backend
-        self._settings = EvalSettings(**settings | {"backend": backend})
-        machines = ClusterMachines(cluster, self._settings)
+        settings = EvalSettings(
+            **given | {"backend": given.get("backend") or joined_device().default_backend}
+        )
+        machines = ClusterMachines(cluster, settings)
         self._closing.callback(lambda: loop.start(machines.close()).result())
         loop.start(machines.open()).result()
-        return machines
+        return machines, settings
 
     def _start(
         self, action: Action, pairs: Iterable[tuple[Source, Source]], overrides: dict[str, Any]
     ) -> concurrent.futures.Future[list[Verdict]]:
         _refuse_unknown(overrides)
-        settings = dataclasses.replace(self._settings, **overrides)
-        if settings.backend != self._settings.backend:
-            if self._address:
-                raise ValueError(f"on a cluster an Evaluator keeps its backend, {self._settings.backend}")
-            local_settings(settings.backend)
-        read = [(_problem(problem, settings), _submission(submission)) for problem, submission in pairs]
-        return self._loop.start(self._judge_all(action, read, settings))
+        device_type, judge = self._prepare(overrides)
+        read = [(as_problem(problem, device_type), as_submission(source)) for problem, source in pairs]
+        return self._loop.start(self._judge_all(judge, action, read))
 
     async def _judge_all(
-        self, action: Action, pairs: Sequence[tuple[Problem, str]], settings: EvalSettings
+        self, judge: _Judge, action: Action, pairs: Sequence[tuple[Problem, str]]
     ) -> list[Verdict]:
-        async def judge(problem: Problem, source: str) -> Evaluation:
+        async def in_turn(problem: Problem, source: str) -> Verdict:
             async with self._in_flight:
-                return await self._evaluator.call(action, problem, source, settings)
+                return await judge(action, problem, source)
 
-        tasks = [asyncio.ensure_future(judge(*pair)) for pair in pairs]
+        tasks = [asyncio.ensure_future(in_turn(*pair)) for pair in pairs]
         try:
-            return [_verdict(answer) for answer in await asyncio.gather(*tasks)]
+            return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
@@ -181,32 +211,7 @@ def _wait(future: concurrent.futures.Future[_Result]) -> _Result:
         future.cancel()  # after Ctrl-C, the rest of a batch is not judged
 
 
-def _verdict(answer: Evaluation) -> Verdict:
-    assert answer.verdict
-    return answer.verdict
-
-
 def _refuse_unknown(settings: dict[str, Any]) -> None:
     known = [field.name for field in dataclasses.fields(EvalSettings)]
     if unknown := [name for name in settings if name not in known]:
         raise TypeError(f"there is no setting {unknown[0]!r}; there are {', '.join(known)}")
-
-
-def _is_text(given: Source) -> bool:
-    """One word, or a line that ends as a Python file's name does, is a path even if nothing is there."""
-    if not isinstance(given, str):
-        return False
-    if "\n" in given or not given:
-        return True
-    return not (len(given.split()) == 1 or given.lower().endswith(".py") or os.path.exists(locate(given)))
-
-
-def _problem(given: Source, settings: EvalSettings) -> Problem:
-    if _is_text(given):
-        source = str(given).removeprefix("\ufeff").replace("\r\n", "\n")
-        return Problem(name="problem", source=specialise(source, settings.device_type, "original"))
-    return read_problem(Path(given), settings.device_type)
-
-
-def _submission(given: Source) -> str:
-    return str(given).removeprefix("\ufeff") if _is_text(given) else read_source(Path(given))

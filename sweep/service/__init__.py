@@ -1,0 +1,1 @@
+"""The judge as a service: over HTTP, and over MCP."""

@@ -1,0 +1,123 @@
+"""From a socket and settings to a running service, and back down."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from kernelsweep.evaluator.audited import AuditedEvaluator
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.sweep.api.remote import TOKEN_VARIABLE, is_loopback
+from kernelsweep.sweep.cluster.connection import connected
+from kernelsweep.sweep.config.schema import ClusterSettings
+from kernelsweep.sweep.errors import UsageError
+from kernelsweep.sweep.service.app import Service, create_app
+from kernelsweep.sweep.service.jobs import Jobs
+from kernelsweep.sweep.service.metrics import MeteredMachines, Metrics
+
+if TYPE_CHECKING:
+    from kernelsweep.sweep.service.store import JobStore
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_GOODBYE_S = 3
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    host: str
+    port: int
+    token: str | None
+    max_queue: int
+    max_body_bytes: int
+    run_dir: Path | None
+    cluster: ClusterSettings
+
+
+def bind(server: ServerSettings) -> socket.socket:
+    """It does not listen yet, so a client is refused, and not kept waiting, until it can be served."""
+    if not (server.token or is_loopback(server.host)):
+        raise UsageError(
+            f"other machines could reach {server.host!r}, and run code here; set {TOKEN_VARIABLE} "
+            "to a secret, or leave --host out"
+        )
+    listener = socket.socket(socket.AF_INET6 if ":" in server.host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((server.host, server.port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise UsageError(f"cannot listen on {server.host} port {server.port}: {error}") from None
+    return listener
+
+
+def serve(listener: socket.socket, server: ServerSettings, settings: EvalSettings) -> None:
+    """Until SIGINT or SIGTERM."""
+    with contextlib.ExitStack() as stack:
+        store = None
+        if server.run_dir:
+            from kernelsweep.sweep.service.store import job_store
+
+            store = stack.enter_context(job_store(server.run_dir, settings))
+        stack.enter_context(connected(server.cluster.address, settings.device_kind.is_gpu))
+        asyncio.run(_serve(listener, server, settings, store))
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Left to itself it would wait for open requests, which end only once the queue is told to stop."""
+        yield
+
+
+async def _serve(
+    listener: socket.socket, server: ServerSettings, settings: EvalSettings, store: "JobStore | None"
+) -> None:
+    from kernelsweep.sweep.cluster.machines import ClusterMachines  # it imports Ray
+
+    metrics, machines = Metrics(), ClusterMachines(server.cluster, settings)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(machines.close)
+        await machines.open()
+        device = await machines.device(settings.device_type)
+        jobs = Jobs(AuditedEvaluator(MeteredMachines(machines, metrics)), store, metrics, server.max_queue)
+        service = Service(
+            jobs, metrics, settings, device, machines.trouble, server.token, server.max_body_bytes
+        )
+        config = uvicorn.Config(
+            create_app(service),
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            timeout_graceful_shutdown=_GOODBYE_S,
+            timeout_keep_alive=75,  # longer than clients keep a connection, so that none is closed under them
+        )
+        http, stop = _Uvicorn(config), asyncio.Event()
+        for number in _STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with asyncio.TaskGroup() as tasks:
+            if store:
+                store.run.save_device(device)
+                tasks.create_task(store.keep_tables())
+            listener.listen(config.backlog)
+            _announce(listener, service, jobs.recover())
+            tasks.create_task(http.serve([listener]))
+            await stop.wait()
+            await jobs.stop()
+            http.should_exit = True
+            if store:
+                store.close()
+
+
+def _announce(listener: socket.socket, service: Service, recovered: int) -> None:
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    print(f"Judging {service.settings.backend} kernels on {service.device.name} at {url}", flush=True)
+    if recovered:
+        print(f"Going on with {recovered} jobs that the last server had accepted.", file=sys.stderr)

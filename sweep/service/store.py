@@ -1,0 +1,178 @@
+"""A server's run directory: every verdict as an episode, and the jobs that must survive a restart.
+
+queue/EPISODE.json    an accepted job, until its verdict is in the manifest
+jobs/HASH.json        the answer to the job with that id
+"""
+
+import asyncio
+import dataclasses
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kernelsweep.agents.events import Imported, Regraded
+from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.evaluator.build.cache import digest
+from kernelsweep.evaluator.files import write_atomically
+from kernelsweep.evaluator.records.job import Evaluation
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.sweep.config.schema import Config, Variant
+from kernelsweep.sweep.errors import UsageError
+from kernelsweep.sweep.plan import Episode, Plan
+from kernelsweep.sweep.service.requests import DEFAULT_MODEL, Work
+from kernelsweep.sweep.store.directory import RunDirectory, create_run, open_run
+from kernelsweep.sweep.store.manifest import MANIFEST_FILE
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_VARIANT = "default"
+_REST = 10  # times as long as the tables took to write, which grows with the run
+_LEAST_REST_S = 0.5
+
+
+@contextmanager
+def job_store(path: Path, settings: EvalSettings) -> Iterator["JobStore"]:
+    folder = path.expanduser()
+    config = Config({DEFAULT_MODEL: _model(DEFAULT_MODEL)}, variants={_DEFAULT_VARIANT: _variant(settings)})
+    exists = (folder / MANIFEST_FILE).exists()
+    with open_run(folder) if exists else create_run(folder, Plan(config, [])) as run:
+        if run.plan.config.models.get(DEFAULT_MODEL) != config.models[DEFAULT_MODEL]:
+            raise UsageError(f"{folder} holds a run that is not a server's; choose another run directory")
+        yield JobStore(run)
+
+
+class JobStore:
+    """For one event loop. It writes in other threads."""
+
+    def __init__(self, run: RunDirectory) -> None:
+        self.run = run
+        self._queue, self._answers = run.path / "queue", run.path / "jobs"
+        for folder in (self._queue, self._answers):
+            folder.mkdir(exist_ok=True)
+        episodes = run.plan.episodes
+        self._problems = {episode.problem: episode.problem for episode in episodes}  # one copy of each
+        self._samples = Counter((each.model, each.problem.name, each.variant) for each in episodes)
+        self._judged: list[Work] = []
+        self._changed = asyncio.Event()
+        self._closing = asyncio.Event()
+
+    def unanswered(self) -> list[Work]:
+        left = []
+        for path in sorted(self._queue.glob("*.json"), key=lambda each: each.stat().st_mtime):
+            try:
+                left.append(Work.model_validate(json.loads(path.read_bytes())))
+            except ValueError as error:
+                log.error("%s is damaged, so its job is left out: %s", path, error)
+        return left
+
+    async def accept(self, work: Work) -> None:
+        await asyncio.to_thread(write_atomically, self._queued(work), json.dumps(work.model_dump()).encode())
+
+    def verdict(self, work: Work) -> Evaluation | None:
+        """Of a job that was judged just before its server died."""
+        events = self.run.journals.read(work.episode_id)
+        return next((event.evaluation for event in events if isinstance(event, Regraded)), None)
+
+    async def record(self, work: Work, evaluation: Evaluation) -> None:
+        events = [
+            Imported(origin=work.id, kernel_code=work.submission),
+            Regraded(evaluation=evaluation, settings=dataclasses.asdict(work.settings)),
+        ]
+
+        def append() -> None:
+            for event in events[len(self.run.journals.read(work.episode_id)) :]:
+                self.run.journals.append(work.episode_id, event)
+
+        await asyncio.to_thread(append)
+
+    async def close_job(self, work: Work, answer: tuple[str, bytes] | None, judged: bool) -> None:
+        """If this fails, the job stays in the queue, where the next server finds it."""
+        try:
+            if answer:
+                fingerprint, status = answer
+                data = fingerprint.encode() + b"\n" + status
+                await asyncio.to_thread(write_atomically, self._answer_path(work.id), data)
+            if not judged:
+                self._queued(work).unlink(missing_ok=True)
+        except OSError as error:
+            log.error("Cannot write %s: %s", self.run.path, error)
+            return
+        if judged:
+            self._judged.append(work)
+            self._changed.set()
+
+    def answer(self, job_id: str) -> tuple[str, bytes] | None:
+        try:
+            fingerprint, _, status = self._answer_path(job_id).read_bytes().partition(b"\n")
+        except FileNotFoundError:
+            return None
+        return fingerprint.decode(), status
+
+    async def keep_tables(self) -> None:
+        """Runs until `close`, and then writes what is left."""
+        while not self._closing.is_set() or self._judged:
+            await self._changed.wait()
+            self._changed.clear()
+            last, batch, self._judged, began = self._closing.is_set(), self._judged, [], time.monotonic()
+            try:
+                await asyncio.to_thread(self._write_tables, batch)
+            except OSError as error:
+                log.error("Cannot write the tables in %s: %s", self.run.path, error)
+                if last:
+                    return
+                self._judged += batch
+                self._changed.set()
+            rest_s = max(_REST * (time.monotonic() - began), _LEAST_REST_S)
+            closing = asyncio.create_task(self._closing.wait())
+            await asyncio.wait([closing], timeout=rest_s)
+            closing.cancel()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._changed.set()
+
+    def _write_tables(self, batch: list[Work]) -> None:
+        plan = self.run.plan
+        planned = {episode.episode_id for episode in plan.episodes}
+        plan.episodes += [self._episode(work) for work in batch if work.episode_id not in planned]
+        if plan.episodes:
+            plan.config.samples = max(self._samples.values())
+            self.run.replan(plan)
+            self.run.tables().repair()
+        for work in batch:
+            self._queued(work).unlink(missing_ok=True)
+
+    def _episode(self, work: Work) -> Episode:
+        """Other settings make another variant, and so do checks, which have no times to count."""
+        config, variant = self.run.plan.config, _variant(work.settings)
+        name = _DEFAULT_VARIANT
+        if variant != config.variants[name]:
+            name = f"{variant.backend}-{variant.precision}-{digest(dataclasses.asdict(variant))[:6]}"
+        if work.action == "check":
+            name += "-check"
+        config.variants.setdefault(name, variant)
+        config.models.setdefault(work.model, _model(work.model))
+        problem, cell = (
+            self._problems.setdefault(work.problem, work.problem),
+            (work.model, work.problem.name, name),
+        )
+        self._samples[cell] += 1
+        return Episode(work.episode_id, work.model, problem, name, self._samples[cell] - 1)
+
+    def _queued(self, work: Work) -> Path:
+        return self._queue / f"{work.episode_id}.json"
+
+    def _answer_path(self, job_id: str) -> Path:
+        return self._answers / f"{digest(job_id)}.json"
+
+
+def _model(name: str) -> ModelSettings:
+    return ModelSettings(id=f"imported/{name}")
+
+
+def _variant(settings: EvalSettings) -> Variant:
+    return Variant(**dataclasses.asdict(settings) | {"seed": None})

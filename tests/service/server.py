@@ -1,0 +1,32 @@
+"""A real `kernelsweep serve`, for tests and benchmarks."""
+
+import re
+
+import httpx
+
+from tests.sweep.harness import Command
+
+
+def flags(settings):
+    def flag(name, value):
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            return f"--{name}" if value else f"--no-{name}"
+        return f"--{name}={value}"
+
+    return [flag(name, value) for name, value in settings.items()]
+
+
+class Server(Command):
+    def __init__(self, token="", port=0, **settings):
+        super().__init__("serve", f"--port={port}", *flags(settings), env={"KERNELSWEEP_TOKEN": token})
+        self.wait_for(lambda: " at http://" in self.output)
+        self.url = re.search(r" at (http://\S+)", self.output)[1]
+        self.port = int(self.url.rpartition(":")[2])
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=600, trust_env=False)
+
+    def metric(self, name):
+        """Summed over its labels."""
+        values = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.http.get("/metrics").text, re.M)
+        return sum(map(float, values))

@@ -1,0 +1,248 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import kernelsweep
+from kernelsweep import rewards
+from tests.service.kernels import BROKEN, ONLY_TORCH, OTHER_PROBLEM, PROBLEM, QUICK, RIGHT
+from tests.service.server import Server
+from tests.sweep import harness
+
+SLOW = "import time\ntime.sleep(60)\n"
+CONSTANT_PROBLEM = PROBLEM.replace("a * b + 1", "a * b * 0")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server(max_queue=8, max_body_mb=1, **QUICK) as running:
+        yield running
+
+
+def job(submission=RIGHT, problem=PROBLEM, **fields):
+    return {"problem": problem, "submission": submission, **fields}
+
+
+def post(server, path, body, expected=200, **options):
+    headers = {"Content-Type": "application/json", **options.pop("headers", {})}
+    response = server.http.post(path, content=json.dumps(body), headers=headers, **options)
+    assert response.status_code == expected, response.text
+    return response.json()
+
+
+def test_a_verdict_has_the_fields_of_eval_and_is_counted(server):
+    before = server.metric("kernelsweep_jobs_total")
+    verdict = post(server, "/evaluate", job(settings={"trials": 2}))
+    assert verdict["status"] == "correct" and verdict["speedup"] > 0
+    assert set(verdict) == {
+        *kernelsweep.Verdict(status="correct").model_dump(),
+        "build_s",
+        "build_path",
+        "gpu_s",
+    }
+    assert server.metric("kernelsweep_jobs_total") == before + 1
+    busy, wanted = (server.metric(f"kernelsweep_device_{name}_seconds_total") for name in ("busy", "wanted"))
+    assert 0 < busy <= wanted
+    assert "/evaluate/batch" in server.http.get("/openapi.json").json()["paths"]
+
+
+def test_a_batch_comes_back_in_order_and_text_is_never_a_path(server, tmp_path):
+    (tmp_path / "right.py").write_text(RIGHT)
+    (tmp_path / "problem.py").write_text(PROBLEM)
+    jobs = [
+        job(str(tmp_path / "right.py")),
+        job(problem=str(tmp_path / "problem.py")),
+        job(action="check"),
+        job("x = '\ud800'"),
+        job(problem=f"{PROBLEM}\nopen({str(tmp_path / 'right.py')!r})\n"),
+    ]
+    results = post(server, "/evaluate/batch", {"jobs": jobs})["results"]
+    statuses = [result["status"] for result in results]
+    assert statuses == ["compile_error", "bad_problem", "correct", "compile_error", "bad_problem"]
+    assert results[2]["speedup"] is None and "right.py" in results[4]["error"]
+
+
+def test_a_job_is_judged_once_however_often_it_is_sent(server):
+    sent = job(BROKEN, id="group 1/a")
+    before = server.metric("kernelsweep_jobs_total")
+    assert post(server, "/jobs", sent, 202)["id"] == "group 1/a"
+    answer = server.http.get("/jobs/group 1/a?wait=300").json()
+    assert answer["state"] == "done" and post(server, "/evaluate", sent) == answer["result"]
+    assert server.metric("kernelsweep_jobs_total") == before + 1
+    post(server, "/jobs", sent | {"submission": RIGHT}, 409)
+    assert server.http.get("/jobs/unknown").status_code == 404
+
+
+def test_kernelgyms_client_needs_only_the_address(server):
+    def task(name, kernel, **fields):
+        usual = {"num_correct_trials": 1, "num_perf_trials": 100, "timeout": 300, "priority": "normal"}
+        return {"task_id": name, "reference_code": PROBLEM, "kernel_code": kernel, **usual, **fields}
+
+    first = post(server, "/evaluate", task("t1", RIGHT, detect_decoy_kernel=False))
+    assert server.http.get("/status/t1").json()["status"] == "completed"
+    assert server.http.get("/results/t1").json() == first
+    assert first["kernel_runtime"] == first["metadata"]["kernel_time_us"] / 1000
+    assert first["speedup"] == pytest.approx(first["reference_runtime"] / first["kernel_runtime"])
+    renamed = RIGHT.replace("ModelNew", "NetNew")
+    tasks = [
+        task("t1", BROKEN),
+        task("t2", ONLY_TORCH, detect_decoy_kernel=False),
+        task(
+            "t3",
+            renamed,
+            reference_code=PROBLEM.replace("Model", "Net"),
+            entry_point="Net",
+            run_performance=False,
+        ),
+    ]
+    results = [first, *post(server, "/evaluate/batch", {"batch_id": "b", "tasks": tasks})["results"]]
+    assert [
+        (each["status"], each["compiled"], each["correctness"], each["decoy_kernel"]) for each in results
+    ] == [
+        ("completed", True, True, False),
+        ("completed", False, False, False),
+        ("completed", True, False, True),
+        ("completed", True, True, False),
+    ]
+    assert post(server, "/workflow/submit", {"payload": tasks[0]})["result"] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ({"problem": PROBLEM}, "submission: Field required"),
+        (job(sumbission=""), "sumbission"),
+        ([], "the body"),
+        (job(settings={"trails": 1}), "Did you mean settings.trials"),
+        (job(settings={"trials": 10**6}), "at most 20"),
+        (job(settings={"timeout_s": 1e9}), "at most 120"),
+        (job(settings={"atol": float("nan")}), "atol"),
+        (job(settings={"cpu_threads": 64}), "at most 1"),
+        (job(settings={"confine_problem": False}), "whoever runs the server"),
+        (job(settings={"backend": "triton"}), "needs a GPU"),
+        (job(problem="\ud800"), "Unicode"),
+        ({"reference_code": PROBLEM, "kernel_code": RIGHT, "entry_point": "a; b"}, "entry_point"),
+    ],
+)
+def test_a_bad_request_is_told_why(server, body, said):
+    assert said in post(server, "/evaluate", body, 400)["detail"]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://example.com"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Host": "example.com"}, 403),
+        ({"Host": "127.0.0.1.example.com:80"}, 403),
+        ({"Content-Type": "text/plain"}, 415),
+    ],
+)
+def test_what_a_web_page_could_send_is_refused(server, headers, status):
+    post(server, "/evaluate", job(), status, headers=headers)
+
+
+def test_a_large_body_is_refused_before_it_is_sent_and_also_in_chunks(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"POST /evaluate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999\r\n\r\n")
+        assert b" 413 " in connection.recv(100)
+    chunks = (b" " * 2**16 for _ in range(17))
+    response = server.http.post("/evaluate", content=chunks, headers={"Content-Type": "application/json"})
+    assert response.status_code == 413
+
+
+def test_the_client_needs_no_torch_or_ray_and_outwaits_a_full_queue(server, tmp_path):
+    (tmp_path / "problem.py").write_text(PROBLEM)
+    script = (
+        "import json, sys, kernelsweep, kernelsweep.rewards\n"
+        "url, pairs = json.load(sys.stdin)\n"
+        "with kernelsweep.Evaluator(url=url) as judge:\n"
+        "    print(*[verdict.status for verdict in judge.evaluate_many(pairs)])\n"
+        "print(*{'torch', 'ray', 'litellm'} & set(sys.modules))\n"
+    )
+    pairs = [(str(tmp_path / "problem.py"), RIGHT), *[(CONSTANT_PROBLEM, RIGHT)] * 20]
+    order = json.dumps([server.url, pairs])
+    done = subprocess.run([sys.executable, "-c", script], input=order, capture_output=True, text=True)
+    assert done.stdout.split() == ["correct", *["bad_problem"] * 20], done.stderr
+    with kernelsweep.Evaluator(url=server.url) as judge, pytest.raises(ValueError, match="at most 20"):
+        judge.check(PROBLEM, RIGHT, trials=99)
+
+
+def test_rewards_for_trl_and_verl(server):
+    answer = f"<think>```python\n{ONLY_TORCH}```</think>Here:\n```python\n{RIGHT}```\n"
+    completions = [answer, [{"role": "assistant", "content": answer}], ONLY_TORCH, "kernel.py", "kernel.py"]
+    problems = [PROBLEM] * 4 + [CONSTANT_PROBLEM]
+    given = rewards.KernelReward(url=server.url)(prompts=[""] * 5, completions=completions, problem=problems)
+    assert given[0] == given[1] >= 0.3 and given[2:] == [0, 0, None]
+    verl = {"data_source": "", "solution_str": "", "extra_info": {}, "url": server.url}
+    assert rewards.compute_score(**verl, ground_truth=PROBLEM, rule=lambda _: -1)["score"] == -1
+    with pytest.raises(ValueError, match="problem cannot be used"):
+        rewards.compute_score(**verl, ground_truth=CONSTANT_PROBLEM)
+
+
+def test_our_fault_is_a_503_and_never_a_verdict_or_a_zero(server):
+    failing = PROBLEM + (
+        "import sys\n"
+        "if judge := sys.modules.get('kernelsweep.evaluator.judge_process'):\n"
+        "    from kernelsweep.evaluator.judge.protocol import Outcome\n"
+        "    judge.Outcome = lambda *_, **__: Outcome(harness_error='the device is on fire')\n"
+    )
+    assert post(server, "/evaluate", job(problem=failing, id="failing"), 503) == {
+        "detail": "the device is on fire"
+    }
+    assert server.http.get("/results/failing").status_code == 503
+    reward = rewards.KernelReward(url=server.url)
+    assert reward(completions=[RIGHT, BROKEN], problem=[failing, PROBLEM]) == [None, 0]
+
+
+def test_a_full_queue_answers_429_and_cancelling_makes_room(server):
+    ids = [post(server, "/jobs", job(SLOW, settings={"timeout_s": 2}), 202)["id"] for _ in range(8)]
+    response = server.http.post("/evaluate", json=job())
+    assert response.status_code == 429 and response.headers["Retry-After"]
+    post(server, "/evaluate/batch", {"jobs": [job()] * 9}, 413)
+    assert {server.http.delete(f"/jobs/{each}").json()["state"] for each in ids} == {"cancelled"}
+    assert server.http.get("/health").json()["unanswered_jobs"] == 0
+
+
+def test_another_address_needs_a_token():
+    said = harness.kernelsweep("serve", "--host", "0.0.0.0", expected=2, env={"KERNELSWEEP_TOKEN": " "})
+    assert "KERNELSWEEP_TOKEN" in said
+
+
+def test_accepted_jobs_survive_a_kill_and_every_verdict_becomes_a_row(tmp_path):
+    options = {"token": "s3cret", "run_dir": tmp_path / "run", **QUICK}
+    with Server(**options) as first, ThreadPoolExecutor() as pool:
+        for wrong in ("", "Bearer s3cre", "s3cret", "Bearer é".encode()):
+            assert first.http.get("/health", headers={"Authorization": wrong}).status_code == 401
+        with pytest.raises(kernelsweep.HarnessError, match="KERNELSWEEP_TOKEN"):
+            kernelsweep.Evaluator(url=first.url)
+        judge = kernelsweep.Evaluator(url=first.url, token="s3cret")
+        early = post(first, "/evaluate", job(problem=CONSTANT_PROBLEM, id="early"))
+        waiting = pool.submit(judge.check, OTHER_PROBLEM, RIGHT)
+        first.wait_for(lambda: first.metric("kernelsweep_unanswered_jobs"))
+        post(first, "/jobs", job(id="late", model="step-2"), 202)
+        workers = first.descendants()
+        first.process.kill()
+        with Server(port=first.port, **options) as second:
+            assert second.http.get("/jobs/early").json()["result"] == early
+            assert second.http.get("/jobs/late?wait=300").json()["result"]["status"] == "correct"
+            assert waiting.result().status == "incorrect"
+            workers += second.descendants()
+            second.process.send_signal(signal.SIGTERM)
+            second.finish()
+        judge.close()
+    assert sorted(
+        (row["model"], row["variant"], row["status"]) for row in harness.rows(tmp_path / "run")
+    ) == [
+        ("client", "default", "bad_problem"),
+        ("client", "default-check", "incorrect"),
+        ("step-2", "default", "correct"),
+    ]
+    assert not list((tmp_path / "run" / "queue").iterdir())
+    assert "step-2" in harness.kernelsweep("analyze", tmp_path / "run")
+    assert harness.wait_until(lambda: not harness.alive(workers), 30)
