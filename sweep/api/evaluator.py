@@ -18,7 +18,7 @@ from kernelsweep.evaluator.records.job import Action
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Verdict
 from kernelsweep.problems.record import Problem
-from kernelsweep.sweep.api.sources import Source, as_problem, as_submission
+from kernelsweep.sweep.api.sources import Source, read_pair
 
 _Result = TypeVar("_Result")
 _Judge = Callable[[Action, Problem, str], Awaitable[Verdict]]
@@ -142,7 +142,7 @@ class Evaluator:
     ) -> concurrent.futures.Future[list[Verdict]]:
         _refuse_unknown(overrides)
         device_type, judge = self._prepare(overrides)
-        read = [(as_problem(problem, device_type), as_submission(source)) for problem, source in pairs]
+        read = [read_pair(problem, source, device_type) for problem, source in pairs]
         return self._loop.start(self._judge_all(judge, action, read))
 
     async def _judge_all(

@@ -5,26 +5,24 @@ import os
 from pathlib import Path
 
 from kernelsweep.evaluator.records.device import CPU
-from kernelsweep.problems.discovery import read_problem, read_source
+from kernelsweep.problems.discovery import read_problem
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.selection import locate
 from kernelsweep.problems.sizes import specialise
+from kernelsweep.problems.solutions import as_module, read_submission
 
 Source = str | os.PathLike[str]
 
 
-def as_problem(given: Source, device_type: str) -> Problem:
-    if _is_text(given):
-        return problem_from_text(str(given), device_type)
-    return read_problem(Path(given), device_type)
-
-
-def as_submission(given: Source) -> str:
-    return str(given).removeprefix("\ufeff") if _is_text(given) else read_source(Path(given))
+def read_pair(problem: Source, submission: Source, device_type: str) -> tuple[Problem, str]:
+    source = as_module(str(submission)) if _is_text(submission) else read_submission(Path(submission))
+    if _is_text(problem):
+        return problem_from_text(str(problem), device_type), source
+    return read_problem(Path(problem), device_type, submission=source), source
 
 
 def entry_points_of(problem: Source) -> tuple[str, ...]:
-    return as_problem(problem, CPU.type).entry_points
+    return read_pair(problem, "", CPU.type)[0].entry_points
 
 
 def problem_from_text(text: str, device_type: str) -> Problem:
