@@ -63,7 +63,12 @@ def decide(run_dir: Path, episode: str, accept: bool, reason: str) -> str:
         flags=row["flags"] or [],
         redos=row["redos"] or 0,
     )
-    store_review(run.folder, review)
+    try:
+        store_review(run.folder, review)
+    except OSError as error:
+        raise AnalysisError(
+            f"cannot store a review in {run.folder}: {error.strerror}. Review a copy that you can write to"
+        ) from None
     outcome = "correct" if accept else "rejected"
     caveat = " The judge rejected it, so it has no speedup." if accept and row["status"] == "rejected" else ""
     return one_line(f"{_title(row)} now counts as {outcome}.{caveat}")

@@ -127,7 +127,7 @@ class Curves:
         ]
         if count := int(self.final_only.sum()):
             found.append(
-                f"Measured no kernel, so on the curves with its final verdict, at its end: {count:,}."
+                f"Episodes with no measurement enter with their final verdict, at their end: {count:,}."
             )
         scored = self.groups.scores.scored
         unknown = {

@@ -33,20 +33,22 @@ def run(args: argparse.Namespace) -> int:
             # Reading would not notice a part of the transcripts that is missing altogether.
             if not tables_readable(folder):
                 update_tables(folder)
-        for stopped in changes(runs, lambda: list(filter(_stopped, folders))):
+        find_stopped = functools.partial(_stopped, folders)
+        for stopped in changes(runs, find_stopped):
             write = functools.partial(write_report, args.paths, out, stopped=stopped, **options)
             total, unfinished, running = with_current_tables(args.paths, write)
             state = "; the sweep is not running" if unfinished and not running else ""
             counts = f"{total:,} episodes, {unfinished:,} unfinished{state}"
             print(f"{(out / 'index.html').as_uri()}  ({counts})", flush=True)
-            if not (args.watch and running):
+            # A resume that was started together with this command has had time to begin by now.
+            if not (args.watch and (running or find_stopped() != stopped)):
                 break
     return FINISHED
 
 
-def _stopped(folder: Path) -> bool:
-    """Tables alone, as copied from another machine while its sweep runs, cannot tell."""
+def _stopped(folders: list[Path]) -> list[Path]:
+    """Tables with no manifest may be copied from a sweep that runs elsewhere, so they never count."""
     from kernelsweep.sweep.store.lock import holder
     from kernelsweep.sweep.store.manifest import MANIFEST_FILE
 
-    return (folder / MANIFEST_FILE).exists() and not holder(folder)
+    return [folder for folder in folders if (folder / MANIFEST_FILE).exists() and not holder(folder)]

@@ -64,6 +64,25 @@ def test_damaged_tables_with_no_journals_are_left_as_they_are(run, cli, tmp_path
     assert {path: path.read_bytes() for path in run.glob("*.parquet/*")} == before
 
 
+@pytest.mark.parametrize("fault", ["a call's id is a number", "a line is garbage", "it is a folder"])
+def test_no_journal_stops_a_rebuild(run, cli, fault):
+    journal = run / f"journals/{CAREFUL}.jsonl"
+    lines = journal.read_text().splitlines()
+    if fault == "it is a folder":
+        journal.unlink()
+        journal.mkdir()
+    else:
+        reply = json.loads(lines[1])
+        reply["message"]["tool_calls"][0]["id"] = 7
+        lines[1] = "garbage" if fault == "a line is garbage" else json.dumps(reply)
+        journal.write_text("\n".join(lines) + "\n")
+    shutil.rmtree(run / "episodes.parquet")
+    output = cli("analyze", run).out
+    assert fault == "a call's id is a number" or CAREFUL in output.partition("Trouble with")[2]
+    others = f"episode_id!={CAREFUL}"
+    assert analyze(run, where=others).to_pylist() == analyze(FIXTURE, where=others).to_pylist()
+
+
 def test_a_journal_that_raises_costs_only_its_own_episode(tmp_path):
     journals = Journals((plan("sound"), played(correct(2.0))), (plan("broken"), [object()]))
     journals.write(tmp_path)

@@ -103,6 +103,11 @@ def test_a_refused_review_stores_nothing(journals, tmp_path, cli, words, message
     assert not (tmp_path / "reviews.jsonl").exists()
 
 
+def test_a_review_that_cannot_be_stored_says_what_to_do(journals, tmp_path, cli):
+    (tmp_path / "reviews.jsonl").mkdir()
+    assert "Review a copy" in cli("review", tmp_path, "fast1", "--accept", "fine", code=2).err
+
+
 def test_a_torn_write_is_dropped_and_other_damage_is_reported(journals, tmp_path, cli):
     path = tmp_path / "reviews.jsonl"
     cli("review", tmp_path, "fast1", "--reject", "it caches")
