@@ -13,13 +13,16 @@ class _Format(NamedTuple):
     writer: str  # in sweep.exchange: a function of the episodes and a path, which returns how many it wrote
     left_out_as: str
     is_file: bool = False
+    needs_verdict: bool = True
 
 
 _FORMATS = {
     "kernelbench": _Format("kernelbench_out:write_runs", "unfinished or bad_problem"),
     "chat": _Format("chat_out:write_chats", "unfinished, damaged, bad_problem or imported", is_file=True),
     "kernels": _Format("kernels_out:write_kernels", "not its problem's best correct kernel"),
-    "solutions": _Format("solutions_out:write_solutions", "unfinished, bad_problem or without a kernel"),
+    "solutions": _Format(
+        "solutions_out:write_solutions", "bad_problem or without a kernel", needs_verdict=False
+    ),
 }
 
 
@@ -46,7 +49,9 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"{args.output} exists, and export overwrites nothing")
     # Written as failures, the others would count against the model.
     scored = (
-        each for each in stored_episodes(directory) if each.outcome.finished and each.status != "bad_problem"
+        each
+        for each in stored_episodes(directory)
+        if (each.outcome.finished or not chosen.needs_verdict) and each.status != "bad_problem"
     )
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
