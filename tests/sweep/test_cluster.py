@@ -35,4 +35,4 @@ def test_leases_go_round_a_failing_gpu_and_builds_go_to_a_node_with_none(monkeyp
 def test_chaos_changes_no_result():
     report = module("benchmarks.chaos", "--short")
     assert sum(report["kills"].values()) == 6 and len(report["kills"]) >= 5, report
-    assert report["failed_requests"] and report["statuses"]["correct"] == 2, report
+    assert report["failed_requests"] and report["statuses"]["correct"] == 4, report
