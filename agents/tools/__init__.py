@@ -29,7 +29,9 @@ def resolve_tools(names: Sequence[str]) -> list[str]:
     for name in names:
         if name not in known:
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise ValueError(f"tools has no {name!r}; did you mean {nearest}? Choose from {', '.join(known)}")
+            raise PluginError(
+                f"tools has no {name!r}; did you mean {nearest}? Choose from {', '.join(known)}"
+            )
     chosen = {tool for name in names for tool in SETS.get(name, [name])} - {SUBMIT.name}
     return [*(name for name in _ALL if name in chosen), *sorted(chosen - set(_ALL)), SUBMIT.name]
 

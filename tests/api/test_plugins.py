@@ -64,7 +64,8 @@ def run(env, tmp_path_factory):
 def test_a_sweep_uses_one_plugin_of_each_kind(run, env):
     by_variant = {row["variant"]: row for row in rows(run)}
     for row in by_variant.values():
-        assert (row["status"], row["flagged"], row["kernel_launches"]) == ("correct", False, 1), row["error"]
+        assert (row["status"], row["flagged"]) == ("correct", False), row["error"]
+        assert row["custom_time_share"] > 0
         assert (row["backend"], row["problem_format"], row["tags"]) == ("plain_c", "formula", ["elementwise"])
     assert (by_variant["search"]["strategy"], by_variant["search"]["turns"]) == ("until_correct", 2)
     lines = len(by_variant["tool"]["kernel_code"].splitlines())
