@@ -36,7 +36,8 @@ from tests.agents.provider import Provider, call, failure, say
 from tests.sweep.harness import Command, alive, rows, served_by, wait_until, write_config
 from tests.sweep.loopback_cluster import LoopbackCluster
 
-KINDS = ("runner", "EpisodeActor", "StationActor", "BuilderActor", "node", "driver")
+# Of every twenty kills. A new driver or node starts every actor again, which takes most of the time.
+KINDS = {"runner": 6, "EpisodeActor": 4, "StationActor": 3, "BuilderActor": 4, "node": 1, "driver": 2}
 FAILS_ONE_IN = 5
 # Each played-back model's calls: a tool, and the style of the kernel that goes with it.
 SCRIPTS = {
@@ -143,7 +144,7 @@ class Chaos:
             self._cluster.add_node()
         else:
             # An actor may be on its way back from the last kill. A runner comes only with work.
-            victims = wait_until(lambda: self._find(kind), 10 if kind == "runner" else 120, every_s=0.02)
+            victims = wait_until(lambda: self._find(kind), 5 if kind == "runner" else 120, every_s=0.02)
             try:
                 self._chance.choice(victims).kill()
             except (IndexError, psutil.NoSuchProcess):
@@ -214,14 +215,17 @@ def play(folder, kills, seed, copies, problems):
         replies = provider.count
         models.run_dir = folder / "chaotic"
         models.grant(0)
-        chaos, due = Chaos(cluster, models, config, seed), list(KINDS)
+        chaos, began = Chaos(cluster, models, config, seed), time.monotonic()
+        print(f"calm run: {replies} replies", file=sys.stderr, flush=True)
+        due = list(KINDS)
+        while len(due) < kills:
+            due += chance.sample(list(KINDS), sum(KINDS.values()), counts=KINDS.values())
         try:
-            for number in range(kills):
-                due += [] if set(due) - {"runner"} else chance.sample(KINDS, len(KINDS))
-                kind = chaos.strike([*due, "driver"], max(1, (replies - 1) // kills))
-                if kind in due:
-                    due.remove(kind)
-                print(f"kill {number + 1}: {kind}", file=sys.stderr, flush=True)
+            for number, wanted in enumerate(due[:kills], 1):
+                kind = chaos.strike([wanted, "BuilderActor", "driver"], max(1, (replies - 1) // kills))
+                print(
+                    f"kill {number}: {kind}, at {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True
+                )
             models.grant(float("inf"))
             chaos.driver.finish()
         finally:
