@@ -27,7 +27,8 @@ def run(config: StrPath | None = None, *overrides: str, run_dir: StrPath | None 
     """As `kernelsweep run --config CONFIG OVERRIDE ...` does. A bad config raises ValueError."""
     words = list(overrides)
     if isinstance(config, str) and "=" in config and not os.path.exists(config):
-        config, words = None, [config, *words]
+        words.insert(0, config)
+        config = None
     if run_dir is not None:
         words.append(f"run_dir={os.path.abspath(os.path.expanduser(run_dir))}")
     return _drive("start_run", config=config, overrides=words)

@@ -31,8 +31,8 @@ def grid_overrides(grid: Any) -> Iterator[Override]:
 
 def expand(tree: Tree, section: str, kept: Collection[str]) -> None:
     """Replaces each entry that has a grid, unless it is among those `kept` by a resumed run."""
-    entries, ablations = {}, tree.setdefault("ablations", {})
-    grids = {}
+    entries: Tree = {}
+    grids, ablations = {}, tree.setdefault("ablations", {})
     for name, entry in tree[section].items():
         grids[name] = dict(_flat(as_mapping(entry.pop(GRID, None), f"{section}.{name}.{GRID}")))
     for name, entry in tree[section].items():

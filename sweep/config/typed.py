@@ -51,7 +51,6 @@ def takes_list(kind: type, name: str) -> bool:
     return any(typing.get_origin(each) is list for each in (hint, *typing.get_args(hint)))
 
 
-@functools.cache
 def _hints(kind: type) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
