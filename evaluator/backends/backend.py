@@ -50,6 +50,8 @@ class Backend:
     device_type: str = "cuda"
     #: Each module that must be importable, and the distribution that pip installs it from.
     packages: Mapping[str, str] = {}
+    #: For the built-in backends: kernelsweep's extra that installs them all.
+    extra: str | None = None
     #: Whether nvcc must be installed.
     needs_nvcc: bool = False
     #: Whether submissions usually build a torch extension, so that its headers are worth precompiling.
@@ -73,9 +75,10 @@ class Backend:
     def require(self) -> None:
         """Raises HarnessError, with the command that installs what is missing."""
         for module, distribution in self.packages.items():
-            if importlib.util.find_spec(module) is None:
+            if not _is_installed(module):
+                wanted = f"'kernelsweep[{self.extra}]'" if self.extra else distribution
                 raise HarnessError(
-                    f"{module} is not installed. Install it with `pip install {distribution}`."
+                    f"{distribution} is not installed. Install it with `pip install {wanted}`."
                 )
 
     def version(self) -> str | None:
@@ -118,6 +121,13 @@ class Backend:
         """The compiler's message, if this exception means that a kernel does not compile."""
         named = any(kind.__name__ in self.compile_errors for kind in type(error).__mro__)
         return str(error) if named else None
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # the package above it is missing too
+        return False
 
 
 BACKENDS = Registry("backends", Backend)

@@ -1,16 +1,23 @@
 """CUDA C++."""
 
-from kernelsweep.evaluator.backends.built_in import GpuBackend, render_example
-from kernelsweep.evaluator.build.toolchain import find_toolchain
-from kernelsweep.evaluator.records.settings import EvalSettings
+from collections.abc import Collection, Sequence
+
+from kernelsweep.evaluator.backends.backend import HeaderLibrary
+from kernelsweep.evaluator.backends.built_in import GpuBackend, nvcc_version
+from kernelsweep.evaluator.backends.cutlass import cutlass_headers
 
 
 class Cuda(GpuBackend):
+    name = "cuda"
     needs_nvcc = True
     builds_extensions = True
-
-    def example(self, settings: EvalSettings) -> str:
-        return render_example("cuda", settings)
+    strict_language = False
 
     def version(self) -> str:
-        return f"nvcc {'.'.join(map(str, find_toolchain(with_cuda=True).cuda_version))}"
+        return nvcc_version()
+
+    def header_libraries(self, arch: str | None) -> Sequence[HeaderLibrary]:
+        return cutlass_headers()
+
+    def accepts(self, languages: Collection[str]) -> bool:
+        return set(languages) <= {"cuda", "cutlass"}

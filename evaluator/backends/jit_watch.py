@@ -1,21 +1,25 @@
-"""Notes the kernels that Triton and the CUDA driver are given in this process, and whose they are."""
+"""Notes the kernels that are compiled in this process, whose they are and in which language.
+
+Triton and the CUDA driver are watched here. Each other compiler is watched by its backend's `watch`.
+"""
 
 import ast
 import contextlib
 import ctypes
-import functools
 import gc
 import importlib
 import os
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kernelsweep.evaluator.backends import hooks
+from kernelsweep.evaluator.backends.hooks import after_call
+
 _KERNEL_LOOKUPS = ("cuModuleGetFunction", "cuLibraryGetKernel")
 # These load whatever their caller wrote. Any other package loads kernels of its own.
-_LOADERS = ("torch.cuda", "numba", "cuda.", "ctypes", __name__)
+_LOADERS = ("torch.cuda", "numba", "cuda.", "ctypes", __name__, hooks.__name__)
 
 
 class JitWatch:
@@ -24,25 +28,31 @@ class JitWatch:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._kernels: dict[str, bool] = {}
-        self._own_bodies: set[str] = set()
+        self._own_bodies: dict[str, str] = {}  # of Triton functions, with the language of each
+        self.languages: dict[str, str] = {}
+        #: Triton functions in the submission's files, by their source text.
+        self.triton_functions: dict[str, Any] = {}
+        #: Each package that generates Triton code, and its language.
+        self.triton_generators: dict[str, str] = {}
         with contextlib.suppress(ImportError):
             self._watch_triton()
         with contextlib.suppress(ImportError):
             self._watch_cuda_bindings()
-        _after(ctypes.CDLL, "__getitem__", self._on_symbol)
+        after_call(ctypes.CDLL, "__getitem__", self._on_symbol)
 
     def kernels(self) -> dict[str, bool]:
         # CuPy calls the driver from compiled code, so its kernels are found by the objects that hold them.
         if cupy := sys.modules.get("cupy"):
-            raw = (each.name for each in gc.get_objects() if type(each) is cupy.RawKernel)
-            return dict.fromkeys(raw, True) | self._kernels
+            for name in {each.name for each in gc.get_objects() if type(each) is cupy.RawKernel}:
+                self.note(name, "cuda", own=True)
         return self._kernels
 
-    def _note(self, name: str, own: bool) -> None:
+    def note(self, name: str, language: str, own: bool) -> None:
         """A name that someone else's kernel also bears proves nothing."""
         self._kernels[name] = own and self._kernels.get(name, True)
+        self.languages.setdefault(name, language)  # its compiler tells of it before the driver loads it
 
-    def _is_own_file(self, name: str) -> bool:
+    def is_own_file(self, name: str) -> bool:
         """Code that was made by `exec` has no file."""
         return Path(name).absolute().is_relative_to(self._folder) or not os.path.exists(name)
 
@@ -51,25 +61,37 @@ class JitWatch:
         from triton.runtime import JITFunction
 
         def defined(_: None, function: Any, *args: Any, **kwargs: Any) -> None:
-            if self._is_own_file(function.fn.__code__.co_filename) and not _is_inductors(function):
-                self._own_bodies.add(_body(function))
-                self._note(function.fn.__name__, own=True)
+            if self.is_own_file(function.fn.__code__.co_filename) and not _is_inductors(function):
+                self.triton_functions[function.src] = function
+                language = self._own_bodies[_body(function)] = self._language_of(function)
+                self.note(function.fn.__name__, language, own=True)
 
         def compiled(_: None, kernel: Any, *args: Any, **kwargs: Any) -> None:
             # By its body, because torch.compile copies a kernel into a file of its own, under a new name.
             if function := getattr(kernel.src, "fn", None):
-                self._note(kernel.name, _body(function) in self._own_bodies)
+                language = self._own_bodies.get(_body(function))
+                self.note(kernel.name, language or "triton", own=language is not None)
             else:
-                self._note(kernel.name, self._is_own_file(str(kernel.src.path)))
+                self.note(kernel.name, "triton", self.is_own_file(str(kernel.src.path)))
 
-        _after(JITFunction, "__init__", defined)
-        _after(CompiledKernel, "__init__", compiled)
+        after_call(JITFunction, "__init__", defined)
+        after_call(CompiledKernel, "__init__", compiled)
+
+    def _language_of(self, function: Any) -> str:
+        """Called while the function is being defined, so a package that generated it is on the stack."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package in self.triton_generators:
+                return self.triton_generators[package]
+        return "gluon" if function.is_gluon() else "triton"
 
     def _watch_cuda_bindings(self) -> None:
         driver = importlib.import_module("cuda.bindings.driver")
 
         for lookup in _KERNEL_LOOKUPS:
-            _after(driver, lookup, lambda _, *args, **kwargs: self._on_lookup([*args, *kwargs.values()][-1]))
+            after_call(
+                driver, lookup, lambda _, *args, **kwargs: self._on_lookup([*args, *kwargs.values()][-1])
+            )
 
     def _on_symbol(self, function: Any, _library: ctypes.CDLL, name: object) -> None:
         def checked(result: int, _function: object, arguments: tuple[Any, ...]) -> int:
@@ -85,21 +107,8 @@ class JitWatch:
         caller = next(
             frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith(_LOADERS)
         )
-        if isinstance(name, bytes) and self._is_own_file(caller.f_code.co_filename):
-            self._note(name.decode(errors="replace"), own=True)
-
-
-def _after(owner: Any, name: str, then: Callable[..., None]) -> None:
-    """Has `then` called after each call of a function, with the result and then the arguments."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        then(result, *args, **kwargs)
-        return result
-
-    setattr(owner, name, watched)
+        if isinstance(name, bytes) and self.is_own_file(caller.f_code.co_filename):
+            self.note(name.decode(errors="replace"), "cuda", own=True)
 
 
 def _is_inductors(function: Any) -> bool:

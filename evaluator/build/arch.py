@@ -17,6 +17,11 @@ def default_arch_list(arch: str | None) -> str:
     return f"{_target(arch)}+PTX"
 
 
+def gpu_code(arch: str) -> str:
+    """A compiler's name for a card of this compute capability, such as sm_90a."""
+    return f"sm_{_target(arch).replace('.', '')}"
+
+
 def flags_for_card(flags: list[str], arch: str | None) -> list[str]:
     """The submission's nvcc flags, with the card's target wherever they would not build for it."""
     text, own = " ".join(flags), _target(arch).replace(".", "")

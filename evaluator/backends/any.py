@@ -1,0 +1,52 @@
+"""The model picks among the GPU languages that are installed. A verdict's `language` says what ran."""
+
+import contextlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from kernelsweep.evaluator.backends.backend import HeaderLibrary
+from kernelsweep.evaluator.backends.built_in import GpuBackend, gpu_languages
+from kernelsweep.evaluator.backends.thunderkittens import expose_driver
+from kernelsweep.evaluator.build.toolchain import require_toolchain
+from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.settings import EvalSettings
+
+
+class AnyLanguage(GpuBackend):
+    name = "any"
+
+    def example(self, settings: EvalSettings) -> str:
+        languages = self.installed()
+        names = ", ".join(language.name for language in languages)
+        parts = (f"## {language.name}\n\n{language.example(settings)}" for language in languages)
+        return "\n\n".join([f"Use whichever of these languages you like, or several: {names}.", *parts])
+
+    def require(self) -> None:
+        if not self.installed():
+            raise HarnessError(
+                "no GPU language is installed. Install one, such as with `pip install triton`."
+            )
+
+    def version(self) -> str:
+        parts = [part for language in self.installed() for part in (language.version() or "").split(", ")]
+        return ", ".join(sorted(set(parts) - {""}))
+
+    def header_libraries(self, arch: str | None) -> Sequence[HeaderLibrary]:
+        offered = (library for language in self.installed() for library in language.header_libraries(arch))
+        return list({library.language: library for library in offered}.values())
+
+    def prepare(self, cache: Path, arch: str | None) -> None:
+        super().prepare(cache, arch)
+        expose_driver()
+
+    def accepts(self, languages: Collection[str]) -> bool:
+        return True
+
+    def installed(self) -> list[GpuBackend]:
+        found = []
+        for language in gpu_languages():
+            if language is not self:
+                with contextlib.suppress(HarnessError):
+                    require_toolchain(language.name)
+                    found.append(language)
+        return found
