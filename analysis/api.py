@@ -3,9 +3,8 @@
 import functools
 import json
 import os
-import typing
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
 import pyarrow as pa
 
@@ -24,7 +23,7 @@ from kernelsweep.analysis.views.leaderboard import leaderboard
 from kernelsweep.analysis.views.notes import notes
 
 Show = Literal["metrics", "failures", "flagged", "curves"]
-Source = StrPath | Sequence[StrPath] | pa.Table
+Source: TypeAlias = StrPath | Sequence[StrPath] | pa.Table
 Names = str | Sequence[str]
 
 
@@ -89,8 +88,8 @@ class Query:
         return _metrics(PAIRED_METRICS if self.compare else default_metrics(self.groups.most_samples))
 
     def table(self, show: Show = "metrics") -> pa.Table:
-        if show not in typing.get_args(Show):
-            raise AnalysisError(f"show must be one of {', '.join(typing.get_args(Show))}, not {show!r}")
+        if show not in get_args(Show):
+            raise AnalysisError(f"show must be one of {', '.join(get_args(Show))}, not {show!r}")
         if show in ("failures", "flagged"):
             if self.compare:
                 raise AnalysisError(f"a comparison is of metrics or curves, and cannot show {show}")

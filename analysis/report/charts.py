@@ -53,7 +53,7 @@ class Series:
         return self.sample.rows
 
     @property
-    def dash(self) -> str:
+    def dash(self) -> drawing.Dash:
         return drawing.DASHES[self.style % len(drawing.DASHES)]
 
     @property

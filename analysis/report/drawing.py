@@ -8,7 +8,7 @@ import re
 import textwrap
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal, get_args
 
 import matplotlib
 from markupsafe import Markup
@@ -34,7 +34,8 @@ PALETTE = (
     "#7d8b99",
     "#6aa121",
 )
-DASHES = ("-", "--", ":", "-.")
+Dash = Literal["-", "--", ":", "-."]
+DASHES: tuple[Dash, ...] = get_args(Dash)
 MARKERS = ("o", "s", "^", "D")
 
 _LABEL_CHARS = 120

@@ -53,7 +53,7 @@ def listing_script(catalog: Catalog, behind: Mapping[str, np.ndarray]) -> str:
         "pages": catalog.pages,
         "keys": catalog.groups.by,
         "texts": texts,
-        "numbers": {name: np.where(np.isnan(each), None, each).tolist() for name, each in values.items()},
+        "numbers": {name: np.ma.masked_invalid(each).tolist() for name, each in values.items()},
     }
     return f"const EPISODES = {json.dumps(data, separators=(',', ':'), allow_nan=False)};\n"
 

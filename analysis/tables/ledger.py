@@ -15,6 +15,8 @@ from kernelsweep.analysis.tables import parts
 from kernelsweep.analysis.tables.schema import EPISODES
 
 _KEY = b"kernelsweep.ledger"
+# A run directory's stamp is its journal's size, plus this for each redo, since each starts another journal.
+REDO_STAMP = 1 << 48
 
 
 @dataclass

@@ -204,12 +204,14 @@ class TableWriter:
     def _derive(self, episode_id: str) -> dict[str, list[Row]]:
         planned = self._source.planned(episode_id)
         try:
-            return episode_rows(planned, self._source.events(episode_id), self._reviews.get(episode_id))
+            rows = episode_rows(planned, self._source.events(episode_id), self._reviews.get(episode_id))
         except Exception as error:  # whatever one journal holds, the other episodes keep their rows
             damage = f"the journal cannot be read: {type(error).__name__}: {error}"
             rows = episode_rows(planned, [Failed(cause="journal", error=damage, at=0)])
-            rows["episodes"][0].update(journal_damage=damage, started_at=None)
-            return rows
+        (episode,) = rows["episodes"]
+        if (episode["status"], episode["cause"]) == ("error", "journal"):
+            episode.update(journal_damage=episode["error"], started_at=None)
+        return rows
 
     def _review_of(self, row: Row) -> Row:
         review = self._reviews.get(row["episode_id"])

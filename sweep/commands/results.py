@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kernelsweep.analysis.errors import AnalysisError, UnreadableTable
-from kernelsweep.analysis.tables.ledger import journal_stamps
+from kernelsweep.analysis.tables.ledger import REDO_STAMP, journal_stamps
 from kernelsweep.analysis.tables.reader import StrPath, find_runs
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.store.journals import Journals
@@ -57,6 +57,6 @@ def _has_journals(folder: Path) -> bool:
 
 
 def _lags(folder: Path) -> bool:
-    journals = Journals(folder / "journals")
-    stamps = journal_stamps(folder) if _has_journals(folder) else ()
-    return any(journals.size(episode_id) != stamp for episode_id, stamp in stamps)
+    stamps = dict(journal_stamps(folder)) if _has_journals(folder) else {}
+    journals = Journals(folder / "journals", {each: stamp // REDO_STAMP for each, stamp in stamps.items()})
+    return any(journals.size(each) != stamp % REDO_STAMP for each, stamp in stamps.items())
