@@ -104,6 +104,7 @@ def _facts(contest: _Contest, entry: _Entry) -> dict[str, Any]:
         "backend": settings.backend,
         # The rest is for run.py.
         **{name: getattr(settings, name) for name in ("device_type", "trials", "tf32", "cpu_threads")},
+        "passes": problem.passes or ["forward"],
         "dtype": None if problem.keeps_dtypes else precision.dtype,
         "atol": precision.tolerance if settings.atol is None else settings.atol,
         "rtol": precision.tolerance if settings.rtol is None else settings.rtol,

@@ -26,7 +26,7 @@ class StoredEpisode:
     @property
     def decision(self) -> str | None:
         """A person's, if it still holds."""
-        holds = self.review and self.review.applies(self.outcome.status, self.flags)
+        holds = self.review and self.review.applies(self.outcome.status, self.flags, self.planned.redos)
         return self.review.decision if self.review and holds else None
 
     @property

@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -107,9 +108,12 @@ class Follower:
 
     def _summarise(self) -> Iterator[tuple[str, float]]:
         """The same figures as `analyze` gives."""
-        for row in analyze(self._run.path, by=["model", "variant"], metrics=_SUMMARY).to_pylist():
+        rows = analyze(self._run.path, by=["model", "variant"], metrics=_SUMMARY).to_pylist()
+        groups = Counter((row["model"], row["variant"]) for row in rows)
+        for row in rows:
             group = [self._run.plan.label(row["model"]), row["variant"]]
-            group += [row[name] for name in ("device", "precision") if name in row]
+            if groups[row["model"], row["variant"]] > 1:  # some were regraded under other conditions
+                group += [row[name] for name in ("device", "precision") if name in row]
             for name, value in _measured({name: row[name] for name in (*_SUMMARY, *_TOTALS)}).items():
                 yield metric_name(*group, name), value
 

@@ -16,6 +16,7 @@ from kernelsweep.sweep.config.schema import Config, Variant
 from kernelsweep.sweep.plan import EpisodeMaker, Plan
 from kernelsweep.sweep.store.directory import create_run
 from tests.exchange.runs import DOUBLE, command, kernel
+from tests.formats.samples import BACKWARD, ENTRIES, sample
 
 PLAIN = Problem(name="1_double", source=DOUBLE, level=1)
 FLAG = Flag(name="side_stream", severity="review", evidence="It used another stream.")
@@ -24,6 +25,14 @@ import runpy, sys
 sys.modules.update(kernelsweep=None, pydantic=None)
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+# Many folders in one process, which saves importing torch for each.
+EACH_WITHOUT_KERNELSWEEP = """
+import runpy, sys
+sys.modules.update(kernelsweep=None, pydantic=None)
+for script in sys.argv[1:]:
+    sys.argv = [script, "--json", "--calls", "1", "--trials", "1"]
+    runpy.run_path(script)["main"]()
 """
 
 
@@ -36,7 +45,7 @@ def exported(root, *entries):
     variants = {name: Variant(backend="cpp", precision=name) for name in ("fp32", "bf16")}
     config = Config(models={"careful": ModelSettings(id="scripted/careful")}, variants=variants)
     maker = EpisodeMaker(config)
-    episodes = [maker.make("careful", *each[:2], sample) for sample, each in enumerate(entries)]
+    episodes = [maker.make("careful", *each[:2], number) for number, each in enumerate(entries)]
     with create_run(root / "run", Plan(config, episodes)) as run:
         for episode, (_, _, event, decision) in zip(episodes, entries, strict=True):
             run.journals.append(episode.episode_id, event)
@@ -152,3 +161,32 @@ def test_the_script_covers_every_workload(tmp_path):
         "size=9",
         "trial 1: output is wrong at 81 of 81 elements",
     )
+
+
+SCALING = """\
+import torch, types
+def scaled(x, w):
+    return x * w * {factor}
+def backward(upstream, x, w):
+    return upstream * w, (upstream * x).sum(0) * {factor}
+extension = types.SimpleNamespace(scale=lambda x, w, y: y.copy_(scaled(x, w)))
+"""
+
+
+def test_the_script_follows_each_formats_calling_convention_and_checks_gradients(tmp_path):
+    entries = [
+        entry(SCALING.format(factor=factor) + ending, problem=sample(kind).model_copy(update={"name": name}))
+        for kind, ending in {**ENTRIES, BACKWARD: ""}.items()
+        for factor, name in ((1, f"right {kind}"), (1.5, f"wrong {kind}"))
+    ]
+    exported(tmp_path, *entries)
+    scripts = sorted(tmp_path.glob("out/*/run.py"))
+    words = [sys.executable, "-I", "-c", EACH_WITHOUT_KERNELSWEEP, *scripts]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    results = list(map(json.loads, done.stdout.splitlines()))
+    assert [bool(result["speedup"]) for result in results] == [
+        "right-" in each.parent.name for each in scripts
+    ]
+    assert len(results) == 12
+    assert "the gradient of weight is wrong" in done.stdout

@@ -8,6 +8,7 @@ The exit code is 1 if the kernel is wrong. kernel.py runs unconfined, and nothin
 import argparse
 import contextlib
 import copy
+import functools
 import importlib
 import json
 import os
@@ -51,10 +52,20 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
 
 def numbers_in(value: Any, path: str = "output") -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor | int | float):
-        yield path, torch.as_tensor(value).detach()
+        yield path, torch.as_tensor(value)
     elif isinstance(value, list | tuple | dict):
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
             yield from numbers_in(each, f"{path}[{key!r}]")
+
+
+@functools.cache
+def flush_buffer(device: torch.device) -> torch.Tensor:
+    return torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device)
+
+
+def takes_precision(tensor: torch.Tensor) -> bool:
+    """Integers, booleans, complex numbers and 8-bit floats stay as they are."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
 
 
 def weights_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -112,24 +123,28 @@ class Case:
         return None
 
     def median_us(self, model: torch.nn.Module, calls: int) -> float:
-        """With a cold cache, and a fresh copy of the inputs for each call."""
+        """Of the passes that count, with a cold cache and a fresh copy of the inputs for each call."""
         inputs, times = self.draw(0, 0), []
-        flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=self.device)
         for _ in range(WARM_UP_CALLS + calls):
-            arguments = self.problem.call_arguments(model, map_tensors(torch.clone, inputs))
-            flush.add_(1)
-            if self.device.type == "cuda":
-                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                start.record()
-                model(*arguments)
-                end.record()
-                torch.cuda.synchronize()
-                times.append(start.elapsed_time(end) * 1e3)
-            else:
-                began = time.perf_counter()
-                model(*arguments)
-                times.append((time.perf_counter() - began) * 1e6)
+            took: dict[str, float] = {}
+            self._call(model, inputs, 0, functools.partial(self._stopwatch, took))
+            times.append(sum(took[name] for name in self.facts["passes"]))
         return statistics.median(times[WARM_UP_CALLS:])
+
+    @contextlib.contextmanager
+    def _stopwatch(self, took: dict[str, float], name: str) -> Iterator[None]:
+        flush_buffer(self.device).add_(1)
+        if self.device.type == "cuda":
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            yield
+            end.record()
+            torch.cuda.synchronize()
+            took[name] = start.elapsed_time(end) * 1e3
+        else:
+            began = time.perf_counter()
+            yield
+            took[name] = (time.perf_counter() - began) * 1e6
 
     def _module(self, name: str, names: dict[str, Any]) -> ModuleType:
         module = sys.modules[name] = ModuleType(name)
@@ -141,11 +156,9 @@ class Case:
         return [values] if isinstance(values, torch.Tensor) else list(values or ())
 
     def _cast(self, values: Any, dtype: torch.dtype | None) -> Any:
-        def cast(tensor: torch.Tensor) -> torch.Tensor:
-            takes_precision = tensor.is_floating_point() and tensor.itemsize > 1
-            return tensor.detach().to(self.device, dtype if takes_precision else None)
-
-        return map_tensors(cast, values)
+        return map_tensors(
+            lambda x: x.detach().to(self.device, dtype if takes_precision(x) else None), values
+        )
 
     def _construct(self, model_class: Callable[..., torch.nn.Module]) -> torch.nn.Module:
         seed(WEIGHT_SEED)
@@ -156,10 +169,31 @@ class Case:
             tensor.data = self._cast(tensor.data, self.dtype)
         return model
 
-    def _call(self, model: torch.nn.Module, inputs: list[Any], number: int) -> dict[str, torch.Tensor]:
-        arguments = self.problem.call_arguments(model, map_tensors(torch.clone, inputs))
+    def _call(
+        self,
+        model: torch.nn.Module,
+        inputs: list[Any],
+        number: int,
+        around: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> dict[str, torch.Tensor]:
+        """The outputs, and the gradients if the backward pass counts."""
+        backward = "backward" in self.facts["passes"]
+        inputs = map_tensors(lambda x: x.clone().requires_grad_(backward and takes_precision(x)), inputs)
+        arguments = self.problem.call_arguments(model, inputs)
         seed(number)
-        return dict(numbers_in(model(*arguments)))
+        with torch.set_grad_enabled(backward), around("forward"):
+            output = model(*arguments)
+        results = dict(numbers_in(output))
+        if backward:
+            model.zero_grad()
+            ends = [tensor for tensor in results.values() if tensor.requires_grad]
+            seed(number)
+            upstream = [torch.randn(end.shape, device=end.device).to(end.dtype) for end in ends]
+            with around("backward"):
+                torch.autograd.backward(ends, upstream)
+            leaves = [*numbers_in(inputs, "input"), *model.named_parameters()]
+            results |= {f"the gradient of {name}": x.grad for name, x in leaves if x.grad is not None}
+        return {path: tensor.detach() for path, tensor in results.items()}
 
     def _compare(
         self,
@@ -179,6 +213,8 @@ class Case:
     def _wrong_elements(self, wanted: torch.Tensor, got: torch.Tensor, exact: torch.Tensor | None) -> int:
         if not (wanted.is_floating_point() or wanted.is_complex()):
             return int((wanted != got).sum())
+        if wanted.dtype == torch.float4_e2m1fn_x2:  # torch cannot convert it
+            return int((wanted.view(torch.uint8) != got.view(torch.uint8)).sum())
         stated = self.workload["tolerances"] if self.workload else {}
         own = stated.get(str(wanted.dtype).removeprefix("torch."), stated.get("*"))
         if wanted.itemsize < 4:
