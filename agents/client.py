@@ -76,7 +76,7 @@ class LiteLLMModel:
     def _request(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> dict[str, Any]:
         settings = self.settings
         marks = settings.prompt_caching and "claude" in settings.id.lower() and len(messages) > 1
-        optional = {
+        optional: dict[str, Any] = {
             "tools": list(tools) or None,
             "temperature": settings.temperature,
             "max_tokens": settings.max_tokens or catalog.default_max_tokens(settings),

@@ -10,6 +10,8 @@ os.environ["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
 os.environ["LITELLM_MODE"] = "PRODUCTION"
 # Its Rust client would make requests where `agents.wire` cannot see them.
 os.environ["LITELLM_RUST"] = "False"
+# A model that repeats itself has made a mistake of its own, and is not to be retried for free.
+os.environ["REPEATED_STREAMING_CHUNK_LIMIT"] = str(sys.maxsize)
 # The AWS and Google clients look for credentials at a metadata address. A user can opt in to that.
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("NO_GCE_CHECK", "true")
@@ -20,8 +22,6 @@ litellm.disable_hf_tokenizer_download = True
 litellm.suppress_debug_info = True
 # A parameter that is dropped silently would change an experiment behind its author's back.
 litellm.drop_params = False
-# A model that repeats itself has made a mistake of its own, and is not to be retried for free.
-litellm.REPEATED_STREAMING_CHUNK_LIMIT = sys.maxsize
 # Its log can quote a provider's answer, and a provider's answer can quote the key.
 for _name in ("LiteLLM", "LiteLLM Router", "LiteLLM Proxy"):
     logging.getLogger(_name).disabled = True

@@ -187,7 +187,7 @@ def _usage(answer: Json) -> Json | None:
 
 def _counts(given: Any) -> Json:
     """A count that makes no sense is left out, so that the others still stand."""
-    counts = {}
+    counts: Json = {}
     for name, value in as_object(given).items():
         if name.endswith("_details"):
             counts[name] = _counts(value) or None
