@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelsweep.agents.events import Event
+from kernelsweep.analysis.tables.ledger import REDO_STAMP
 from kernelsweep.analysis.tables.planned import PlannedEpisode
 from kernelsweep.analysis.tables.writer import TableWriter
 
@@ -63,4 +64,4 @@ class Tables:
         return self._run.journals.read(episode_id)
 
     def stamp(self, episode_id: str) -> int:
-        return self._run.journals.size(episode_id) + (self._run.plan.redos.get(episode_id, 0) << 48)
+        return self._run.journals.size(episode_id) + self._run.plan.redos.get(episode_id, 0) * REDO_STAMP
