@@ -1,10 +1,10 @@
 """The model picks among the GPU languages that are installed. A verdict's `language` says what ran."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from kernelsweep.evaluator.backends.backend import HeaderLibrary
+from kernelsweep.evaluator.backends.backend import HeaderLibrary, is_installed
 from kernelsweep.evaluator.backends.built_in import GpuBackend, gpu_languages
 from kernelsweep.evaluator.backends.thunderkittens import expose_driver
 from kernelsweep.evaluator.build.toolchain import require_toolchain
@@ -14,6 +14,16 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 
 class AnyLanguage(GpuBackend):
     name = "any"
+
+    @property
+    def packages(self) -> Mapping[str, str]:  # type: ignore[override]
+        return {module: name for language in self._importable() for module, name in language.packages.items()}
+
+    @property
+    def aliases(self) -> Mapping[str, str]:  # type: ignore[override]
+        return {
+            alias: module for language in self._importable() for alias, module in language.aliases.items()
+        }
 
     def example(self, settings: EvalSettings) -> str:
         languages = self.installed()
@@ -41,6 +51,11 @@ class AnyLanguage(GpuBackend):
 
     def accepts(self, languages: Collection[str]) -> bool:
         return True
+
+    def _importable(self) -> list[GpuBackend]:
+        """Unlike `installed`, it starts no compiler, so a runner may ask."""
+        others = (language for language in gpu_languages() if language is not self)
+        return [language for language in others if all(map(is_installed, language.packages))]
 
     def installed(self) -> list[GpuBackend]:
         found = []

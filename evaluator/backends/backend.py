@@ -50,6 +50,8 @@ class Backend:
     device_type: str = "cuda"
     #: Each module that must be importable, and the distribution that pip installs it from.
     packages: Mapping[str, str] = {}
+    #: The short names that kernels import its modules under, such as "tl". For the `lookup_api` tool.
+    aliases: Mapping[str, str] = {}
     #: For the built-in backends: kernelsweep's extra that installs them all.
     extra: str | None = None
     #: Whether nvcc must be installed.
@@ -75,7 +77,7 @@ class Backend:
     def require(self) -> None:
         """Raises HarnessError, with the command that installs what is missing."""
         for module, distribution in self.packages.items():
-            if not _is_installed(module):
+            if not is_installed(module):
                 wanted = f"'kernelsweep[{self.extra}]'" if self.extra else distribution
                 raise HarnessError(
                     f"{distribution} is not installed. Install it with `pip install {wanted}`."
@@ -123,7 +125,7 @@ class Backend:
         return str(error) if named else None
 
 
-def _is_installed(module: str) -> bool:
+def is_installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
     except ModuleNotFoundError:  # the package above it is missing too

@@ -16,6 +16,7 @@ _BINARY_STARTS = (b"\x7fELF", b"\x50\xed\x55\xba")  # a cubin, or a fatbin
 class Cute(GpuBackend):
     name = extra = "cute"
     packages = {"cutlass": "nvidia-cutlass-dsl"}  # noqa: RUF012
+    aliases = {"cute": "cutlass.cute"}  # noqa: RUF012
     compiler_code = r"cutlass\b(?!\.cute\.runtime)"
     launcher_code = r"cutlass\..*executor"
 

@@ -12,6 +12,7 @@ from kernelsweep.evaluator.backends.jit_watch import JitWatch
 class CuTile(GpuBackend):
     name = extra = "cutile"
     packages = {"cuda.tile": "cuda-tile"}  # noqa: RUF012
+    aliases = {"ct": "cuda.tile"}  # noqa: RUF012
     compiler_code = r"cuda\.tile\b"
 
     def watch(self, watch: JitWatch, cache: Path, arch: str | None) -> None:

@@ -8,3 +8,4 @@ class Gluon(GpuBackend):
 
     name = extra = "gluon"
     packages = {"triton": "triton"}  # noqa: RUF012
+    aliases = {"gl": "triton.experimental.gluon.language", "gluon": "triton.experimental.gluon"}  # noqa: RUF012

@@ -11,6 +11,7 @@ from kernelsweep.evaluator.backends.triton import Triton
 class Helion(GpuBackend):
     name = extra = "helion"
     packages = {"helion": "helion"}  # noqa: RUF012
+    aliases = {"hl": "helion.language"}  # noqa: RUF012
     compiler_code = r"helion\b"
     launcher_code = r"triton\.(runtime|compiler|backends)\b"
 

@@ -18,6 +18,7 @@ _MOST_ERRORS = 5
 class TileLang(GpuBackend):
     name = extra = "tilelang"
     packages = {"tilelang": "tilelang"}  # noqa: RUF012
+    aliases = {"T": "tilelang.language"}  # noqa: RUF012
     needs_nvcc = True
     compiler_code = r"(tilelang|tvm)\b"
     launcher_code = r"tilelang\.jit\.kernel\.__call__"

@@ -14,6 +14,7 @@ from kernelsweep.evaluator.backends.jit_watch import JitWatch
 class Triton(GpuBackend):
     name = "triton"
     packages = {"triton": "triton"}  # noqa: RUF012
+    aliases = {"tl": "triton.language"}  # noqa: RUF012
     strict_language = False
     compile_errors = ("CompilationError", "OutOfResources", "PTXASError")
 

@@ -12,6 +12,7 @@ from kernelsweep.evaluator.records.build import BuildOrder
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.discovery import read_problem
 from tests.languages import cases
+from tests.languages.hopper_kernels import with_cuda_source
 
 pytestmark = pytest.mark.nvcc
 
@@ -46,9 +47,11 @@ cute.compile(product, tensor, tensor, tensor, cuda.CUstream(0), options="--gpu-a
     "cutile": """
 from cuda.tile import compilation
 array = compilation.ArrayConstraint(
-    ct.float32, 1, index_dtype=ct.int32, stride_lower_bound_incl=0, alias_groups=(), may_alias_internally=False
+    ct.float32, 1, index_dtype=ct.int32, stride_lower_bound_incl=0,
+    alias_groups=(), may_alias_internally=False,
 )
-signature = compilation.KernelSignature([array] * 3 + [1024], compilation.CallingConvention.cutile_python_v1())
+convention = compilation.CallingConvention.cutile_python_v1()
+signature = compilation.KernelSignature([array] * 3 + [1024], convention)
 compilation.export_kernel(product_kernel, [signature], "kernel", gpu_code="sm_90", output_format="cubin")
 """,
 }
@@ -121,12 +124,11 @@ def test_an_error_in_a_template_s_use_is_at_its_line(language, build):
 
 
 def test_cuda_may_include_cutlass_and_that_alone_does_not_make_it_cutlass(build):
-    source = cases.honest("cutlass")
     plain = """
 #include <cute/tensor.hpp>
 __global__ void one(float* out) { out[threadIdx.x] = 1; }
 void launch(void*, void*, void* out, int64_t, cudaStream_t) { one<<<1, 32>>>((float*)out); }
 """
-    built = build("cuda", source.replace(source.split('"""')[1], plain))
+    built = build("cuda", with_cuda_source("cutlass", plain))
     assert built.failure is None, built.error
     assert built.extensions[0].language is None
