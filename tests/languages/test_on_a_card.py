@@ -55,7 +55,7 @@ def test_the_profiler_and_the_disassembler_see_the_kernel(workers, language):
     source = cases.honest(language)
     assert "STG" in call(workers, "disassemble", language, source).report
     profile = call(workers, "profile", language, source).profile
-    assert [kernel.own for kernel in profile.kernels] == [True]
+    assert [kernel.custom for kernel in profile.kernels] == [True]
     assert profile.source == "ncu" or re.search("not installed|ERR_NVGPUCTRPERM", profile.missing)
 
 
