@@ -1,6 +1,7 @@
 """An episode's journal: one JSON object a line, told apart by `type`. `history.History` is its one reader.
 
     a played episode    Started (Reply | ToolResult | Evaluated | Notice | Trimmed | Failed)* Finished
+    an outside agent's  the same, with Launched and Saved among them
     an imported one     Imported
     and then            Regraded*
 
@@ -27,6 +28,8 @@ Message = dict[str, Any]  # in the OpenAI chat format, with whatever else the pr
 Limit = Literal["turns", "tool_calls", "cost", "tokens", "time", "gpu_time", "context"]
 # "done" is a strategy that returned by itself.
 StopReason = Literal["submitted", "done", "bad_problem", Limit]
+
+OUTSIDE = "outside"  # as Started's strategy: an outside agent plays
 
 # A provider's figure that cannot be true is unknown, so that it spoils no sum.
 _Plausible = AfterValidator(lambda value: value if value is not None and 0 <= value < 2**53 else None)
@@ -150,7 +153,8 @@ class Evaluated(_Event):
     parent_id: str | None = None
     turn: int | None = None  # the last before it; None once the strategy has ended
     # The given first kernel, a strategy's own, the last that passed before a limit, or for `submit: best`.
-    origin: Literal["start", "strategy", "limit", "best"] = "strategy"
+    # "tool" is an outside agent's, whose tool results are what it showed its model.
+    origin: Literal["start", "strategy", "limit", "best", "tool"] = "strategy"
     kernel_code: str
     evaluation: Evaluation
 
@@ -170,6 +174,25 @@ class Trimmed(_Event):
     before_turn: int | None = None  # whose request overflowed; it holds for the turns that follow that one
     through_turn: int
     whole_turns: bool = False  # that was not enough, so those turns are left out altogether
+
+
+class Launched(_Event):
+    """An outside agent's program was started."""
+
+    type: Literal["launched"] = "launched"
+    agent: str
+
+
+class SavedFile(Record):
+    base64: str
+    executable: bool = False
+
+
+class Saved(_Event):
+    """The files that have changed in an outside agent's workspace. None is one that was removed."""
+
+    type: Literal["saved"] = "saved"
+    files: dict[str, SavedFile | None]
 
 
 class Failed(_Event):
@@ -222,7 +245,18 @@ class Damaged(_Event):
 
 Step = ToolResult | Evaluated
 Event = Annotated[
-    Started | Reply | Step | Notice | Trimmed | Failed | Finished | Imported | Regraded | Damaged,
+    Started
+    | Reply
+    | Step
+    | Notice
+    | Trimmed
+    | Failed
+    | Finished
+    | Imported
+    | Regraded
+    | Damaged
+    | Launched
+    | Saved,
     Field(discriminator="type"),
 ]
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)

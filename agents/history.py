@@ -14,9 +14,12 @@ from kernelsweep.agents.events import (
     Failed,
     Finished,
     Imported,
+    Launched,
     Notice,
     Regraded,
     Reply,
+    Saved,
+    SavedFile,
     Started,
     Step,
     ToolResult,
@@ -97,6 +100,9 @@ class History:
         self.last_turn = 0
         self.first_correct_turn: int | None = None
         self.written_in: dict[str, int] = {}  # the first turn of each kernel's code
+        self.launches: list[Launched] = []
+        self.files: dict[str, SavedFile] = {}  # an outside agent's workspace
+        self.saved_bytes = 0
         self._last_kernel: str | None = None
         for event in events:
             self.add(event)
@@ -118,6 +124,10 @@ class History:
                 turn.notices.append(event.text)
             case Trimmed():
                 self.trims[event.before_turn or self.last_turn + 1].append(event)
+            case Launched():
+                self.launches.append(event)
+            case Saved():
+                self._save(event)
             case Finished():
                 self._finish(event)
             case Imported():
@@ -202,6 +212,13 @@ class History:
         if passed(step.evaluation):
             first = self.first_correct_turn
             self.first_correct_turn = turn if first is None else min(first, turn)
+
+    def _save(self, saved: Saved) -> None:
+        for name, file in saved.files.items():
+            self.files.pop(name, None)
+            if file:
+                self.files[name] = file
+                self.saved_bytes += len(file.base64) * 3 // 4
 
     def _turn_of(self, event: Step | Notice) -> Turn | None:
         turn = self.turns.get(event.turn or 0)

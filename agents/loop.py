@@ -66,8 +66,12 @@ async def _play(player: Player, audit: Audit, tool_calling: bool) -> Finished:
         step = await player.evaluate(branch.next_id(), "measure", given.code, None, turn=0, origin="start")
         branch.add_step(step)
         player.start = branch.last_kernel
+    task = prompts.Task(evaluator.problem, evaluator.settings, evaluator.device, audit, player.start)
+    if player.model.settings.agent:
+        from kernelsweep.agents.outside import episode  # it imports an HTTP server
+
+        return await submit(player, branch, await episode.play(player, branch, task))
     if not player.history.started:
-        task = prompts.Task(evaluator.problem, evaluator.settings, evaluator.device, audit, player.start)
         await player.journal(prompts.opening(task, settings, tool_calling))
     try:
         await settings.configured_strategy.run(Context(player, branch))

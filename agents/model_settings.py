@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from kernelsweep.agents.outside.settings import outside_agent
 from kernelsweep.conf.identity import Affects, setting
 from kernelsweep.conf.validation import require_positive
 
@@ -38,6 +39,8 @@ class ModelSettings:
     # Left out, on unless litellm knows that the model has none.
     tool_calling: bool | None = setting(None, Affects.RESULTS)
     params: dict[str, Any] = setting({}, Affects.RESULTS)  # further arguments of litellm's completion call
+    # An outside coding agent that plays with this model: a name, or an OutsideAgent's fields.
+    agent: str | dict[str, Any] | None = setting(None, Affects.RESULTS)
 
     variants: list[str] | None = setting(None, Affects.NOTHING)  # the only ones that it plays; None is all
     api_base: str | None = setting(None, Affects.NOTHING)
@@ -61,6 +64,8 @@ class ModelSettings:
         if self.scripted and self.id.removeprefix(SCRIPTED_PREFIX) not in SCRIPTED_MODELS:
             choices = ", ".join(SCRIPTED_PREFIX + name for name in SCRIPTED_MODELS)
             raise ValueError(f"id must be one of {choices} for a scripted model, not {self.id!r}")
+        if self.agent is not None:
+            outside_agent(self.agent)
         if self.variants == []:
             raise ValueError("variants must name at least one variant; leave it out to play them all")
         require_positive(self, "max_tokens", "max_concurrency", "timeout_s")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import get_args
 
-from kernelsweep.agents.events import Evaluated, Event, Finished, Imported, Limit, StopReason
+from kernelsweep.agents.events import OUTSIDE, Evaluated, Event, Finished, Imported, Limit, StopReason
 from kernelsweep.agents.history import History, Usage
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.profile import Profile
@@ -24,6 +24,8 @@ class Outcome(Usage):
     refused: bool = False  # nothing was submitted, and the last reply was a refusal
     context_trimmed: bool = False
     imported: bool = False
+    agent: str | None = None  # the outside agent that played
+    restarts: int | None = None  # how often that was started again
     kernel_code: str | None = None
     submitted_turn: int | None = None  # that first wrote the kernel; 0 for one that was given
     fallbacks: int = 0  # faster kernels that failed their final judgement
@@ -53,6 +55,8 @@ def outcome_of(history: History) -> Outcome:
         started_at=history.started_at,
         damage="; ".join(dict.fromkeys(history.damage[:_DAMAGE_LISTED])) or None,
     )
+    if history.launches:
+        outcome.agent, outcome.restarts = history.launches[0].agent, len(history.launches) - 1
     ending = history.ending
     if isinstance(ending, Imported):
         outcome.imported, outcome.kernel_code = True, ending.kernel_code
@@ -72,7 +76,7 @@ def outcome_of(history: History) -> Outcome:
 def _finish(outcome: Outcome, history: History, ending: Finished) -> None:
     outcome.stop_reason, outcome.kernel_code = ending.stop_reason, ending.kernel_code
     # A search is meant to use up its caps, so only a context that overflows cuts it short.
-    cutting = get_args(Limit) if history.strategy == "agent" else ("context",)
+    cutting = get_args(Limit) if history.strategy in ("agent", OUTSIDE) else ("context",)
     outcome.truncated = ending.stop_reason in cutting
     outcome.submitted_turn = history.written_in.get(ending.kernel_code or "")
     outcome.fallbacks = sum(

@@ -48,7 +48,7 @@ class Player:
         self.problem = prompts.shown(evaluator.problem, evaluator.settings)
         self.tools: dict[str, Tool] = {}
         self.start: Kernel | None = None
-        self._record, self._model, self._gate = record, model, gate
+        self._record, self.model, self.gate = record, model, gate
         self._origin = time.monotonic() - self.history.elapsed_s
 
     @property
@@ -73,14 +73,14 @@ class Player:
         while True:
             messages = transcript.request(history, turn, follows, prompt)
             try:
-                reply = await request_reply(self._model, self._gate, messages, history.started.tools)
+                reply = await request_reply(self.model, self.gate, messages, history.started.tools)
             except ProviderError as error:
                 if error.cause != "context" or not (trim := transcript.next_trim(history, turn, follows)):
                     raise
                 await self.journal(trim)
             else:
                 key = {"turn": turn, "follows": follows, "prompt": prompt}
-                return await self.journal(_storable(reply).model_copy(update=key))
+                return await self.journal(storable(reply).model_copy(update=key))
 
     async def evaluate(
         self, step_id: str, action: Action, code: str, parent: Kernel | None, **place: Any
@@ -134,7 +134,7 @@ class Player:
             )
 
 
-def _storable(reply: Reply) -> Reply:
+def storable(reply: Reply) -> Reply:
     """A message can be nested more deeply than a journal's reader accepts. It is still billed."""
     try:
         load_event(dump_event(reply))

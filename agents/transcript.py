@@ -74,7 +74,7 @@ def _add_turn(said: list[Message], turn: Turn, *, short: bool, as_text: bool) ->
         (r.call_id, min(r.output, DROPPED_OUTPUT, key=len) if short else r.output) for r in turn.results
     ]
     _tell(said, reply.prompt)
-    said.append(_retold(reply, calls) if as_text else _replayable(reply, calls))
+    said.append(_retold(reply, calls) if as_text else replayable(reply, calls))
     answers = dict(outputs)
     for call in calls:
         answer = answers.get(call.id, NOT_RUN)
@@ -112,7 +112,7 @@ def _retold(reply: Reply, calls: list[ToolCall]) -> Message:
     return {"role": "assistant", "content": "\n\n".join(parts).strip() or NO_REPLY}
 
 
-def _replayable(reply: Reply, calls: list[ToolCall]) -> Message:
+def replayable(reply: Reply, calls: list[ToolCall]) -> Message:
     """The provider's message, whole, except for what providers produce but refuse to be sent."""
     message = {**reply.message, "role": "assistant"}
     for name in ("content", "reasoning_content"):

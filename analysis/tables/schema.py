@@ -96,6 +96,8 @@ EPISODES = _schema(
         "imported": _BOOL,
         "regrades": _INT,
         "redos": _INT,
+        "agent": _TEXT,
+        "restarts": _INT,
         "original_status": _TEXT,
         "original_speedup": _FLOAT,
         "problem_digest": _TEXT,

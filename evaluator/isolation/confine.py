@@ -68,7 +68,7 @@ def work(request: SpawnRequest, channel: Channel | None) -> None:
     os.environ.clear()
     os.environ.update(request.env)
     if request.target is None:
-        _execute(request.argv)
+        execute(request.argv)
         return
     tempfile.tempdir = None
     search = request.env.get("PYTHONPATH", "").split(":")
@@ -77,7 +77,7 @@ def work(request: SpawnRequest, channel: Channel | None) -> None:
     getattr(importlib.import_module(module), function)(channel)
 
 
-def _execute(argv: list[str]) -> None:
+def execute(argv: list[str]) -> None:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:

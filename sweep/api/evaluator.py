@@ -129,9 +129,8 @@ class Evaluator:
         self._closing.enter_context(connected(cluster.address))
         from kernelsweep.sweep.cluster.machines import ClusterMachines  # it imports Ray
 
-        settings = EvalSettings(
-            **given | {"backend": given.get("backend") or joined_device().default_backend}
-        )
+        given["backend"] = given.get("backend") or joined_device().default_backend
+        settings = EvalSettings(**given)
         machines = ClusterMachines(cluster, settings)
         self._closing.callback(lambda: loop.start(machines.close()).result())
         loop.start(machines.open()).result()

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.build import Build, BuildOrder
@@ -78,7 +78,8 @@ class ClusterMachines:
             raise HarnessError(trouble)
         task, fault = asyncio.ensure_future(work(self._pools)), self._fault
         try:
-            await asyncio.wait([task, fault], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [task, fault]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not task.done():
                 raise HarnessError(fault.result())
             return task.result()

@@ -36,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
     from kernelsweep.sweep.service.server import ServerSettings, bind, serve
 
     token = os.environ.pop(TOKEN_VARIABLE, "").strip() or None  # so that no worker inherits it
-    given = given_settings(args) | {"confine_problem": True}
+    given = given_settings(args)
+    given["confine_problem"] = True
     try:
         require_positive(args, "max_queue", "max_body_mb")
         cluster = ClusterSettings(address=args.address, max_devices=args.max_devices)

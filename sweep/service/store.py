@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kernelsweep.agents.events import Imported, Regraded
+from kernelsweep.agents.events import Event, Imported, Regraded
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.files import write_atomically
@@ -78,7 +78,7 @@ class JobStore:
         return next((event.evaluation for event in events if isinstance(event, Regraded)), None)
 
     async def record(self, work: Work, evaluation: Evaluation) -> None:
-        events = [
+        events: list[Event] = [
             Imported(origin=work.id, kernel_code=work.submission),
             Regraded(evaluation=evaluation, settings=dataclasses.asdict(work.settings)),
         ]
@@ -175,4 +175,4 @@ def _model(name: str) -> ModelSettings:
 
 
 def _variant(settings: EvalSettings) -> Variant:
-    return Variant(**dataclasses.asdict(settings) | {"seed": None})
+    return Variant(**dataclasses.asdict(dataclasses.replace(settings, seed=None)))
