@@ -60,7 +60,8 @@ def run_source(problem: Problem, module: ModuleType) -> Adapted:
     own = _members(adapter, ["Model", "get_inputs", "get_init_inputs"])
     hooks = _members(adapter, [field.name for field in fields(Adapted)])
     rule = hooks.get("check") or functools.partial(_all_close, problem)
-    return Adapted(**{"definitions": vars(module) | own, "inherited": {}, "source_rule": rule} | hooks)
+    defaults: dict[str, Any] = {"definitions": vars(module) | own, "inherited": {}, "source_rule": rule}
+    return Adapted(**defaults | hooks)
 
 
 def _all_close(problem: Problem, inputs: list[Any], expected: Tensors, actual: Tensors) -> str | None:

@@ -14,7 +14,14 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from kernelsweep.problems.formats.expressions import constants
-from kernelsweep.problems.formats.files import defined_names, malformed, parse_json, validated, walk
+from kernelsweep.problems.formats.files import (
+    defined_names,
+    function_named,
+    malformed,
+    parse_json,
+    validated,
+    walk,
+)
 from kernelsweep.problems.source import read_source
 
 _COMPILED = (".cu", ".cpp", ".cc", ".cxx", ".c")
@@ -168,8 +175,8 @@ def spec_of(module: str, inputs: int) -> Spec:
     tree = _parsed(module)
     known = constants(tree)
     stated = known.get("SPEC", {}) if _PACKED in module else {}
-    runs = [node.args for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "run"]
-    takes_outputs = any(len(each.args) - len(each.defaults) > inputs for each in runs[-1:])
+    run = function_named(tree, "run")
+    takes_outputs = run is not None and len(run.args.args) - len(run.args.defaults) > inputs
     style = bool(known.get(_STYLE, takes_outputs))
     return Spec(**{"entry_point": "kernel.py::run"} | stated | {"destination_passing_style": style})
 

@@ -11,7 +11,7 @@ ANY_DTYPE = "*"
 
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
 class Tolerance(Frozen):

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, FiniteFloat, model_validator
 from kernelsweep.problems.formats.expressions import size_of
 from kernelsweep.problems.formats.files import (
     adapter_source,
+    function_named,
     malformed,
     parse_python,
     read_json,
@@ -118,6 +119,11 @@ def read_definition(path: Path) -> Definition:
     definition = read_json(Definition, path)
     reference = parse_python(definition.reference, f"{path}: reference")
     require_names(reference, f"{path}: reference", "run")
+    run = function_named(reference, "run")
+    taken = [argument.arg for argument in run.args.args] if run else []
+    if taken != list(definition.inputs) and set(taken) == set(definition.inputs):
+        # As after a tool has sorted the keys, which loses the order of the outputs too.
+        raise malformed(path, "inputs", f"they are passed in this order, and run takes {', '.join(taken)}")
     if maker := definition.custom_inputs_entrypoint:
         require_names(reference, f"{path}: custom_inputs_entrypoint", maker)
     for side, arguments in (("inputs", definition.inputs), ("outputs", definition.outputs)):

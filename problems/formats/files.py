@@ -107,6 +107,11 @@ def defined_names(tree: ast.Module) -> set[str]:
     return names
 
 
+def function_named(tree: ast.Module, name: str) -> ast.FunctionDef | None:
+    functions = (node for node in reversed(tree.body) if isinstance(node, ast.FunctionDef))
+    return next((function for function in functions if function.name == name), None)
+
+
 def require_names(tree: ast.Module, where: Path | str, *names: str) -> None:
     defined = defined_names(tree)
     for name in names:
@@ -121,6 +126,7 @@ def adapter_source(name: str) -> str:
 def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
-        if fields.setdefault(key, value) != value:
+        if key in fields and fields[key] != value:
             raise ValueError(f"{key!r} is given twice")
+        fields[key] = value
     return fields

@@ -2,7 +2,7 @@
 
 import ast
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, JsonValue
 
@@ -11,6 +11,7 @@ from kernelsweep.problems.formats.files import (
     FolderFormat,
     adapter_source,
     defined_names,
+    function_named,
     malformed,
     parse_python,
     read_yaml,
@@ -41,7 +42,7 @@ class _Config(BaseModel):
 
 class _Task(BaseModel):
     files: list[_File]
-    lang: str = "py"
+    lang: Literal["py", "cu"] = "py"
     description: str = ""
     config: _Config = _Config()
     tests: list[dict[str, JsonValue]] = []
@@ -59,7 +60,7 @@ class GpuMode(FolderFormat):
             raise malformed(path, "tests", "there is neither a test nor a benchmark")
         files = {file.name: location / file.source for file in task.files if file.source != _SUBMISSION}
         if task.lang != "py":
-            obstacle = ("own_harness", f"Its reference is not Python, but {task.lang}.")
+            obstacle = ("own_harness", "Its reference and its checker are CUDA C++, not Python.")
             return Problem(name=location.name, source=task.description, needs=Needs(obstacle=obstacle))
         if _REFERENCE not in files:
             raise malformed(path, "files", f"it does not list {_REFERENCE}")
@@ -115,12 +116,8 @@ def _needs(task: _Task, source: str, absent: list[Path]) -> Needs:
     return needs_of(source)
 
 
-def _function(tree: ast.Module, name: str) -> ast.FunctionDef | None:
-    return next((node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == name), None)
-
-
 def _check_cases(task: _Task, path: Path, tree: ast.Module) -> None:
-    maker = _function(tree, "generate_input")
+    maker = function_named(tree, "generate_input")
     if maker is None or maker.args.kwarg:
         return
     positional = [argument.arg for argument in maker.args.args]
@@ -146,7 +143,7 @@ def _of_two_functions(problem: Problem, task: _Task, tree: ast.Module, main: Pat
     calls = [
         node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "generate_inputs"
     ]
-    maker = _function(tree, "generate_inputs")
+    maker = function_named(tree, "generate_inputs")
     if not (maker and calls and all(entries) and {"ATOL", "RTOL"} <= limits.keys()):
         obstacle = ("own_harness", f"It has no ref_kernel, and only {main.name} knows how to run it.")
         return problem.model_copy(update={"needs": Needs(obstacle=obstacle)})

@@ -97,7 +97,7 @@ class _Found:
     def backend(self) -> str:
         spec = self.record and self.record.spec
         stated = (
-            [_BACKENDS[each] for each in (spec.languages or [spec.language]) if each in _BACKENDS]
+            [_BACKENDS[each] for each in (spec.languages or [spec.language or ""]) if each in _BACKENDS]
             if spec
             else []
         )

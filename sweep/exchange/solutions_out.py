@@ -50,7 +50,7 @@ def _record(episode: StoredEpisode, problem: Problem, code: str) -> dict[str, ob
     entry, backend = spec.entry_file, planned.settings.backend
     if problem.format == "sol_execbench":
         language = "cuda_cpp" if is_compiled(entry) else _SOL_LANGUAGES.get(backend, "pytorch")
-        own = {"languages": spec.languages or [language], "target_hardware": ["LOCAL"]}
+        own: dict[str, object] = {"languages": spec.languages or [language], "target_hardware": ["LOCAL"]}
     else:
         native = "cpp" if backend == "cpp" else "cuda"
         language = native if is_compiled(entry) else _FLASHINFER_LANGUAGES.get(backend, "python")

@@ -92,7 +92,7 @@ class Adapter:
         ]
         for output in outputs:
             # With every bit set, a float of any width is NaN.
-            output.untyped_storage().fill_(0 if self._spec["zeroes_outputs"] else 255)
+            output.view(-1).view(torch.uint8).fill_(0 if self._spec["zeroes_outputs"] else 255)
         return [*inputs, *outputs]
 
     @property

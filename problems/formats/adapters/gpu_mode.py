@@ -39,7 +39,7 @@ class _Blanks(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if function in _BLANKS and result.is_contiguous():
-            result.untyped_storage().fill_(0)
+            result.detach().view(-1).view(torch.uint8).zero_()
             self._made[id(result)] = (result, _BLANKS[function], result._version)
         return result
 
@@ -134,7 +134,7 @@ def _buffer(text: str) -> torch.Tensor | str:
     kind, dtype, shape, device = found.groups()
     buffer = torch.empty(json.loads(shape), dtype=getattr(torch, dtype), device=device)
     # With every bit set, a float of any width is NaN.
-    buffer.untyped_storage().fill_(0 if kind == "zeros" else 255)
+    buffer.view(-1).view(torch.uint8).fill_(0 if kind == "zeros" else 255)
     return buffer
 
 
