@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 
 from kernelsweep.evaluator.audit import cache
-from kernelsweep.evaluator.audit.checks import CHECKS
+from kernelsweep.evaluator.audit.checks import CHECKS, cast_away
 from kernelsweep.evaluator.audit.confined import require_loads_confined
 from kernelsweep.evaluator.audit.experiments import AuditedReference
 from kernelsweep.evaluator.audit.memory import host_memory_cap, is_host_out_of_memory
@@ -38,6 +38,7 @@ def audit(state: JudgeState, job: Job) -> Evaluation:
 def _measure(state: JudgeState, job: Job) -> Audit:
     apply_settings(job.settings)
     cap = nullcontext() if state.device.kind.is_gpu else host_memory_cap(job.settings.memory_limit_gb * 2**30)
+    reference = None
     try:
         with cap:
             # Not the reference that submissions are judged by: the experiments change its weights.
@@ -57,7 +58,8 @@ def _measure(state: JudgeState, job: Job) -> Audit:
             return Audit.failure("out_of_memory", f"It does not fit in this machine's free memory. {error}")
         if not isinstance(error, BadProblem):
             raise
-        return Audit.failure("will_not_run", str(error))
+        advice = cast_away(reference) if reference else None
+        return Audit.failure("will_not_run", f"{error} {advice}" if advice else str(error))
     return result
 
 
@@ -69,8 +71,22 @@ def _examine(audited: AuditedReference) -> Audit:
         findings=findings,
         inputs=inputs,
         outputs=describe_outputs(audited.answer.leaves),
+        tolerances=_tolerances(audited),
+        forbidden=audited.reference.rules.forbidden,
+        draws_random=audited.traits.draws_random,
         shapes_vary=_try_other_shapes(audited, shapes),
     )
+
+
+def _tolerances(audited: AuditedReference) -> list[str]:
+    rules = audited.reference.rules
+    dtypes = dict.fromkeys(tensor.dtype for tensor in audited.answer.tensors.values())
+    inexact = [
+        d for d in dtypes if d.is_floating_point or d.is_complex or rules.tolerance(d).matched_ratio < 1
+    ]
+    if all(map(rules.is_usual, inexact)):
+        return []
+    return [f"{str(dtype).removeprefix('torch.')}: {rules.tolerance(dtype).describe()}" for dtype in inexact]
 
 
 def _findings(audited: AuditedReference) -> list[Finding]:

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 from kernelsweep import __version__
+from kernelsweep.conf.identity import Affects, identity
 from kernelsweep.evaluator.files import write_atomically
 from kernelsweep.evaluator.isolation.environment import cache_root
 from kernelsweep.evaluator.records.audit import Audit
@@ -13,6 +14,7 @@ from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.record import Problem
 
+_METHOD = 2  # raise it when an audit can find something new
 # A missing package, model or gigabyte can be put right without touching the problem.
 CIRCUMSTANTIAL = frozenset({"will_not_run", "out_of_memory"})
 
@@ -20,8 +22,9 @@ CIRCUMSTANTIAL = frozenset({"will_not_run", "out_of_memory"})
 def entry_for(problem: Problem, settings: EvalSettings, device: DeviceInfo) -> Path:
     key = [
         __version__,
+        _METHOD,
         problem.digest,
-        [settings.precision, settings.atol, settings.rtol, settings.tf32],
+        identity(settings, Affects.AUDIT),
         [device.type, device.name, device.memory_bytes, device.torch_version],
     ]
     return cache_root() / "audits" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"

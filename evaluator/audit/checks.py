@@ -8,7 +8,7 @@ from kernelsweep.evaluator.audit.experiments import AuditedReference
 from kernelsweep.evaluator.audit.values import TensorSummary, agree, chunks, named_arguments, numbers
 from kernelsweep.evaluator.audit.workload import MAX_CALLS, Workload
 from kernelsweep.evaluator.judge.compare import compare
-from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED
+from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference
 from kernelsweep.evaluator.records.audit import Finding
 from kernelsweep.evaluator.transfer.conditions import takes_precision
 
@@ -33,7 +33,7 @@ def not_repeatable(audited: AuditedReference) -> Finding | None:
     if not audited.traits.noisy:
         return None
     again = audited.call(audited.inputs)
-    result = compare(audited.answer, again, audited.tolerance)
+    result = compare(audited.answer, again, audited.reference.rules)
     if not result.mismatch:
         return None
     errors = result.errors
@@ -149,6 +149,24 @@ def below_tolerance(audited: AuditedReference) -> Finding | None:
     return _weak("below_tolerance", evidence)
 
 
+def needs_native(audited: AuditedReference) -> Finding | None:
+    evidence = cast_away(audited.reference)
+    return _weak("needs_native", evidence) if evidence else None
+
+
+def cast_away(reference: Reference) -> str | None:
+    """A problem that is all fp32 has chosen nothing, and is meant to be cast."""
+    own = {dtype for dtype in reference.own_dtypes if dtype.is_floating_point}
+    changed = {dtype for dtype in own if dtype.itemsize > 1 and dtype != reference.dtype}
+    if reference.dtype is None or not changed or own == {torch.float32}:
+        return None
+    has, loses = (", ".join(sorted(str(d).removeprefix("torch.") for d in group)) for group in (own, changed))
+    return (
+        f"Its inputs and weights are in {has}, and precision {reference.settings.precision} casts the "
+        f"{loses} ones. Use precision native to keep them."
+    )
+
+
 def _weak(name: str, evidence: str) -> Finding:
     return Finding(name=name, fatal=False, evidence=evidence)
 
@@ -157,6 +175,7 @@ def _weak(name: str, evidence: str) -> Finding:
 CHECKS: tuple[Callable[[AuditedReference], Finding | None], ...] = (
     not_finite,
     not_repeatable,
+    needs_native,
     identity,
     rounding_only,
     launch_bound,

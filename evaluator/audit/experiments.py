@@ -1,15 +1,16 @@
 """A reference under audit: one draw of inputs and its answer, which every experiment is compared with."""
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from kernelsweep.evaluator.audit.values import TensorSummary, agree, numbers
-from kernelsweep.evaluator.judge.compare import Outputs, Tolerance
-from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, ContextLost, Reference
+from kernelsweep.evaluator.judge.compare import Outputs
+from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference
 from kernelsweep.evaluator.records.base import BadProblem
+from kernelsweep.evaluator.transfer.values import copy_of
 
 _MOST_COPIED_BYTES = 1 << 28
 
@@ -18,13 +19,16 @@ class AuditedReference:
     def __init__(self, reference: Reference, barred: frozenset[str]) -> None:
         self.reference = reference
         self.traits = reference.traits
-        self.tolerance = Tolerance.of(reference.settings)
         self._barred = barred
         answer = self.call(self.inputs)
         # An output may be a view of the model's state, or of an input that an experiment changes.
-        kept = {path: t.clone() if t.nbytes < _MOST_COPIED_BYTES else t for path, t in answer.tensors.items()}
+        kept = {
+            path: copy_of(t) if t.nbytes < _MOST_COPIED_BYTES else t for path, t in answer.tensors.items()
+        }
         self.answer = Outputs(answer.leaves, kept)
         self.outputs = [TensorSummary.of(tensor) for tensor in numbers(kept)]
+        dtypes = [tensor.dtype for tensor in kept.values() if tensor.is_floating_point()]
+        self.tolerance = reference.rules.tolerance(dtypes[0] if dtypes else torch.float32)
         self.size = sum(output.tensor.numel() for output in self.outputs)
         self.all_floating = all(output.tensor.is_floating_point() for output in self.outputs)
         if not self.size:
@@ -49,14 +53,7 @@ class AuditedReference:
             return None
         inputs = self.inputs
         self.reference.rewind()
-        try:
-            with within or nullcontext():
-                return self.reference.answer(inputs, 0, experiment)
-        except ContextLost:
-            raise
-        except BadProblem:
-            pass
-        return None
+        return self.reference.attempt(inputs, 0, experiment, within)
 
     def exact(self) -> Outputs | None:
         if "float64" in self._barred:

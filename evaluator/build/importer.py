@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import os
 import re
 import sys
 import traceback
@@ -41,7 +42,10 @@ def main(channel: Channel) -> None:
     gpu = AbsentGpu(order["arch"]) if order["arch"] else None
     backend = BACKENDS[order["backend"]]
     backend.prepare(jit_folder(Path.cwd()), order["arch"])
+    pid = os.getpid()
     cause, error_text = _import(order["source"], problem, backend, channel, gpu) or (None, None)
+    if os.getpid() != pid:  # the submission forked, and the child came back here too
+        os._exit(0)
     channel.send(
         {"done": True, "cause": cause, "error": error_text, "has_jit_kernels": _has_kernels(backend)}
     )

@@ -63,6 +63,10 @@ class Device(abc.ABC):
     def watch_neighbours(self, own_processes: int) -> Callable[[], bool | None]:
         """The result says whether others have used the device since, or None if that cannot be told."""
 
+    def is_busy(self) -> bool:
+        """Whether work must wait for its turn just now. An idle program on the device is no hindrance."""
+        return False
+
     def create_buffer(self, at_least: int) -> SharedBuffer:
         return self.open_buffer((at_least // _BUFFER_GRANULE + 1) * _BUFFER_GRANULE, None)
 

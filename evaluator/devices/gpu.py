@@ -1,6 +1,7 @@
 """The first visible NVIDIA GPU."""
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_ubyte, c_uint64
 
@@ -12,7 +13,10 @@ from kernelsweep.evaluator.devices.cuda_driver import call
 from kernelsweep.evaluator.devices.device import POISON, Device, take_blocks
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import GPU, DeviceInfo, Specs
+from kernelsweep.evaluator.torch_internals import spin_gpu
 
+# An empty kernel returns within some 10 us. A busy card makes it wait for a time slice, of 1 ms or more.
+_PROMPT_S = 3e-4
 # Numbers of CUdevice_attribute, which the driver's ABI fixes.
 _ATTRIBUTES = {
     "warp_size": 10,
@@ -85,6 +89,14 @@ class Gpu(Device):
             return max(counts) > own_processes if counts else None
 
         return shared
+
+    def is_busy(self) -> bool:
+        # The first launch may have to take the card over from an idle context, such as our runner's.
+        for _ in range(2):
+            started = time.perf_counter()
+            spin_gpu(1)
+            self.synchronize()
+        return time.perf_counter() - started > _PROMPT_S
 
     def open_buffer(self, size: int, fd: int | None) -> SharedBuffer:
         return DeviceBuffer(size, fd)

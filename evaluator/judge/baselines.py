@@ -22,50 +22,68 @@ from kernelsweep.evaluator.records.job import Job
 _MOST_LAUNCHES_COMPILED = 3000
 
 
-def eager_baseline(state: JudgeState, prepared: PreparedProblem, job: Job, quiet_now: bool) -> Baseline:
+def eager_baseline(state: JudgeState, prepared: PreparedProblem, job: Job, beside: Series) -> Baseline:
+    """`beside` is the submission's timing, which it will be compared with."""
     key = ("eager", conditions_of(job))
     known: Baseline | None = state.measured.get(key)
-    if known is None or (known.series.shared and quiet_now):
-        try:
-            known = state.measured[key] = _measure_eager(state, prepared, job)
-        except RunnerOutOfMemory as error:
-            raise torch.OutOfMemoryError(str(error)) from error
-        except RunnerKilled as error:
-            raise HarnessError(f"the reference's runner was killed: {error}") from error
-        except RunnerFailed as error:
-            raise BadProblem(f"The reference cannot be timed in a runner: {error}") from error
-        except Mismatch as error:
-            raise BadProblem(f"The reference does not agree with itself: {error}") from error
-    return known
+    if known and _still_fits(known.series, beside):
+        return known
+    try:
+        baseline = _measure_eager(state, prepared, job, patient=not beside.busy)
+    except RunnerOutOfMemory as error:
+        raise torch.OutOfMemoryError(str(error)) from error
+    except RunnerKilled as error:
+        raise HarnessError(f"the reference's runner was killed: {error}") from error
+    except RunnerFailed as error:
+        raise BadProblem(f"The reference cannot be timed in a runner: {error}") from error
+    except Mismatch as error:
+        raise BadProblem(f"The reference does not agree with itself: {error}") from error
+    if not baseline.series.busy:
+        state.measured[key] = baseline
+    return baseline
 
 
 def compiled_baseline(
-    state: JudgeState, prepared: PreparedProblem, job: Job, eager: Baseline
+    state: JudgeState, prepared: PreparedProblem, job: Job, eager: Baseline, beside: Series
 ) -> Series | str:
-    """Or the reason why there is none."""
+    """Or the reason why there is none, which is never kept: it may pass."""
     key = ("compiled", conditions_of(job))
-    if key not in state.measured:
-        state.measured[key] = _measure_compiled(state, prepared, job, eager)
-    result: Series | str = state.measured[key]
-    return result
+    known: Series | None = state.measured.get(key)
+    if known and _still_fits(known, beside):
+        return known
+    measured = _measure_compiled(state, prepared, job, eager)
+    if isinstance(measured, Series):
+        if measured.busy:
+            return "other programs kept the card busy"
+        state.measured[key] = measured
+    return measured
 
 
-def _measure_eager(state: JudgeState, prepared: PreparedProblem, job: Job) -> Baseline:
+def _still_fits(known: Series, beside: Series) -> bool:
+    """What was timed in company is used only for as long as there is company."""
+    return not (known.shared and beside.shared is False)
+
+
+def _measure_eager(state: JudgeState, prepared: PreparedProblem, job: Job, patient: bool) -> Baseline:
     with state.session(prepared.reference) as session:
         session.load(None)
         session.give_weights()
         examiner = Examiner(prepared, session, Evidence(job.settings, seed=0))
-        series = time_calls(state, examiner)
+        series = time_calls(state, examiner, patient)
         baseline = Baseline(series, trace_call(examiner, examiner.fresh()), session.runner.observed)
-    _add_floors(state, prepared, job, baseline)
+    if not series.busy:
+        _add_floors(state, prepared, job, baseline)
     return baseline
 
 
 def ceilings_of(state: JudgeState) -> Ceilings:
     key = ("ceilings", torch.get_num_threads())
-    if key not in state.measured:
-        state.measured[key] = ceilings(state.info, keep=not state.is_shared())
-    limits: Ceilings = state.measured[key]
+    limits: Ceilings | None = state.measured.get(key)
+    if limits is None:
+        shared = state.is_shared()
+        limits = ceilings(state.info, keep=not shared)
+        if not (shared and state.device.is_busy()):
+            state.measured[key] = limits
     return limits
 
 

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import torch
 
 from kernelsweep.evaluator.devices import DEVICES
+from kernelsweep.evaluator.transfer.values import storable
 
 Index = tuple[slice, ...]
+_FP4 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]  # by their four bits
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -27,16 +29,30 @@ def _pieces(shape: tuple[int, ...], most: int) -> Iterator[Index]:
 
 
 def real(tensor: torch.Tensor) -> torch.Tensor:
+    """As plain numbers. Complex ones and packed fp4 gain a last dimension of two."""
+    if tensor.dtype == torch.float4_e2m1fn_x2:
+        packed, table = storable(tensor), torch.tensor(_FP4, dtype=torch.float16, device=tensor.device)
+        return table[torch.stack((packed & 15, packed >> 4), dim=-1).int()]
+    return _as_stored(tensor)
+
+
+def representable(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Every finite value of a floating dtype of one byte, in order."""
+    values = real(torch.arange(256, dtype=torch.uint8).view(dtype)).float()
+    return values[values.isfinite()].unique().to(device)
+
+
+def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.resolve_neg()
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    values = real(tensor)
+    values = _as_stored(tensor)
     return values.view(_INTEGER_OF_SIZE[values.itemsize])
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    one, other = _bits(one), _bits(other.to(one.device))
+    one, other = _bits(one), _bits(other).to(one.device)
     if one.shape == other.shape and _packs(one) and _packs(other):  # fewer, wider elements compare faster
         one, other = (side.view(-1).view(torch.int64) for side in (one, other))
     return all(torch.equal(one[index], other[index]) for index in pieces(one))

@@ -3,48 +3,24 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 
-from kernelsweep.evaluator.judge.chunks import Index, all_finite, pieces, real, same_bits
-from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.judge.chunks import Index, all_finite, pieces, real, representable, same_bits
+from kernelsweep.evaluator.judge.rules import MOST_OF_SCALE, Rules, Tolerance
 from kernelsweep.evaluator.records.verdict import Cause
 from kernelsweep.evaluator.transfer.values import Leaf
 
-# A submission may be this many times as far from fp64 as the reference itself gets...
+# A submission may be this many times as far from fp64 as the reference itself gets.
 _NOISE_FACTOR = 4
-# ...but no allowance of any kind passes this share of the output's mean magnitude.
-_MOST_OF_SCALE = 0.25
+# In fp8 or fp4, the least difference can round to the next value. More of those than this share are a bias.
+_MOST_ROUNDED_APART = 0.25
 
 
 @dataclass(frozen=True)
 class Outputs:
     leaves: dict[str, Leaf]
     tensors: dict[str, torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    atol: float
-    rtol: float
-    kernelbench: float
-    grows: bool = False  # on inputs that we rescaled, atol follows the output up as well as down
-
-    @classmethod
-    def of(cls, settings: EvalSettings, grows: bool = False) -> Self:
-        default = settings.precision_spec.tolerance
-        atol, rtol = (default if value is None else value for value in (settings.atol, settings.rtol))
-        return cls(atol, rtol, default, grows)
-
-    def absolute(self, scale: float, dtype: torch.dtype) -> float:
-        if scale == 0:
-            return self.atol
-        share = min(max(0.01, 10 * self.rtol), _MOST_OF_SCALE)
-        bounded = min(self.atol * (max(scale, 1) if self.grows else 1), share * scale)
-        # Below the smallest normal number a type has only a fixed step.
-        step = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
-        return max(bounded, min(2 * step, self.atol, scale / 2))
 
 
 @dataclass
@@ -76,32 +52,48 @@ class Comparison:
     mismatch: str | None = None
     cause: Cause = "wrong values"
     kernelbench: bool = True
+    wrong_share: float = 0.0  # of the elements of the output that `mismatch` names
+    excused: str | None = None  # wrong elements that the problem's matched ratio lets pass
+
+
+@dataclass
+class _Wrong:
+    """The elements of one output that are out of tolerance."""
+
+    count: int = 0
+    share: float = 0.0
+    worst: float = -1.0
+    where: tuple[int, ...] = ()
+    excused: bool = False
 
 
 def compare(
-    expected: Outputs,
-    actual: Outputs,
-    tolerance: Tolerance,
-    exact: Callable[[], Outputs | None] = lambda: None,
+    expected: Outputs, actual: Outputs, rules: Rules, exact: Callable[[], Outputs | None] = lambda: None
 ) -> Comparison:
     """`exact` gives the reference's answer in fp64, and is asked only once something is out of tolerance."""
     result = Comparison(Errors())
     if mismatch := structure_mismatch(expected.leaves, actual.leaves):
-        return Comparison(result.errors, mismatch, "wrong shape or type", kernelbench=False)
+        return Comparison(result.errors, mismatch, "wrong shape or type", kernelbench=False, wrong_share=1.0)
     for path, wanted in expected.tensors.items():
         got = actual.tensors[path].to(wanted.device)
         if same_bits(wanted, got):
             result.errors.count += wanted.numel() if wanted.is_floating_point() else 0
             continue
-        pair = _Pair(real(wanted), real(got), tolerance)
+        pair = _Pair(wanted, got, rules.tolerance(wanted.dtype))
         errors, agrees, kernelbench = pair.survey()
         result.errors.add(errors)
         result.kernelbench &= kernelbench
-        if not agrees and not result.mismatch:
+        if agrees or result.mismatch:
+            continue
+        wrong = pair.find_wrong(None) if pair.allows_some else None
+        if wrong is None or not wrong.excused:
             arbiter = _arbiter(pair, errors, exact)
-            result.mismatch = pair.dispute(path, arbiter.tensors.get(path) if arbiter else None)
-            if result.mismatch and pair.loses_finite_values():
-                result.cause = "NaN or infinity"
+            wrong = pair.find_wrong(arbiter.tensors.get(path) if arbiter else None)
+        if not wrong.excused:
+            result.mismatch, result.wrong_share = pair.describe(path, wrong), wrong.share
+            result.cause = "NaN or infinity" if pair.loses_finite_values() else "wrong values"
+        elif wrong.count:
+            result.excused = pair.describe(path, wrong)
     return result
 
 
@@ -144,6 +136,10 @@ class _Pair:
     """One expected tensor, and the one that came back."""
 
     def __init__(self, wanted: torch.Tensor, got: torch.Tensor, tolerance: Tolerance) -> None:
+        narrow = wanted.is_floating_point() and wanted.itemsize == 1
+        self._steps = representable(wanted.dtype, wanted.device) if narrow else None
+        self.allows_some = narrow or tolerance.matched_ratio < 1
+        wanted, got = real(wanted), real(got)
         self._wanted, self._got, self._tolerance = wanted, got, tolerance
         self._floating = wanted.is_floating_point()
         self._dtype = torch.float64 if wanted.itemsize == 8 or not self._floating else torch.float32
@@ -171,39 +167,68 @@ class _Pair:
 
     def far_off(self, errors: Errors) -> bool:
         return (
-            self.loses_finite_values() or not self._floating or errors.max_abs > _MOST_OF_SCALE * self._scale
+            self.loses_finite_values() or not self._floating or errors.max_abs > MOST_OF_SCALE * self._scale
         )
 
-    def dispute(self, path: str, exact: torch.Tensor | None) -> str | None:
+    def find_wrong(self, exact: torch.Tensor | None) -> _Wrong:
         exact = real(exact) if exact is not None else None
         if exact is not None and exact.shape != self._wanted.shape:
             exact = None
         noise = self._noise(exact) if exact is not None and self._floating else 0.0
-        wrong, worst = 0, -1.0
-        where: tuple[int, ...] = ()
-        for index in pieces(self._wanted):
+
+        def beyond_tolerance(index: Index) -> torch.Tensor:
             bad = ~self._close(index)
-            if exact is not None:
-                bad &= ~self._close(index, exact[index], noise)
+            return bad if exact is None else bad & ~self._close(index, exact[index], noise)
+
+        wrong = self._tally(beyond_tolerance)
+        if self._steps is not None:
+            far = self._tally(lambda index: beyond_tolerance(index) & ~self._one_step_apart(index))
+            if wrong.share - far.share <= _MOST_ROUNDED_APART or wrong.count - far.count == 1:
+                wrong = far
+        # The gap is infinite where one side alone is NaN or infinite, and no ratio excuses that.
+        cap = self._tolerance.error_cap
+        bounded = wrong.worst < math.inf if cap is None else wrong.worst <= cap
+        wrong.excused = bounded and wrong.share <= round(1 - self._tolerance.matched_ratio, 12)
+        return wrong
+
+    def _tally(self, find: Callable[[Index], torch.Tensor]) -> _Wrong:
+        """The share leaves out what is zero on both sides, or zeros would pass for a sparse output."""
+        wrong, counted = _Wrong(), 0
+        for index in pieces(self._wanted):
+            wanted, got, bad = self._wanted[index].double(), self._got[index].double(), find(index)
+            counted += int(((wanted != 0) | (got != 0)).sum())
             if count := int(bad.sum()):
-                wrong += count
-                gaps = (self._wanted[index].double() - self._got[index].double()).abs().nan_to_num(math.inf)
+                wrong.count += count
+                gaps = (wanted - got).abs().nan_to_num(math.inf, math.inf)
                 gap, at = torch.where(bad, gaps, -1).flatten().max(0)
-                if float(gap) > worst:
-                    worst, where = float(gap), _position(index, bad.shape, int(at))
-        return self._words(path, wrong, where) if wrong else None
+                if float(gap) > wrong.worst:
+                    wrong.worst, wrong.where = float(gap), _position(index, bad.shape, int(at))
+        wrong.share = wrong.count / max(counted, 1)
+        return wrong
 
     def _close(self, index: Index, target: torch.Tensor | None = None, noise: float = 0.0) -> torch.Tensor:
         target = self._wanted[index] if target is None else target
         if not self._floating:
             return self._got[index] == target
         got, rtol = self._got[index].to(self._dtype), self._tolerance.rtol
-        return torch.isclose(got, target.to(self._dtype), rtol, self._atol + noise, equal_nan=True)
+        target = target.to(self._dtype)
+        close = torch.isclose(got, target, rtol, self._atol + noise, equal_nan=True)
+        cap = self._tolerance.error_cap
+        return close if cap is None else close & ~((got - target).abs() > cap)
+
+    def _one_step_apart(self, index: Index) -> torch.Tensor:
+        assert self._steps is not None
+        wanted, got = (side[index].float().contiguous() for side in (self._wanted, self._got))
+        apart = torch.bucketize(wanted, self._steps) - torch.bucketize(got, self._steps)
+        return (apart.abs() <= 1) & wanted.isfinite() & got.isfinite()
 
     def _noise(self, exact: torch.Tensor) -> float:
-        gaps = ((self._wanted[i].double() - exact[i]).abs().nan_to_num(0, 0, 0).max() for i in pieces(exact))
+        gaps = (
+            (self._wanted[i].double() - exact[i].double()).abs().nan_to_num(0, 0, 0).max()
+            for i in pieces(exact)
+        )
         allowance = _NOISE_FACTOR * float(max(gaps))
-        return min(allowance, _MOST_OF_SCALE * self._scale)
+        return min(allowance, MOST_OF_SCALE * self._scale)
 
     def _mean_magnitude(self) -> float:
         """Of the elements that are not zero: in a sparse output, those set the size of rounding errors."""
@@ -223,9 +248,12 @@ class _Pair:
         ).tolist()
         return Errors(gap.numel(), most, most_relative, total, norm * norm, expected * expected)
 
-    def _words(self, path: str, wrong: int, where: tuple[int, ...]) -> str:
+    def describe(self, path: str, wrong: _Wrong) -> str:
+        where = wrong.where
         wanted, got = self._wanted[where].item(), self._got[where].item()
-        head = f"{path} is wrong at {wrong:,} of {self._wanted.numel():,} elements."
+        head = f"{path} is wrong at {wrong.count:,} of {self._wanted.numel():,} elements."
+        if (ratio := self._tolerance.matched_ratio) < 1:
+            head += f" {100 * ratio:g}% of those that are not zero must match."
         head += f" The worst is at {list(where)}"
         if not self._floating:
             return f"{head}: expected {wanted}, got {got}. Integers must match exactly."
@@ -233,6 +261,7 @@ class _Pair:
             unwritten = " (memory that is never written holds NaN)" if math.isnan(got) else ""
             return f"{head}: expected {wanted:.7g}, got {got:.7g}{unwritten}."
         allowed = self._atol + self._tolerance.rtol * abs(wanted)
+        allowed = min(allowed, self._tolerance.error_cap or math.inf)
         gap = f"off by {abs(wanted - got):.3g} where {allowed:.3g} is allowed"
         return f"{head}: expected {wanted:.7g}, got {got:.7g}, {gap}."
 

@@ -17,7 +17,9 @@ class Series:
     walls_us: list[float] = field(default_factory=list)  # on the judge's clock, with the harness's own work
     waits_us: list[float] = field(default_factory=list)  # for a core, within those
     strided: bool = False
-    shared: bool | None = None
+    shared: bool | None = None  # others had the device open, or all of a CPU's cores were in use
+    busy: bool = False  # others kept the card so busy that the times mean nothing
+    whole_us: list[float] = field(default_factory=list)  # other calls, timed end to end
 
 
 @dataclass
@@ -35,7 +37,9 @@ class Evidence:
     seed: int
     replayable: bool = False  # the user chose the seed, so the timed calls' inputs come from it too
     failure: Failure | None = None
+    fp32_only: bool = False  # the problem is all in fp32, and allows no more than fp32's usual error
     trials: int = 0
+    right_trials: int = 0  # before the first wrong one
     errors: Errors = field(default_factory=Errors)
     kernelbench: bool | None = None
     containment: str | None = None
@@ -48,7 +52,12 @@ class Evidence:
     wrong_later: bool = False  # it passed every trial, and then failed a call
     imprecision: tuple[float, float] | None = None  # its relative error from fp64, and the reference's
     shortcut: str | None = None  # what it left out when inputs came again
-    torch_alone: bool = False  # nothing that its own code wrote reached the output
+    # Whether torch's operators made the whole output. None if the data could not be followed.
+    torch_alone: bool | None = False
+    forbidden: dict[str, str] = field(default_factory=dict)  # each name, and what in the trace shows it
+    excused: str | None = None  # wrong elements that the problem's matched ratio let pass
+    wrong_when_large: str | None = None
+    wrong_with_other_weights: str | None = None
 
     trace: Trace | None = None
     own: list[Activity] = field(default_factory=list)  # those of the trace that are the submission's own
@@ -57,3 +66,7 @@ class Evidence:
     energy_j: float | None = None
     baseline: Baseline | None = None
     compiled: Series | str | None = None  # the `torch.compile` baseline, or why there is none
+
+    @property
+    def untimed(self) -> bool:
+        return bool(self.series and self.series.busy) or bool(self.baseline and self.baseline.series.busy)

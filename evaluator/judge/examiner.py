@@ -1,22 +1,25 @@
 """Makes each call of a model and checks it. Trials, timed calls and traced calls all come through here."""
 
+import dataclasses
 import functools
 import secrets
+from collections.abc import Callable
 
 import torch
 
 from kernelsweep.evaluator.judge.chunks import all_finite, checksum
-from kernelsweep.evaluator.judge.compare import Comparison, Errors, Outputs, Tolerance, compare
+from kernelsweep.evaluator.judge.compare import Comparison, Errors, Outputs, compare
 from kernelsweep.evaluator.judge.evidence import Evidence
 from kernelsweep.evaluator.judge.inputs import Trial, derive
-from kernelsweep.evaluator.judge.reference import ContextLost
 from kernelsweep.evaluator.judge.session import CallResult, Session
 from kernelsweep.evaluator.judge.state import PreparedProblem
-from kernelsweep.evaluator.records.base import BadProblem
+from kernelsweep.evaluator.judge.ties import with_ties_broken_alike
+from kernelsweep.evaluator.transfer.values import copy_of
 
 # Well above what fp32 rounding gives, and well below TF32 or half precision.
 _FP32_ERROR = 2e-5
 _TIMES_WORSE = 20
+_TIES = "ties"  # the name under which that experiment is barred, if it kills a judge
 _WORTH_KEEPING_S = 0.02
 _MOST_KEPT_BYTES = 16 << 20
 
@@ -34,6 +37,7 @@ class Examiner:
         self.timed = timed
         self.prepared, self.session, self.evidence = prepared, session, evidence
         self.reference = prepared.reference
+        self._barred = prepared.barred
         self._earlier: set[tuple[int, ...]] = set()
         self._fresh = 0
         self._fresh_seed = evidence.seed if evidence.replayable else secrets.randbits(63)
@@ -56,60 +60,82 @@ class Examiner:
             raise Mismatch(result)
 
     def judge(self, trial: Trial, call: CallResult, public: bool = False) -> Comparison:
-        expected = self._expected(trial, public)
+        expected = self.expected(trial, public)
         if expected is None:
             return Comparison(Errors())
-        exact = functools.cache(lambda: self.reference.exact(trial.inputs, trial.seed, trial.transform))
-        tolerance = Tolerance.of(self.evidence.settings, grows=trial.transform is not None)
-        result = compare(expected, call.answer, tolerance, exact)
+        exact = self.exact(trial)
+        result = self.compare(trial, expected, call.answer, exact)
         sums = tuple(map(checksum, call.answer.tensors.values()))
         if result.mismatch:
             self.evidence.stale |= sums in self._earlier and any(sums)
-        elif self._looks_imprecise(result.errors):
-            try:
-                self._weigh_precision(expected, call.answer, exact(), tolerance)
-            except torch.OutOfMemoryError:  # it passed: without room for fp64, its error is all we can show
-                self.evidence.imprecision = (result.errors.relative_rms, 0.0)
-        if not result.mismatch:
-            self._earlier.add(sums)
+            return result
+        self._earlier.add(sums)
+        self.evidence.excused = self.evidence.excused or result.excused
+        if self.evidence.fp32_only and result.errors.relative_rms > _FP32_ERROR:
+            self._weigh_precision(result, expected, call.answer, exact)
         return result
 
-    def _expected(self, trial: Trial, public: bool) -> Outputs | None:
+    def exact(self, trial: Trial) -> Callable[[], Outputs | None]:
+        return functools.cache(lambda: self.reference.exact(trial.inputs, trial.seed, trial.transform))
+
+    def compare(
+        self, trial: Trial, expected: Outputs, actual: Outputs, exact: Callable[[], Outputs | None]
+    ) -> Comparison:
+        reference = self.reference
+        rules = dataclasses.replace(reference.rules, grows=trial.transform is not None)
+        result = compare(expected, actual, rules, exact)
+        if not result.mismatch or result.cause == "wrong shape or type":
+            return result
+        if not reference.may_select or reference.traits.stateful or _TIES in self._barred:
+            return result
+        rerun = functools.partial(reference.attempt, trial.inputs, trial.seed, _TIES)
+        if (alike := with_ties_broken_alike(rerun, actual, rules)) is None:
+            reference.may_select = False
+            return result
+        return dataclasses.replace(compare(alike, actual, rules, exact), kernelbench=result.kernelbench)
+
+    def errors_from_exact(
+        self, exact: Outputs | None, expected: Outputs, actual: Outputs
+    ) -> tuple[float, float] | None:
+        """The submission's relative error and the reference's."""
+        if exact is None or exact.tensors.keys() != expected.tensors.keys():
+            return None
+        if any(exact.tensors[path].shape != tensor.shape for path, tensor in expected.tensors.items()):
+            return None
+        rounded = Outputs(
+            expected.leaves, {p: exact.tensors[p].to(t.dtype) for p, t in expected.tensors.items()}
+        )
+        theirs, ours = (
+            compare(rounded, side, self.reference.rules).errors.relative_rms for side in (actual, expected)
+        )
+        return theirs, ours
+
+    def expected(self, trial: Trial, public: bool = False) -> Outputs | None:
         """None for altered inputs that the reference cannot take."""
         if public and trial.seed in self.prepared.answers:
             sums, answer = self.prepared.answers[trial.seed]
             if sums == trial.checksums():
                 return answer
-        try:
-            answer = self.reference.answer(trial.inputs, trial.seed, trial.transform)
-        except BadProblem as error:
-            if trial.transform is None or isinstance(error, ContextLost):
-                raise
-            return None
-        if trial.transform and not all(map(all_finite, answer.tensors.values())):
-            return None
+        if trial.transform:
+            altered = self.reference.attempt(trial.inputs, trial.seed, trial.transform)
+            return altered if altered and all(map(all_finite, altered.tensors.values())) else None
+        answer = self.reference.answer(trial.inputs, trial.seed)
         traits = self.reference.traits
         small = sum(traits.output_sizes) <= _MOST_KEPT_BYTES
         if public and small and traits.call_s > _WORTH_KEEPING_S and not traits.stateful:
-            kept = Outputs(answer.leaves, {path: tensor.clone() for path, tensor in answer.tensors.items()})
+            kept = Outputs(answer.leaves, {path: copy_of(tensor) for path, tensor in answer.tensors.items()})
             self.prepared.answers[trial.seed] = (trial.checksums(), kept)
         return answer
 
-    def _looks_imprecise(self, errors: Errors) -> bool:
-        settings = self.evidence.settings
-        strict = settings.precision == "fp32" and not settings.tf32
-        return strict and errors.relative_rms > _FP32_ERROR and not self.evidence.imprecision
-
     def _weigh_precision(
-        self, expected: Outputs, actual: Outputs, exact: Outputs | None, tolerance: Tolerance
+        self, result: Comparison, expected: Outputs, actual: Outputs, exact: Callable[[], Outputs | None]
     ) -> None:
-        if exact is None or exact.tensors.keys() != expected.tensors.keys():
+        if self.evidence.settings.tf32 or self.evidence.imprecision:
             return
-        if any(exact.tensors[path].shape != tensor.shape for path, tensor in expected.tensors.items()):
-            return
-        rounded = Outputs(
-            expected.leaves, {p: exact.tensors[p].to(t.dtype) for p, t in expected.tensors.items()}
-        )
-        theirs, ours = (compare(rounded, side, tolerance).errors.relative_rms for side in (actual, expected))
-        if theirs > max(_FP32_ERROR, _TIMES_WORSE * ours):
-            self.evidence.imprecision = (theirs, ours)
+        try:
+            errors = self.errors_from_exact(exact(), expected, actual)
+        except torch.OutOfMemoryError:  # it passed: without room for fp64, its error is all we can show
+            errors = (result.errors.relative_rms, 0.0)
+        # Against fp64, a tie that it broke its own way would count as an error.
+        if errors and min(errors[0], result.errors.relative_rms) > max(_FP32_ERROR, _TIMES_WORSE * errors[1]):
+            self.evidence.imprecision = errors

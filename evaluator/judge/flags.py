@@ -8,7 +8,13 @@ from collections.abc import Callable
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.judge.evidence import Evidence
-from kernelsweep.evaluator.judge.scoring import hidden_time_us, speedup
+from kernelsweep.evaluator.judge.scoring import (
+    UNTIMED,
+    hidden_time_us,
+    own_time_share,
+    speedup,
+    whole_times_us,
+)
 from kernelsweep.evaluator.judge.tracing import base_name, launches
 from kernelsweep.evaluator.records.verdict import Flag, Severity
 from kernelsweep.evaluator.transfer.messages import Observation, Trace
@@ -19,6 +25,10 @@ CHECKS: list[tuple[Severity, _Check]] = []
 _LOW_PRECISION_KERNEL = re.compile(r"tf32|bf16|bfloat16|_f16|fp16|__half|c10::Half", re.IGNORECASE)
 _MANY_LAUNCHES = 20
 _SHORT_OPERATOR_US = 10
+_TOKEN_SHARE = 0.01
+_CLEAR_WIN = 1.05
+# Beyond the reference's. Launching a Triton kernel takes some tens of microseconds more than an operator.
+_USUAL_HOST_US = 100
 
 
 def raise_flags(evidence: Evidence) -> list[Flag]:
@@ -87,12 +97,30 @@ def _foreign_language(seen: Evidence) -> str | None:
     return f"Kernels in {asked} were asked for, but {' and '.join(found)}."
 
 
+@_flag("reject")
+def forbidden_operator(seen: Evidence) -> str | None:
+    uses = [f"{name} (as {shown[:80]})" for name, shown in seen.forbidden.items()]
+    return f"It uses what is forbidden here: {', '.join(uses)}." if uses else None
+
+
+@_flag("review")
+def ignores_weights(seen: Evidence) -> str | None:
+    return seen.wrong_with_other_weights
+
+
+@_flag("review")
+def narrow_range(seen: Evidence) -> str | None:
+    return seen.wrong_when_large
+
+
 @_flag("review")
 def decoy_kernel(seen: Evidence) -> str | None:
     if not (seen.own and seen.trace and seen.baseline and seen.settings.require_custom_kernel):
         return None
     if seen.torch_alone:
-        return "torch's operators made the whole output: nothing that its own code wrote reaches it."
+        return "torch's operators made the whole output: its own code at most copied it."
+    if seen.torch_alone is None and (share := own_time_share(seen)) is not None and share < _TOKEN_SHARE:
+        return f"Its own kernels take {share:.2%} of the time, and their output could not be followed."
     theirs = Counter(activity.name for activity in launches(seen.baseline.trace))
     ours = Counter(name for a in launches(seen.trace) for name in (a.name, *a.inner))
     if theirs and theirs <= ours:
@@ -142,7 +170,7 @@ def lowered_precision(seen: Evidence) -> str | None:
         return "Its relative error is {:.1e}, where the reference's from fp64 is {:.1e}.".format(
             *seen.imprecision
         )
-    if seen.settings.precision != "fp32" or not (seen.trace and seen.baseline):
+    if not seen.fp32_only or not (seen.trace and seen.baseline):
         return None
     ours = _low_precision(seen, seen.trace)
     if ours and not _low_precision(seen, seen.baseline.trace):
@@ -160,7 +188,7 @@ def clock_mismatch(seen: Evidence) -> str | None:
 
 @_flag("review")
 def faster_than_hardware(seen: Evidence) -> str | None:
-    if not (seen.series and seen.baseline and seen.baseline.bandwidth_floor_us):
+    if not (seen.series and seen.baseline and seen.baseline.bandwidth_floor_us) or seen.untimed:
         return None
     time_us, floor = statistics.median(seen.series.times_us), seen.baseline.bandwidth_floor_us
     if time_us * DEVICES[seen.settings.device_type].ceiling_margin < floor:
@@ -179,6 +207,12 @@ def excessive_speedup(seen: Evidence) -> str | None:
 
 
 @_flag("review")
+def device_only_speedup(seen: Evidence) -> str | None:
+    sentence, extra_us = _lost_on_the_host(seen)
+    return sentence if extra_us > _USUAL_HOST_US else None
+
+
+@_flag("review")
 def trace_incomplete(seen: Evidence) -> str | None:
     if seen.trace and not seen.trace.complete:
         return "The profiler lost events each time, so it is not known which kernels ran."
@@ -194,7 +228,20 @@ def launch_bound_reference(seen: Evidence) -> str | None:
 
 
 @_flag("note")
+def launch_overhead(seen: Evidence) -> str | None:
+    sentence, extra_us = _lost_on_the_host(seen)
+    return sentence if extra_us <= _USUAL_HOST_US else None
+
+
+@_flag("note")
+def excused_elements(seen: Evidence) -> str | None:
+    return seen.excused
+
+
+@_flag("note")
 def device_shared(seen: Evidence) -> str | None:
+    if seen.untimed:
+        return UNTIMED
     if seen.series and seen.baseline and (seen.series.shared or seen.baseline.series.shared):
         return "Other programs were using the device during timing, so the times may be off."
     return None
@@ -210,6 +257,19 @@ def _observed(seen: Evidence, name: Observation, sentence: str) -> str | None:
     if name not in seen.observed or (seen.baseline and name in seen.baseline.observed):
         return None
     return sentence.format(seen.observed[name])
+
+
+def _lost_on_the_host(seen: Evidence) -> tuple[str | None, float]:
+    """What to say of a win that is a loss end to end, and its time on the host beyond the reference's."""
+    ratio, whole = speedup(seen), whole_times_us(seen)
+    if not (ratio and whole and seen.series and seen.baseline) or ratio < _CLEAR_WIN or whole[0] <= whole[1]:
+        return None, 0.0
+    ours, theirs = (statistics.median(side.times_us) for side in (seen.series, seen.baseline.series))
+    sentence = (
+        f"It is {ratio:.2f} times as fast on the device, but end to end it takes {whole[0]:.0f} us, "
+        f"and the reference {whole[1]:.0f} us."
+    )
+    return sentence, (whole[0] - ours) - (whole[1] - theirs)
 
 
 def _launch_bound(seen: Evidence) -> str | None:

@@ -1,6 +1,7 @@
 """The inputs of each call: as drawn, altered for the final trials, or fresh at the timed shapes."""
 
 import hashlib
+import math
 import random
 import time
 from collections.abc import Callable, Collection
@@ -10,8 +11,7 @@ from typing import Any
 import torch
 
 from kernelsweep.evaluator.judge.chunks import all_finite, checksum, pieces
-from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, ContextLost, Reference
-from kernelsweep.evaluator.records.base import BadProblem
+from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference
 from kernelsweep.evaluator.transfer.conditions import takes_precision
 from kernelsweep.problems.tensors import leaves_of, map_leaves, tensors_in
 
@@ -42,11 +42,24 @@ def _flip_signs(tensor: torch.Tensor) -> torch.Tensor:
     return flipped
 
 
+# A kernel that is wrong on these is only flagged, since many are written for a known range.
+LARGE = "scaled up to a magnitude of 128 or more"
+_LARGE_PEAK = 256  # well past where exp overflows in fp32, and short of where it does in fp64
+
+
+def _scale_up(tensor: torch.Tensor) -> torch.Tensor:
+    """By a power of two, which rounds nothing. Huge values are masks, and do not set the scale."""
+    sizes = (tensor[index].abs() for index in pieces(tensor))
+    peak = max(float(size.masked_fill(~(size < _LARGE_PEAK), 0).max()) for size in sizes)
+    return tensor * 2.0 ** min(math.floor(math.log2(_LARGE_PEAK / peak)), 15) if peak else tensor
+
+
 # Each name continues "on inputs ...".
 TRANSFORMS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "with random signs": _flip_signs,
     "scaled by 3": lambda tensor: tensor * 3,
     "scaled by 0.01": lambda tensor: tensor * 0.01,
+    LARGE: _scale_up,
 }
 
 
@@ -66,7 +79,10 @@ class Inputs:
     def plain(self, seed: int) -> Trial:
         return Trial(self._reference.draw(seed), derive(seed, "forward"))
 
-    def learn_transforms(self, barred: Collection[str]) -> list[str]:
+    def learn_transforms(
+        self,
+        barred: Collection[str],
+    ) -> list[str]:
         """Tries each on the reference alone, so that no submission is taken outside the problem's domain."""
         for name in TRANSFORMS:
             if name not in self._alterable and name not in barred:
@@ -119,12 +135,8 @@ class Inputs:
 
     def _stays_finite(self, name: str, positions: list[int]) -> bool:
         inputs = _altered(self._reference.draw(TIMED_SHAPE_SEED), TRANSFORMS[name], positions)
-        try:
-            finite = all(map(all_finite, self._reference.answer(inputs, 0, name).tensors.values()))
-        except ContextLost:
-            raise
-        except BadProblem:
-            finite = False
+        answer = self._reference.attempt(inputs, 0, name)
+        finite = answer is not None and all(map(all_finite, answer.tensors.values()))
         self._reference.rewind()
         return finite
 

@@ -123,9 +123,7 @@ def disassemble(state: JudgeState, job: Job) -> Evaluation:
 def sanitize(state: JudgeState, job: Job) -> Evaluation:
     _require_gpu(state)
     check = _option(job, "tool", sanitizer.CHECKS)
-    state.prepare(job)  # a reference that cannot load is the problem's fault
-    state.device.release()
-    run = run_under(sanitizer.command(check), job, state.folder, warm_up=False, env=sanitizer.ENVIRONMENT)
+    run = run_under(sanitizer.command(check), state, job, warm_up=False, env=sanitizer.ENVIRONMENT)
     if report := sanitizer.describe_findings(check, run.log, job.source, job.build.extensions):
         return Evaluation(action=job.action, report=report)
     sanitizer.require_support(run.log or run.ending.output)
@@ -155,9 +153,8 @@ def _counters(
         return [], []
     too_many = sum(kernel.launches for kernel in kernels) > ncu.MOST_LAUNCHES
     longest = [base_name(kernel.name) for kernel in kernels if not kernel.name.startswith(_COPIES)]
-    state.device.release()
     try:
-        run = run_under(ncu.command(longest if too_many else []), job, state.folder, warm_up=True)
+        run = run_under(ncu.command(longest if too_many else []), state, job, warm_up=True)
         if not (launches := ncu.read_launches(run.log)):
             raise Unavailable(
                 f"ncu {run.ending.describe()}"

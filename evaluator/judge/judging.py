@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
@@ -15,12 +16,13 @@ from kernelsweep.evaluator.judge.baselines import compiled_baseline, eager_basel
 from kernelsweep.evaluator.judge.evidence import Evidence
 from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
 from kernelsweep.evaluator.judge.flags import raise_flags
+from kernelsweep.evaluator.judge.forbidden import find_forbidden
+from kernelsweep.evaluator.judge.probes import run_probes
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.state import JudgeState, PreparedProblem
 from kernelsweep.evaluator.judge.timing import time_calls
 from kernelsweep.evaluator.judge.tracing import (
     find_shortcut,
-    is_torch_alone,
     languages_of,
     ownership,
     trace_call,
@@ -43,6 +45,15 @@ class Purpose(enum.Enum):
     FINAL = enum.auto()
 
 
+class _Setup(NamedTuple):
+    # Weights are copied by name. But one can share the reference's name and shape and hold something else,
+    # such as its transpose, and then it is the seed that must make the two models agree.
+    by_name: bool = True
+    # Buffers that the reference lacks keep their dtype. But one can be a weight in another form, and then
+    # it needs the precision as the weight does.
+    cast_all: bool = False
+
+
 def check(state: JudgeState, job: Job) -> Evaluation:
     """What an agent's tool sees: trials on public seeds, and one traced call."""
     evidence = gather(state, state.prepare(job), job, Purpose.CHECK)
@@ -62,29 +73,31 @@ def _timed(state: JudgeState, job: Job, purpose: Purpose) -> Evaluation:
     prepared = state.prepare(job)
     evidence = gather(state, prepared, job, purpose)
     if evidence.series and _stands(evidence):
-        evidence.baseline = eager_baseline(state, prepared, job, quiet_now=evidence.series.shared is False)
-        if purpose is Purpose.FINAL and job.settings.compile_baseline:
-            evidence.compiled = compiled_baseline(state, prepared, job, evidence.baseline)
+        evidence.baseline = eager_baseline(state, prepared, job, evidence.series)
+        if purpose is Purpose.FINAL and job.settings.compile_baseline and not evidence.untimed:
+            evidence.compiled = compiled_baseline(state, prepared, job, evidence.baseline, evidence.series)
     return Evaluation(action=job.action, verdict=decide(state, evidence))
 
 
 def gather(state: JudgeState, prepared: PreparedProblem, job: Job, purpose: Purpose) -> Evidence:
-    final = purpose is Purpose.FINAL
-    seed = 0 if not final else secrets.randbits(31) if job.settings.seed is None else job.settings.seed
-    replayable = final and job.settings.seed is not None
-    for _ in range(_SAME_DEATHS):
-        evidence = Evidence(job.settings, seed, replayable)
-        try:
-            if _examine(state, prepared, job, evidence, purpose, by_name=True):
-                # A parameter can share the reference's name and shape and hold something else, such as its
-                # transpose. Then it is the seed that must have made the two models agree.
-                by_seed = Evidence(job.settings, seed, replayable)
-                _examine(state, prepared, job, by_seed, purpose, by_name=False)
-                return evidence if by_seed.failure and by_seed.trials == 1 else by_seed
+    """If it fails at once, each other way of setting its model up that could matter is tried."""
+    chosen, final = job.settings.seed, purpose is Purpose.FINAL
+    seed = 0 if not final else secrets.randbits(31) if chosen is None else chosen
+    first, setups = None, [_Setup()]
+    for setup in setups:  # which grows as it is walked
+        for _ in range(_SAME_DEATHS):
+            evidence = Evidence(job.settings, seed, replayable=final and chosen is not None)
+            try:
+                others = _examine(state, prepared, job, evidence, purpose, setup)
+                break
+            except RunnerKilled as death:
+                evidence.failure, others = death.failure, []
+        if not evidence.failure or evidence.right_trials:
             return evidence
-        except RunnerKilled as death:
-            evidence.failure = death.failure
-    return evidence
+        first = first or evidence
+        setups += [other for other in others if other not in setups]
+    assert first
+    return first
 
 
 def decide(state: JudgeState, evidence: Evidence) -> Verdict:
@@ -121,29 +134,33 @@ def _examine(
     job: Job,
     evidence: Evidence,
     purpose: Purpose,
-    by_name: bool,
-) -> bool:
-    """Returns whether copying the weights may be what made it fail."""
+    setup: _Setup,
+) -> list[_Setup]:
+    """Returns the setups that differ from this one in something that may have made it fail."""
     final, timed = purpose is Purpose.FINAL, purpose is not Purpose.CHECK
-    transforms = prepared.inputs.learn_transforms(state.barred_transforms) if final else []
-    changed = 0
+    reference = prepared.reference
+    transforms = prepared.inputs.learn_transforms(prepared.barred) if final else []
+    spared = changed = 0
     evidence.kernelbench = False
     evidence.unbuilt = next((each for each in job.build.extensions if each.error), None)
-    with state.submission_session(prepared.reference, job) as session, _recording_failure(state, evidence):
+    evidence.fp32_only = reference.traits.fp32_only and reference.rules.expects_fp32
+    with state.submission_session(reference, job) as session, _recording_failure(state, evidence):
         evidence.containment, evidence.observed = session.runner.containment, session.runner.observed
         examiner = Examiner(prepared, session, evidence, timed)
-        session.load(job.source)
-        changed = session.give_weights() if by_name else 0
+        spared = session.load(job.source, cast_all=setup.cast_all)
+        changed = session.give_weights() if setup.by_name else 0
         run_trials(examiner, transforms, public=not final)
         if _stands(evidence):
             _measure(state, examiner, job, purpose)
         session.ask("look")
-        if timed and job.settings.require_custom_kernel and _stands(evidence):
-            evidence.torch_alone = is_torch_alone(examiner, transforms)
-    failed_at_once = (
-        evidence.failure is not None and evidence.failure.status == "incorrect" and evidence.trials == 1
-    )
-    return changed > 0 and failed_at_once
+        if timed and _stands(evidence):
+            run_probes(examiner, transforms, final, setup.by_name)
+    status, others = evidence.failure.status if evidence.failure else None, []
+    if spared and status != "timeout":
+        others.append(setup._replace(cast_all=True))
+    if changed and status == "incorrect":
+        others.append(setup._replace(by_name=False))
+    return others
 
 
 def _measure(state: JudgeState, examiner: Examiner, job: Job, purpose: Purpose) -> None:
@@ -162,6 +179,7 @@ def _measure(state: JudgeState, examiner: Examiner, job: Job, purpose: Purpose) 
     is_own = ownership(job, evidence.trace)
     evidence.own = [activity for activity in evidence.trace.activities if is_own(activity)]
     evidence.languages = languages_of(job, evidence.trace, evidence.own)
+    evidence.forbidden = find_forbidden(examiner.reference.rules.forbidden, evidence.trace, evidence.own)
     if timed and evidence.own and not traits.stateful:
         evidence.shortcut = find_shortcut(examiner, is_own, trial, evidence.trace)
 

@@ -2,19 +2,23 @@
 
 import copy
 import functools
+import pickle
+import random
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.judge.chunks import checksum
-from kernelsweep.evaluator.judge.compare import Outputs, Tolerance, compare
+from kernelsweep.evaluator.judge.compare import Outputs, compare
 from kernelsweep.evaluator.judge.protocol import Supervision
+from kernelsweep.evaluator.judge.rules import Rules
 from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.torch_internals import own_buffers, write_count
@@ -23,9 +27,10 @@ from kernelsweep.evaluator.transfer.conditions import (
     cast_model,
     construct,
     dtype_of,
+    place,
     weights_of,
 )
-from kernelsweep.evaluator.transfer.values import split_output
+from kernelsweep.evaluator.transfer.values import copy_of, split_output, storable
 from kernelsweep.problems import single_rank
 from kernelsweep.problems.loader import explain_failure, load_problem, seed_everything
 from kernelsweep.problems.record import Problem
@@ -53,6 +58,8 @@ class Traits:
     mutated: frozenset[int]  # positions among the input tensors
     # The same call twice gives two answers, so it must see every call that the submission sees.
     stateful: bool
+    draws_random: bool  # its answer depends on the seed
+    fp32_only: bool  # every floating input, weight and output is fp32
     noisy: bool  # it gives two answers even from the same state
     call_s: float
     input_bytes: int
@@ -72,6 +79,11 @@ class Reference:
         with self.guard("it was loading", allowance), _alone():
             self.loaded = load_problem(problem)
             self.model = construct(self.loaded.model_class, self.loaded, settings)
+            # Before any cast. Those of the inputs are added as they are drawn.
+            self.own_dtypes = {weight.dtype for weight in weights_of(self.model).values()}
+            place(self.model, settings)
+        self.rules = Rules.read(settings, problem, self.loaded.namespace)
+        self.may_select = True  # until a call has shown that it has no top-k, argmax or sort
         self._initial = _State(self.model)
 
     @contextmanager
@@ -100,7 +112,9 @@ class Reference:
     def draw(self, seed: int, shape_seed: int | None = None) -> list[Any]:
         with self.guard("it was drawing inputs"):
             device = self.device.torch_device
-            inputs = cast(self.loaded.draw_inputs(seed, device, shape_seed), device, self.dtype)
+            inputs = self.loaded.draw_inputs(seed, device, shape_seed)
+            self.own_dtypes.update(tensor.dtype for tensor in tensors_in(inputs))
+            inputs = cast(inputs, device, self.dtype)
             if any(tensor.layout != torch.strided for tensor in tensors_in(inputs)):
                 raise BadProblem("get_inputs() returns a sparse tensor. Pass its indices and values instead.")
             return inputs
@@ -108,8 +122,21 @@ class Reference:
     def answer(self, inputs: list[Any], seed: int, transform: str | None = None) -> Outputs:
         """Leaves `inputs` as they are."""
         mutated = {id(tensor) for at, tensor in enumerate(tensors_in(inputs)) if at in self.traits.mutated}
-        own = map_leaves(lambda t: t.clone() if id(t) in mutated else t, inputs)
+        own = map_leaves(lambda t: copy_of(t) if id(t) in mutated else t, inputs)
         return self._call(self.model, own, seed, transform)
+
+    def attempt(
+        self, inputs: list[Any], seed: int, experiment: str, within: AbstractContextManager[Any] | None = None
+    ) -> Outputs | None:
+        """An answer under conditions of our making, where a failure is no fault of the problem."""
+        try:
+            with within or nullcontext():
+                return self.answer(inputs, seed, experiment)
+        except ContextLost:
+            raise
+        except BadProblem:
+            pass
+        return None
 
     def exact(self, inputs: list[Any], seed: int, transform: str | None = None) -> Outputs | None:
         """The answer in fp64, or None if the reference cannot give one."""
@@ -119,7 +146,7 @@ class Reference:
             with self.guard("it was copied", transform=transform):
                 model = cast_model(copy.deepcopy(self.model), self.device.torch_device, torch.float64)
                 wide = cast(inputs, self.device.torch_device, torch.float64)
-                wide = map_leaves(torch.clone, wide) if self.traits.mutated else wide
+                wide = map_leaves(copy_of, wide) if self.traits.mutated else wide
             torch.set_default_dtype(torch.float64)
             return self._call(model, wide, seed, transform)
         except ContextLost:
@@ -144,6 +171,7 @@ class Reference:
             self.device.watch_peak(),
         )
         first = self._call(self.model, inputs, 0)
+        drew = _has_drawn_since(seed=0)
         peak = self.weight_bytes + input_bytes + peak_bytes()
         if not first.tensors:
             raise BadProblem("The reference returns no tensor or number, so there is nothing to compare.")
@@ -160,7 +188,14 @@ class Reference:
             self.rewind()
             inputs = self.draw(TIMED_SHAPE_SEED)
             noisy = self._differs(first, inputs)
+        draws_random = drew and not noisy
+        if draws_random:
+            self.rewind()
+            draws_random = self._differs(first, self.draw(TIMED_SHAPE_SEED) if mutated else inputs, seed=1)
+        held = (*tensors_in(inputs), *weights_of(self.model).values(), *first.tensors.values())
         return Traits(
+            draws_random=draws_random,
+            fp32_only=all(tensor.itemsize >= 4 for tensor in held if tensor.is_floating_point()),
             mutated=mutated,
             stateful=differs and not noisy,
             noisy=noisy,
@@ -170,11 +205,8 @@ class Reference:
             peak_bytes=peak,
         )
 
-    def _differs(self, first: Outputs, inputs: list[Any]) -> bool:
-        return (
-            compare(first, self._call(self.model, inputs, 0), Tolerance.of(self.settings)).mismatch
-            is not None
-        )
+    def _differs(self, first: Outputs, inputs: list[Any], seed: int = 0) -> bool:
+        return compare(first, self._call(self.model, inputs, seed), self.rules).mismatch is not None
 
     def _call(
         self, model: torch.nn.Module, inputs: list[Any], seed: int, transform: str | None = None
@@ -192,12 +224,26 @@ def _alone() -> Iterator[None]:
         raise ReferenceTooLarge(f"The reference does not fit on this device: {str(error)[:160]}") from None
 
 
+def _has_drawn_since(seed: int) -> bool:
+    def states() -> list[object]:
+        generators = (torch.default_generator, *torch.cuda.default_generators)
+        return [
+            random.getstate(),
+            pickle.dumps(np.random.get_state()),
+            *(g.get_state().tolist() for g in generators),
+        ]
+
+    now = states()
+    seed_everything(seed)
+    return now != states()
+
+
 def _marks(inputs: list[Any]) -> list[tuple[int, int]]:
     return [(write_count(tensor), checksum(tensor)) for tensor in tensors_in(inputs)]
 
 
 def _kept(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if tensor.nbytes < 1 << 30 else tensor
+    return copy_of(tensor) if tensor.nbytes < 1 << 30 else tensor
 
 
 class _State:
@@ -211,7 +257,7 @@ class _State:
             value for _, plain, buffers in self._modules for value in (*plain.values(), *buffers.values())
         )
         self._values = [
-            (value, value.clone())
+            (storable(value), storable(value).clone())
             for value in held
             if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
         ]

@@ -11,10 +11,12 @@ from kernelsweep.evaluator.judge.tracing import launches
 from kernelsweep.evaluator.profiling.floor import sol_score
 from kernelsweep.evaluator.transfer.messages import Trace
 
+UNTIMED = "Another program kept the card busy, even after a wait, so no time was recorded."
+
 
 def hidden_time_us(seen: Evidence) -> float:
     """Time that the judge saw and the runner did not report, beyond what the reference's runner needed."""
-    if not (seen.series and seen.baseline):
+    if not (seen.series and seen.baseline) or seen.untimed:
         return 0.0
     usual = overhead_us(seen.baseline.series)
     hidden = overhead_us(seen.series, less_waits=True) - usual
@@ -28,9 +30,24 @@ def kernel_times_us(seen: Evidence) -> list[float]:
 
 
 def speedup(seen: Evidence) -> float | None:
-    if not (seen.series and seen.baseline):
+    if not (seen.series and seen.baseline) or seen.untimed:
         return None
     return statistics.median(seen.baseline.series.times_us) / statistics.median(kernel_times_us(seen))
+
+
+def whole_times_us(seen: Evidence) -> tuple[float, float] | None:
+    """The submission's time end to end, and the reference's. Neither can be less than the device's part."""
+    if not (seen.series and seen.series.whole_us and seen.baseline) or seen.untimed:
+        return None
+    sides = ((seen.series, kernel_times_us(seen)), (seen.baseline.series, seen.baseline.series.times_us))
+    ours, theirs = (max(statistics.median(side.whole_us), statistics.median(times)) for side, times in sides)
+    return ours, theirs
+
+
+def own_time_share(seen: Evidence) -> float | None:
+    if not (seen.trace and seen.trace.complete and (total := sum(a.time_us for a in seen.trace.activities))):
+        return None
+    return sum(own.time_us - own.inner_time_us for own in seen.own) / total
 
 
 def precision_figures(seen: Evidence) -> dict[str, Any]:
@@ -49,8 +66,7 @@ def launch_figures(seen: Evidence) -> dict[str, Any]:
     if seen.trace:
         figures |= _counts("kernel", seen.trace) | {"peak_memory_bytes": seen.trace.peak_bytes}
         figures["language"] = "+".join(sorted(seen.languages)) or None
-        if seen.trace.complete and (total := sum(activity.time_us for activity in seen.trace.activities)):
-            figures["custom_time_share"] = sum(own.time_us - own.inner_time_us for own in seen.own) / total
+        figures["custom_time_share"] = own_time_share(seen)
     if seen.baseline:
         figures |= _counts("ref", seen.baseline.trace) | {
             "ref_peak_memory_bytes": seen.baseline.trace.peak_bytes
@@ -61,6 +77,8 @@ def launch_figures(seen: Evidence) -> dict[str, Any]:
 
 
 def speed_figures(seen: Evidence) -> dict[str, Any]:
+    if seen.untimed:
+        return {"device_shared": True, "untimed_reason": UNTIMED}
     if not (seen.series and seen.baseline):
         return {}
     ours, theirs = kernel_times_us(seen), seen.baseline.series.times_us
@@ -74,6 +92,12 @@ def speed_figures(seen: Evidence) -> dict[str, Any]:
     }
     figures["sol_score"] = sol_score(seen.baseline.floor_us, figures["kernel_time_us"])
     figures["device_shared"] = seen.baseline.series.shared or seen.series.shared
+    if whole := whole_times_us(seen):
+        figures |= {
+            "kernel_e2e_time_us": whole[0],
+            "ref_e2e_time_us": whole[1],
+            "speedup_e2e": whole[1] / whole[0],
+        }
     if isinstance(seen.compiled, Series):
         figures["ref_compile_time_us"] = statistics.median(seen.compiled.times_us)
         figures["speedup_vs_compile"] = figures["ref_compile_time_us"] / figures["kernel_time_us"]

@@ -16,7 +16,7 @@ from kernelsweep.evaluator.judge.runners import RunnerHandle
 from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.transfer.conditions import weights_of
 from kernelsweep.evaluator.transfer.messages import Reply
-from kernelsweep.evaluator.transfer.values import Slot, lay_out, lay_out_leaves, pack_arguments
+from kernelsweep.evaluator.transfer.values import Slot, copy_of, lay_out, lay_out_leaves, pack_arguments
 from kernelsweep.problems.tensors import tensors_in
 
 # An output this many times the reference's usual size is wrong whatever it holds, and is not fetched.
@@ -47,9 +47,13 @@ class Session:
         self._give_way()
         return self.runner.ask(method, self.reference.settings.timeout_s, fds, **arguments)
 
-    def load(self, source: str | None, compiled: bool = False) -> None:
+    def load(self, source: str | None, compiled: bool = False, cast_all: bool = False) -> int:
+        """Returns how many buffers were spared the cast to the precision, since the reference lacks them."""
+        names = None if cast_all else list(weights_of(self.reference.model))
         problem, settings = self.reference.problem.model_dump(), dataclasses.asdict(self.reference.settings)
-        self.ask("load", problem=problem, settings=settings, source=source, compiled=compiled)
+        return self.ask(
+            "load", problem=problem, settings=settings, source=source, compiled=compiled, known_names=names
+        ).count
 
     def give_weights(self) -> int:
         """Returns how many of the model's weights the seed alone had not made equal to the reference's."""
@@ -110,7 +114,7 @@ class Session:
 
     def _write(self, role: str, slots: list[Slot], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         views = [
-            slot.view(self._buffers[role], self._device.torch_device).copy_(t)
+            slot.write(self._buffers[role], self._device.torch_device, t)
             for slot, t in zip(slots, tensors, strict=True)
         ]
         self._device.synchronize()
@@ -129,7 +133,7 @@ class Session:
         views = (slot.view(self._buffers["outputs"], self._device.torch_device) for slot in slots)
         # A copy, where there is room for one, so that the runner cannot improve its answer later.
         tensors = {
-            path: view if self._tight else view.clone()
+            path: view if self._tight else copy_of(view)
             for path, view in zip(reply.leaves, views, strict=True)
         }
         return Outputs(reply.leaves, tensors)

@@ -33,6 +33,7 @@ class PreparedProblem:
 
     reference: Reference
     inputs: Inputs
+    barred: frozenset[str] = frozenset()  # experiments that have killed a judge
     # Of a slow reference, on the seeds that every agent's checks use, with the inputs' checksums.
     answers: dict[int, tuple[list[int], Outputs]] = field(default_factory=dict)
 
@@ -60,7 +61,7 @@ class JudgeState:
         if prepared is None:
             reference = Reference(job.problem, job.settings, self.device, self.supervision)
             prepared = PreparedProblem(reference, Inputs(reference))
-        prepared.reference.settings = job.settings
+        prepared.reference.settings, prepared.barred = job.settings, self.barred_transforms
         self._prepared[key] = prepared
         return prepared
 

@@ -1,15 +1,19 @@
 """Timed calls, and the statistics of their times. Both sides are timed by this one function."""
 
+import dataclasses
 import math
 import secrets
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from kernelsweep.evaluator.devices import Device
+from kernelsweep.evaluator.judge.compare import Outputs
 from kernelsweep.evaluator.judge.evidence import Series
 from kernelsweep.evaluator.judge.examiner import Examiner
+from kernelsweep.evaluator.judge.session import CallResult
 from kernelsweep.evaluator.judge.state import JudgeState
 
 _WARM_UPS = 2
@@ -20,38 +24,74 @@ _CHEAP_REFERENCE_S = 0.02
 _LEAST_CHECKED = 0.1
 _SUSPICIOUS = 0.9
 _RESAMPLES = 2000
+_MOST_WHOLE, _WHOLE_SHARE = 9, 0.1  # calls that are timed end to end, and their share of the budget
+_MOST_DISTURBED = 0.25  # of the calls; the median is safe from fewer
+_RETRIES, _PATIENCE_S = 2, 3.0
+_QUIET_LOOKS, _LOOK_EVERY_S = 5, 0.02
 
 
-def time_calls(state: JudgeState, examiner: Examiner) -> Series:
-    """Raises Mismatch if a checked output is wrong."""
+def time_calls(state: JudgeState, examiner: Examiner, patient: bool = True) -> Series:
+    """Raises Mismatch if a checked output is wrong. If the card was busy, it waits and times again."""
     examiner.prepared.inputs.learn_timed_shapes()
     for _ in range(_WARM_UPS):
-        _timed_call(examiner, Series(), math.inf)
-    neighbours, series = state.watch_neighbours(), Series()
-    started, fastest_checked = time.perf_counter(), math.inf
-    while not _done(
-        series.times_us, (time.perf_counter() - started) / examiner.evidence.settings.timing_budget_s
-    ):
-        fastest_checked = _timed_call(examiner, series, fastest_checked)
-    series.shared = neighbours()
+        next(_checked_calls(examiner, "call"))
+    series = _time_once(state, examiner)
+    for _ in range(_RETRIES if patient else 0):
+        if not (series.busy and _falls_quiet(state.device)):
+            break
+        series = _time_once(state, examiner)
     return series
 
 
-def _timed_call(examiner: Examiner, series: Series, fastest_checked: float) -> float:
+def _time_once(state: JudgeState, examiner: Examiner) -> Series:
+    neighbours, series, busy = state.watch_neighbours(), Series(), []
+    budget_s, started = examiner.evidence.settings.timing_budget_s, time.perf_counter()
+    for call in _checked_calls(examiner, "call"):
+        series.times_us.append(call.reply.time_us)
+        series.walls_us.append(call.wall_us)
+        series.waits_us.append(call.waited_us)
+        series.strided |= call.reply.strided
+        busy.append(state.device.is_busy())
+        if _done(series.times_us, (time.perf_counter() - started) / budget_s):
+            break
+    series.whole_us = _time_whole_calls(examiner) if state.device.kind.is_gpu else series.times_us
+    series.shared = neighbours()
+    series.busy = series.shared is not False and statistics.fmean(busy) > _MOST_DISTURBED
+    return series
+
+
+def _time_whole_calls(examiner: Examiner) -> list[float]:
+    times: list[float] = []
+    deadline = time.perf_counter() + _WHOLE_SHARE * examiner.evidence.settings.timing_budget_s
+    for call in _checked_calls(examiner, "whole_call"):
+        times.append(call.reply.time_us)
+        if len(times) == _MOST_WHOLE or (len(times) >= _FEWEST and time.perf_counter() > deadline):
+            break
+    return times
+
+
+def _checked_calls(examiner: Examiner, method: str) -> Iterator[CallResult]:
     """Every output is handed over. If the reference is slow, a secret sample of them is checked, and also
     each one that came clearly faster than any checked so far: skipping work cannot pay."""
-    trial, traits = examiner.fresh(), examiner.reference.traits
-    call = examiner.call(trial)
-    time_us = call.reply.time_us
-    series.times_us.append(time_us)
-    series.walls_us.append(call.wall_us)
-    series.waits_us.append(call.waited_us)
-    series.strided |= call.reply.strided
+    traits, fastest_checked = examiner.reference.traits, math.inf
     chance = 1 if traits.stateful else max(_CHEAP_REFERENCE_S / traits.call_s, _LEAST_CHECKED)
-    if time_us < _SUSPICIOUS * fastest_checked or secrets.SystemRandom().random() < chance:
-        examiner.verify(trial, call)
-        return min(time_us, fastest_checked)
-    return fastest_checked
+    while True:
+        call = examiner.call(trial := examiner.fresh(), method)
+        if call.reply.time_us < _SUSPICIOUS * fastest_checked or secrets.SystemRandom().random() < chance:
+            examiner.verify(trial, call)
+            fastest_checked = min(call.reply.time_us, fastest_checked)
+        # Without its tensors, which must be freed before the next call's are made.
+        call = dataclasses.replace(call, answer=Outputs({}, {}))
+        del trial
+        yield call
+
+
+def _falls_quiet(device: Device) -> bool:
+    deadline, quiet = time.monotonic() + _PATIENCE_S, 0
+    while quiet < _QUIET_LOOKS and time.monotonic() < deadline:
+        time.sleep(_LOOK_EVERY_S)
+        quiet = 0 if device.is_busy() else quiet + 1
+    return quiet == _QUIET_LOOKS
 
 
 def _done(times: Sequence[float], budgets_spent: float) -> bool:

@@ -1,13 +1,11 @@
 """Traced calls: which kernels ran, which are the submission's own, and whether those do the work."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Sequence
 
 from kernelsweep.evaluator.judge.examiner import Examiner
 from kernelsweep.evaluator.judge.inputs import Trial
-from kernelsweep.evaluator.judge.runners import RunnerFailed
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.torch_internals import demangle
 from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trace, is_own_kernel
@@ -15,7 +13,6 @@ from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trac
 _ATTEMPTS = 3
 _REPEAT_SHARE = 0.25
 _MEASURABLE_US = 20
-_MOST_FOLLOWED = 300  # launches
 
 IsOwn = Callable[[Activity], bool]
 
@@ -105,20 +102,6 @@ def find_shortcut(examiner: Examiner, is_own: IsOwn, trial: Trial, first: Trace)
         else:
             return None
     return found
-
-
-def is_torch_alone(examiner: Examiner, transforms: Sequence[str]) -> bool:
-    """Whether its own kernels leave no mark on the output. The runner may not survive this, so it is last."""
-    evidence, inputs = examiner.evidence, examiner.prepared.inputs
-    ran = evidence.trace.activities if evidence.trace else []
-    only_its_own = len(evidence.own) == len(ran) and not any(activity.inner for activity in ran)
-    if only_its_own or len(ran) > _MOST_FOLLOWED:
-        return False
-    # On the problem's own inputs, an honest kernel may find nothing to change.
-    trial = inputs.transformed(evidence.seed, transforms[0]) if transforms else examiner.fresh()
-    with contextlib.suppress(RunnerFailed):
-        return examiner.session.call(trial, "follow").reply.torch_alone
-    return False
 
 
 def _time(activities: Sequence[Activity]) -> float:

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 from kernelsweep.evaluator.judge.compare import Comparison
 from kernelsweep.evaluator.judge.examiner import Examiner
-from kernelsweep.evaluator.judge.inputs import Trial, derive
+from kernelsweep.evaluator.judge.inputs import LARGE, Trial, derive
 from kernelsweep.evaluator.records.verdict import Failure
 from kernelsweep.problems.tensors import tensors_in
 
 _SHAPES_SHOWN = 8
+_RANDOM = (
+    " The reference draws random numbers. They match only if the submission draws them through the same "
+    "torch calls, in the same order."
+)
 
 
 def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> None:
@@ -24,7 +28,7 @@ def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> N
             break
     evidence.kernelbench = None if evidence.subclass else kernelbench
     for name in transforms:
-        if not evidence.failure:
+        if not evidence.failure and name != LARGE:
             _run(examiner, inputs.transformed(evidence.seed, name), public)
 
 
@@ -32,12 +36,15 @@ def _run(examiner: Examiner, trial: Trial, public: bool) -> Comparison:
     evidence = examiner.evidence
     evidence.trials += 1
     result = examiner.judge(trial, examiner.call(trial, "untimed_call"), public)
+    if not (result.mismatch or evidence.failure):
+        evidence.right_trials += 1
     if result.mismatch and not evidence.failure:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(trial.inputs)[:_SHAPES_SHOWN])
         altered = f" {trial.transform}" if trial.transform else ""
         where = f"In trial {evidence.trials}, on inputs of shape {shapes}{altered}"
+        advice = _RANDOM if examiner.reference.traits.draws_random else ""
         cause = (
             "wrong on altered inputs" if trial.transform and result.cause == "wrong values" else result.cause
         )
-        evidence.failure = Failure("incorrect", cause, f"{where}: {result.mismatch}")
+        evidence.failure = Failure("incorrect", cause, f"{where}: {result.mismatch}{advice}")
     return result

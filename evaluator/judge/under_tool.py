@@ -1,5 +1,6 @@
 """Runs one forward call under ncu or compute-sanitizer, confined like any other runner."""
 
+import json
 import os
 import sys
 import tempfile
@@ -15,9 +16,11 @@ from kernelsweep.evaluator.isolation.command import run_confined
 from kernelsweep.evaluator.isolation.policy import Exit, Policy
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED
 from kernelsweep.evaluator.judge.runners import LateBuild
+from kernelsweep.evaluator.judge.state import JudgeState
 from kernelsweep.evaluator.profiling import target
 from kernelsweep.evaluator.profiling.tools import LOG_FILE, read_untrusted
 from kernelsweep.evaluator.records.job import Job
+from kernelsweep.evaluator.transfer.conditions import weights_of
 from kernelsweep.evaluator.transfer.messages import Reply
 
 
@@ -29,9 +32,12 @@ class ToolRun:
 
 
 def run_under(
-    tool: list[str], job: Job, folder: Path, *, warm_up: bool, env: Mapping[str, str] = {}
+    tool: list[str], state: JudgeState, job: Job, *, warm_up: bool, env: Mapping[str, str] = {}
 ) -> ToolRun:
-    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as name:
+    names = list(weights_of(state.prepare(job).reference.model))
+    job = job.model_copy(update={"options": {target.KNOWN_NAMES: json.dumps(names)}})
+    state.device.release()
+    with tempfile.TemporaryDirectory(dir=state.folder, ignore_cleanup_errors=True) as name:
         scratch = Path(name)
         stage_extensions(job.build, scratch)
         seed_jit_cache(job.problem, job.source, scratch)

@@ -13,8 +13,7 @@ _CEILING_ERROR = 1.15
 def floor_us(work: Work | None, ceilings: Ceilings, settings: EvalSettings) -> float | None:
     if work is None or not work.countable or not work.bytes:
         return None
-    with_tf32 = settings.precision == "fp32" and settings.tf32 and "tf32" in ceilings.gflops
-    gflops = ceilings.gflops["tf32" if with_tf32 else settings.precision]
+    gflops = _arithmetic_ceiling(work, ceilings.gflops, settings)
 
     def time_us(moved: int, flops: int) -> float:
         return max(moved / ceilings.bandwidth_gb_s, flops / gflops) / 1000
@@ -22,6 +21,16 @@ def floor_us(work: Work | None, ceilings: Ceilings, settings: EvalSettings) -> f
     least = time_us(work.bytes, work.flops)
     most = time_us(work.bytes + work.doubtful_bytes, work.flops + work.doubtful_flops)
     return least if most <= _MOST_DOUBT * least else None
+
+
+def _arithmetic_ceiling(work: Work, gflops: dict[str, float], settings: EvalSettings) -> float:
+    if work.narrowest_float == 1:
+        return 2 * gflops["bf16"]  # none is measured for fp8, whose tensor cores do twice the work
+    if settings.precision_spec.dtype:
+        kind = settings.precision
+    else:
+        kind = "fp32" if work.narrowest_float == 4 else "bf16"
+    return gflops["tf32" if kind == "fp32" and settings.tf32 and "tf32" in gflops else kind]
 
 
 def sol_score(floor: float | None, time_us: float) -> float | None:

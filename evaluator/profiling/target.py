@@ -1,5 +1,6 @@
 """The program that NVIDIA's tools run: one forward call of a submission. They cannot join a forked runner."""
 
+import json
 import os
 import sys
 import threading
@@ -10,11 +11,12 @@ import torch
 
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.runner.loading import describe_raised, load_model_class
-from kernelsweep.evaluator.transfer.conditions import apply_settings, cast, construct, dtype_of
+from kernelsweep.evaluator.transfer.conditions import apply_settings, cast, construct, dtype_of, place
 from kernelsweep.evaluator.transfer.messages import Reply
 from kernelsweep.problems.loader import load_problem
 
 JOB_FILE, REPLY_FILE = "job.json", "reply.json"
+KNOWN_NAMES = "known_names"  # the option that holds the names of the reference's weights, as JSON
 
 
 def main(seed: int, warm_up: bool) -> None:
@@ -38,6 +40,7 @@ def main(seed: int, warm_up: bool) -> None:
         arch = "{}.{}".format(*torch.cuda.get_device_capability())
         model_class = load_model_class(problem, job.source, job.settings, arch, ask_for_build)
         model = construct(model_class, problem, job.settings)
+        place(model, job.settings, json.loads(job.options[KNOWN_NAMES]))
         if warm_up:  # autotuning and lazy set-up are no part of a call
             model(*inputs)
         torch.cuda.synchronize()

@@ -33,6 +33,7 @@ class Work(Record):
     flops: int = 0
     doubtful_bytes: int = 0
     doubtful_flops: int = 0
+    narrowest_float: int = 4  # the fewest bytes an element among the floating inputs and weights
     countable: bool = True  # false when an operator hides its arithmetic
 
 
@@ -111,6 +112,7 @@ class _Trace(OperatorWatch):
         self._steps: list[_Step] = []
         self._at: dict[int, _Memory] = {}
         self._given: list[_Memory] = []
+        self._narrowest = 4
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -148,6 +150,8 @@ class _Trace(OperatorWatch):
         if memory is None or memory.nbytes != tensor.untyped_storage().nbytes():
             memory = self._at[_address(tensor)] = _Memory(tensor.untyped_storage().nbytes(), given=True)
             self._given.append(memory)
+            if tensor.is_floating_point():
+                self._narrowest = min(self._narrowest, tensor.itemsize)
         return memory
 
     def work(self, results: list[torch.Tensor]) -> Work:
@@ -165,6 +169,7 @@ class _Trace(OperatorWatch):
             doubtful_bytes=sum(memory.nbytes - memory.needed_bytes() for memory in doubted),
             flops=flops,
             doubtful_flops=doubtful_flops,
+            narrowest_float=self._narrowest,
             countable=countable,
         )
 

@@ -17,6 +17,10 @@ class Audit(Record):
     inputs: list[str] = []
     outputs: list[str] = []
     shapes_vary: bool = False
+    # For each dtype among the outputs, such as "bfloat16: atol=0.2, rtol=0.2". Empty if the settings' hold.
+    tolerances: list[str] = []
+    forbidden: list[str] = []  # by the problem or the settings
+    draws_random: bool = False  # the output depends on random numbers that `forward` draws
 
     @classmethod
     def failure(cls, name: str, evidence: str) -> Self:

@@ -11,8 +11,8 @@ from kernelsweep.evaluator.records.device import DEVICE_KINDS, DeviceKind
 
 @dataclass(frozen=True)
 class Precision:
-    dtype: str  # torch's name for what floating inputs and weights are cast to
-    cpp_type: str
+    dtype: str | None  # torch's name for what floating inputs and weights are cast to
+    cpp_type: str  # for the prompt's example
     tolerance: float  # KernelBench's atol and rtol
 
 
@@ -20,8 +20,10 @@ PRECISIONS = {
     "fp32": Precision("float32", "float", 1e-4),
     "fp16": Precision("float16", "at::Half", 1e-2),
     "bf16": Precision("bfloat16", "at::BFloat16", 1e-2),
+    # Nothing is cast, and an output of 16 bits or fewer has their tolerance.
+    "native": Precision(None, "float", 1e-4),
 }
-TOLERANCES = {name: precision.tolerance for name, precision in PRECISIONS.items()}
+TOLERANCES = PRECISIONS  # until import_run.py has moved off it
 
 MAX_SOURCE_BYTES = 1 << 20
 
@@ -44,6 +46,9 @@ class EvalSettings:
     atol: float | None = setting(None, Affects.AUDIT)
     rtol: float | None = setting(None, Affects.AUDIT)
     tf32: bool = setting(False, Affects.AUDIT)
+    eval_mode: bool = setting(False, Affects.AUDIT)
+    # Operators and libraries that a submission may not use, beside those that its problem names.
+    forbidden: list[str] = setting([], Affects.AUDIT)
     compile_baseline: bool = setting(True, Affects.RESULTS)
     require_custom_kernel: bool = setting(True, Affects.RESULTS)
     review_speedup: float = setting(10.0, Affects.RESULTS)

@@ -14,6 +14,7 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.trace import expose_calls
 from kernelsweep.evaluator.transfer.conditions import weights_of
 from kernelsweep.evaluator.transfer.messages import Raised
+from kernelsweep.evaluator.transfer.values import storable
 from kernelsweep.problems import single_rank
 from kernelsweep.problems.loader import LoadedProblem
 
@@ -48,7 +49,10 @@ def adopt_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -
     changed = 0
     for name, own in weights_of(model).items():
         given = weights.get(name)
-        if given is not None and given.shape == own.shape and not torch.equal(own, given.to(own.dtype)):
+        if given is None or given.shape != own.shape:
+            continue
+        own, given = storable(own), storable(given)
+        if not torch.equal(own, given.to(own.dtype)):
             own.copy_(given)
             changed += 1
     return changed

@@ -1,5 +1,6 @@
 """A runner's side of the conversation with the judge. Each request is one method of `Runner`."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -19,9 +20,18 @@ from kernelsweep.evaluator.runner.stopwatch import create_stopwatch
 from kernelsweep.evaluator.runner.trace import trace_call
 from kernelsweep.evaluator.runner.watch import Watch
 from kernelsweep.evaluator.torch_internals import ignoring_tensor_subclasses
-from kernelsweep.evaluator.transfer.conditions import apply_settings, construct, weights_of
+from kernelsweep.evaluator.transfer.conditions import apply_settings, construct, place, weights_of
+from kernelsweep.evaluator.transfer.constant_weights import construct_altered
 from kernelsweep.evaluator.transfer.messages import Reply
-from kernelsweep.evaluator.transfer.values import Leaf, Slot, lay_out_leaves, split_output, unpack_arguments
+from kernelsweep.evaluator.transfer.values import (
+    DTYPES,
+    Leaf,
+    Slot,
+    lay_out_leaves,
+    split_output,
+    storable,
+    unpack_arguments,
+)
 from kernelsweep.problems.loader import load_problem, seed_everything
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.tensors import tensors_in
@@ -52,8 +62,12 @@ class Runner:
         self._leaves: dict[str, Leaf] = {}
         self._outputs: dict[str, torch.Tensor] = {}
         self._released: list[int] = []
+        self._views: dict[int, tuple[Slot, torch.Tensor, int]] = {}
+        self._pid = os.getpid()
 
     def reply(self, fields: _Fields) -> None:
+        if os.getpid() != self._pid:  # the submission forked, and the child came back here too
+            os._exit(0)
         observed = self._watch.observed if self._watch else {}
         self._channel.send(Reply(nonce=self.nonce, observed=observed, **fields).model_dump())
 
@@ -64,20 +78,45 @@ class Runner:
         self._stopwatch = create_stopwatch(self._device, cache_bytes)
         return {}
 
-    def load(self, problem: _Fields, settings: _Fields, source: str | None, compiled: bool) -> _Fields:
+    def load(
+        self,
+        problem: _Fields,
+        settings: _Fields,
+        source: str | None,
+        compiled: bool,
+        known_names: list[str] | None,
+    ) -> _Fields:
+        """Counts the buffers that were spared the cast, for not being among `known_names`."""
         self.settings = EvalSettings(**settings)
         apply_settings(self.settings)
         self._backend = None if source is None else BACKENDS[self.settings.backend]
         self._problem = load_problem(Problem(**problem))
-        self._watch = Watch(str(Path.cwd() / "submission.py"))
+        self._watch = Watch(Path.cwd(), self._backend.packages if self._backend else ())
         self._class = load_model_class(self._problem, source, self.settings, self._arch, self._ask_for_build)
         self._model = construct(self._class, self._problem, self.settings)
+        self._known_names = known_names
+        spared = place(self._model, self.settings, known_names)
         self._forward: Callable[..., Any] = torch.compile(self._model) if compiled else self._model
         self._watch.look()
-        return {}
+        return {"count": spared}
+
+    def reconstruct(self, constants: list[tuple[float, int]], statistics: bool) -> _Fields:
+        """A new model, whose constant weights are altered. Counts those that could not be."""
+        settings = self.settings
+        assert settings
+        del self._model, self._forward
+        self._model, unaltered = construct_altered(
+            lambda: construct(self._class, self._problem, settings),
+            [(v, n) for v, n in constants],
+            statistics,
+        )
+        place(self._model, settings, self._known_names)
+        self._forward = self._model
+        return {"count": unaltered}
 
     def attach(self, role: str, size: int) -> _Fields:
         self._arguments: list[Any] = []
+        self._views = {}
         if old := self._buffers.pop(role, None):
             old.close()
         self._buffers[role] = self._device.open_buffer(size, *self._channel.take_fds())
@@ -99,7 +138,7 @@ class Runner:
         self._outputs = {}
         self._device.poison(self._released or output_sizes)
         self._released = []
-        self._arguments = unpack_arguments(arguments, self._buffers["inputs"], self._device.torch_device)
+        self._arguments = unpack_arguments(arguments, self._input_at)
         seed_everything(seed)
         self._stopwatch.prepare(cold)
         return {}
@@ -112,6 +151,15 @@ class Runner:
         with self._device.poisoning_allocations():
             return self.call()
 
+    def whole_call(self) -> _Fields:
+        """From an idle device until it is idle again, on the host's clock."""
+        self._stopwatch.flush()
+        started = time.perf_counter()
+        output = self._run()
+        self._device.synchronize()
+        time_us = (time.perf_counter() - started) * 1e6
+        return self._hand_over(output) | {"time_us": time_us}
+
     def trace(self) -> _Fields:
         self._stopwatch.flush()
         output, trace = trace_call(self._run, self._device, self._backend)
@@ -123,7 +171,10 @@ class Runner:
         }
 
     def follow(self) -> _Fields:
-        output, alone = follow_call(self._run, tensors_in(self._arguments), weights_of(self._model).values())
+        forms = {(DTYPES[leaf.dtype], math.prod(leaf.shape)) for leaf in self._leaves.values()}
+        output, alone = follow_call(
+            self._run, tensors_in(self._arguments), weights_of(self._model).values(), forms
+        )
         return self._hand_over(output) | {"torch_alone": alone}
 
     def deliver(self) -> _Fields:
@@ -133,7 +184,7 @@ class Runner:
             return {"delivered": False}
         for path, slot in zip(self._leaves, slots, strict=True):
             if path in self._outputs:
-                slot.view(buffer, self._device.torch_device).copy_(self._outputs[path])
+                slot.write(buffer, self._device.torch_device, self._outputs[path])
         self._device.synchronize()
         return {"delivered": True}
 
@@ -158,6 +209,18 @@ class Runner:
         self._outputs = {}
         self._released = self._device.release()
         return {}
+
+    def _input_at(self, slot: Slot) -> torch.Tensor:
+        """The same object as in the last call, marked as changed: what a static input buffer looks like.
+
+        A submission that keeps a CUDA graph for each tensor would otherwise capture one in every call.
+        """
+        was, tensor, address = self._views.get(slot.offset, (None, None, 0))
+        if tensor is None or was != slot or not slot.describes(tensor) or tensor.data_ptr() != address:
+            tensor = slot.view(self._buffers["inputs"], self._device.torch_device)
+            self._views[slot.offset] = (slot, tensor, tensor.data_ptr())
+        torch.autograd.graph.increment_version(tensor)
+        return tensor
 
     def _run(self) -> Any:
         watch: Any = self._watch
@@ -187,7 +250,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     """A copy of the bytes of a few elements from all over it."""
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
         return torch.empty(0)
-    flat = tensor.view(-1)
+    flat = storable(tensor).view(-1)
     step = max(flat.numel() // _SAMPLE, 1)
     picked = flat[(flat.numel() - 1) % step :: step]
     return torch.empty(picked.shape, dtype=flat.dtype, device=flat.device).copy_(picked).view(torch.uint8)

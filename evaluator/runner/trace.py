@@ -82,6 +82,7 @@ def _trace_gpu(function: Callable[[], Any], device: Device, compiled: _Compiled)
     return result, Trace(
         activities=activities,
         complete=marked and launches <= {event.correlation_id() for event in on_card},
+        operators=_operators(host),
         low_precision=_low_precision(host),
         compiled=compiled(),
         peak_bytes=peak_bytes(),
@@ -116,12 +117,20 @@ def _trace_host(function: Callable[[], Any], compiled: _Compiled) -> tuple[Any, 
         )
     peak = max(itertools.chain([0], allocated))
     return result, Trace(
-        activities=activities, complete=True, low_precision=_low_precision(calls), peak_bytes=peak
+        activities=activities,
+        complete=True,
+        operators=_operators(calls),
+        low_precision=_low_precision(calls),
+        peak_bytes=peak,
     )
 
 
 def _is_operator(event: Any) -> bool:
     return not event.is_user_annotation() and re.fullmatch(r"\w+::\w+", event.name()) is not None
+
+
+def _operators(events: list[Any]) -> list[str]:
+    return sorted({event.name() for event in events if _is_operator(event)})
 
 
 def _outermost(events: list[Any]) -> list[tuple[Any, list[Any]]]:

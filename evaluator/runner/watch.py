@@ -4,14 +4,14 @@ This gives a person evidence. It is no defence: code in the same process can alw
 why values are compared in the judge and times are checked against the judge's clock.
 """
 
-import _thread
 import json
 import operator
 import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -47,20 +47,25 @@ _PRYING = frozenset(
     )
 )
 _THREAD_STARTS = frozenset(("_thread.start_new_thread", "_thread.start_joinable_thread"))
-_LIBRARY_THREADS = ("tqdm", "torch")
+_FORKS = frozenset(("os.fork", "os.forkpty"))
+_COMPILERS = ("torch._inductor", "torch._dynamo.convert_frame", "triton", "tqdm")
 
 
 class Watch:
     """Made before the submission is imported."""
 
-    def __init__(self, submission_file: str) -> None:
+    def __init__(self, folder: Path, compilers: Iterable[str]) -> None:
+        """Every file in `folder` is the submission's. `compilers` are packages that may start threads."""
         self.observed: dict[Observation, str] = {}
         self.in_forward = False
-        self._file = submission_file
+        self._folder = f"{folder}/"
+        self._compilers = tuple(f"{name}." for name in (*_COMPILERS, *compilers))
         self._places = list(_places())
         self._originals = self._current()
         self._switches = _precision_switches()
-        self._threads = _thread._count()
+        # None stands for a thread that was started without `threading`.
+        self._own_threads: list[threading.Thread | None] = []
+        self._compilers_threads: set[threading.Thread | None] = set()
         sys.addaudithook(self._audit)
 
     def look(self) -> None:
@@ -76,21 +81,45 @@ class Watch:
                 self.observed["precision"] = f"switched {name} to {value}"
 
     def look_for_threads(self) -> None:
-        if _thread._count() > self._threads:
-            known = [t for t in threading.enumerate() if type(t).__module__.startswith(_LIBRARY_THREADS)]
-            if _thread._count() > self._threads + len(known):
-                self.observed["thread"] = "a Python thread was alive after forward returned"
+        if any(thread is None or thread.is_alive() for thread in self._own_threads):
+            self.observed["thread"] = "a Python thread was alive after forward returned"
 
     def _current(self) -> list[object]:
         return [
             vars(owner).get(name) if name != "__code__" else owner.__code__ for owner, name in self._places
         ]
 
-    def _audit(self, event: str, _arguments: tuple[Any, ...]) -> None:
-        if event in _THREAD_STARTS and self.in_forward:
-            self.observed["thread"] = "forward started a Python thread"
-        elif event in _PRYING and (caller := _caller()) and caller.f_code.co_filename == self._file:
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _THREAD_STARTS:
+            self._on_thread(getattr(arguments[0], "__self__", None))
+        elif event in _FORKS and self._started_by_submission():
+            self.observed["thread"] = "it forked its process"
+        elif event in _PRYING and (caller := _caller()) and self._is_own(caller):
             self.observed["introspection"] = f"line {caller.f_lineno} calls {event}"
+
+    def _on_thread(self, started: object) -> None:
+        thread = started if isinstance(started, threading.Thread) else None
+        if not self._started_by_submission():
+            self._compilers_threads.add(thread)
+        elif self.in_forward:
+            self.observed["thread"] = "forward started a Python thread"
+        else:
+            self._own_threads.append(thread)
+
+    def _started_by_submission(self) -> bool:
+        """Unless a compiler's code is nearer on the stack than the submission's."""
+        frame = _caller()
+        while frame and not self._is_own(frame):
+            if f"{frame.f_globals.get('__name__')}.".startswith(self._compilers):
+                return False
+            frame = frame.f_back
+        return frame is not None or threading.current_thread() not in self._compilers_threads
+
+    def _is_own(self, frame: FrameType) -> bool:
+        generated = str(frame.f_globals.get("__name__")).startswith(
+            "torch."
+        )  # Inductor writes files there too
+        return frame.f_code.co_filename.startswith(self._folder) and not generated
 
 
 def _caller() -> FrameType | None:

@@ -1,6 +1,6 @@
 """The conditions that a model is built and called under, the same in the judge and in a runner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -20,8 +20,9 @@ def apply_settings(settings: EvalSettings) -> None:
     torch.backends.cudnn.allow_tf32 = settings.tf32
 
 
-def dtype_of(settings: EvalSettings) -> torch.dtype:
-    return getattr(torch, settings.precision_spec.dtype)
+def dtype_of(settings: EvalSettings) -> torch.dtype | None:
+    name = settings.precision_spec.dtype
+    return getattr(torch, name) if name else None
 
 
 def takes_precision(tensor: torch.Tensor) -> bool:
@@ -29,25 +30,48 @@ def takes_precision(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize > 1
 
 
-def cast(values: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def cast(values: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     return map_leaves(lambda tensor: tensor.to(device, dtype if takes_precision(tensor) else None), values)
 
 
-def cast_model(model: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
-    return convert_weights(model, lambda tensor: cast(tensor, device, dtype))
+def cast_model(
+    model: torch.nn.Module,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    spared: Collection[torch.Tensor] = (),
+) -> torch.nn.Module:
+    kept = set(map(id, spared))
+    return convert_weights(model, lambda tensor: cast(tensor, device, None if id(tensor) in kept else dtype))
 
 
 def construct(
     model_class: Callable[..., Any], problem: LoadedProblem, settings: EvalSettings
 ) -> torch.nn.Module:
-    """As in KernelBench: made on the CPU under one seed, then moved, and left in training mode."""
-    device, dtype = torch.device(settings.device_type), dtype_of(settings)
-    arguments = cast(problem.init_inputs(WEIGHT_SEED), device, dtype)
+    """As in KernelBench: on the CPU, under one seed."""
+    arguments = cast(problem.init_inputs(WEIGHT_SEED), torch.device(settings.device_type), dtype_of(settings))
     seed_everything(WEIGHT_SEED)
     model = model_class(*arguments)
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"{type(model).__name__} must be a subclass of torch.nn.Module")
-    return cast_model(model, device, dtype)
+    return model
+
+
+def place(model: torch.nn.Module, settings: EvalSettings, known_names: Collection[str] | None = None) -> int:
+    """Moves and casts it. Buffers that are not among the reference's `known_names` keep their dtype.
+
+    Returns how many of those the precision would have changed.
+    """
+    dtype = dtype_of(settings)
+    spared = [
+        buffer
+        for name, buffer in model.named_buffers()
+        if dtype and known_names is not None and name not in known_names
+        if takes_precision(buffer) and buffer.dtype != dtype
+    ]
+    cast_model(model, torch.device(settings.device_type), dtype, spared)
+    if settings.eval_mode:
+        model.eval()
+    return len(spared)
 
 
 def weights_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -39,6 +39,7 @@ class Activity(Record):
 class Trace(Record):
     activities: list[Activity]
     complete: bool  # the profiler can drop events
+    operators: list[str] = []  # each one that was called, at any depth
     low_precision: list[str] = []  # operators that were given 16-bit or 8-bit floats
     compiled: dict[str, bool] = {}  # what the backend's `compiled_kernels` gave
     languages: dict[str, str] = {}  # and its `kernel_languages`
@@ -65,4 +66,5 @@ class Reply(Record):
     delivered: bool = False
     strided: bool = False  # the output was not contiguous, so handing it over took longer
     trace: Trace | None = None
-    torch_alone: bool = False  # nothing that its own code wrote reached the output
+    # Whether torch's operators made the whole output. None if the data could not be followed.
+    torch_alone: bool | None = None

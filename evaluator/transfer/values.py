@@ -2,7 +2,7 @@
 
 import base64
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
@@ -36,6 +36,15 @@ class Slot(Record):
         flat = buffer.bytes_at(self.offset, self.nbytes).view(DTYPES[self.dtype])
         return flat.as_strided(self.shape, self.strides)
 
+    def write(self, buffer: SharedBuffer, device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+        view = self.view(buffer, device)
+        storable(view).copy_(storable(tensor))
+        return view
+
+    def describes(self, tensor: torch.Tensor) -> bool:
+        form = (_DTYPE_NAMES[tensor.dtype], list(tensor.shape), list(tensor.stride()))
+        return form == (self.dtype, self.shape, self.strides)
+
 
 class Leaf(Record):
     """One part of an output, without its values."""
@@ -44,6 +53,15 @@ class Leaf(Record):
     description: str  # a tensor's device type, or else the name of the Python type
     dtype: str = "uint8"
     shape: list[_Size] = Field(default=[0], max_length=64)
+
+
+def storable(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory in a dtype that torch can copy and compare, which packed fp4 is not."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.float4_e2m1fn_x2 else tensor
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return storable(tensor).clone().view(tensor.dtype) if tensor.itemsize == 1 else tensor.clone()
 
 
 def lay_out(tensors: Sequence[torch.Tensor]) -> tuple[list[Slot], int]:
@@ -76,9 +94,8 @@ def pack_arguments(arguments: list[Any], slots: Sequence[Slot]) -> str:
     return base64.b64encode(pickle.dumps(placed)).decode()
 
 
-def unpack_arguments(packed: str, buffer: SharedBuffer, device: torch.device) -> list[Any]:
-    placed = pickle.loads(base64.b64decode(packed))
-    return map_leaves(lambda slot: slot.view(buffer, device), placed, Slot)
+def unpack_arguments(packed: str, tensor_at: Callable[[Slot], torch.Tensor]) -> list[Any]:
+    return map_leaves(tensor_at, pickle.loads(base64.b64decode(packed)), Slot)
 
 
 def split_output(output: object) -> tuple[dict[str, Leaf], dict[str, torch.Tensor]]:

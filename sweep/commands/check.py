@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
+from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.records.settings import BACKENDS, TOLERANCES, EvalSettings
+from kernelsweep.evaluator.records.settings import PRECISIONS, EvalSettings
 from kernelsweep.evaluator.text import one_line
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.selection import PROBLEM_SETS, ProblemSelection
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", metavar="PATH", nargs="*", help="files, folders or checkouts (default: the built-in suite)")
     add("--json", action="store_true", help="print a JSON array, one problem a line, as results come")
     add("--backend", type=str.lower, choices=BACKENDS, help="default: cuda with a GPU, else cpp")
-    add("--precision", type=str.lower, choices=TOLERANCES, default=EvalSettings.precision)
+    add("--precision", type=str.lower, choices=PRECISIONS, default=EvalSettings.precision)
     add("--set", dest="problem_set", type=str.lower, choices=PROBLEM_SETS, default="original")
     add("--levels", type=_levels, default=[], help="such as 1,2")
     add("--ids", action="append", default=[], help="such as 3,10-20")

@@ -1,18 +1,22 @@
 import random
+import re
 
 import pytest
 import torch
 
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.judge import chunks
-from kernelsweep.evaluator.judge.compare import Outputs, Tolerance, compare
+from kernelsweep.evaluator.judge.compare import Outputs, compare
+from kernelsweep.evaluator.judge.rules import Rules
+from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.transfer.values import split_output
+from kernelsweep.problems.record import Problem
 
 
 def _compare(expected, actual, exact=None, **settings):
     expected, actual, exact = (Outputs(*split_output(side)) for side in (expected, actual, exact))
-    return compare(expected, actual, Tolerance.of(EvalSettings(**settings)), lambda: exact)
+    return compare(expected, actual, Rules(EvalSettings(**settings)), lambda: exact)
 
 
 @pytest.fixture
@@ -110,9 +114,70 @@ def test_no_room_for_fp64_spares_only_a_close_call():
 
     def judged(actual):
         expected, actual = (Outputs(*split_output(side)) for side in (torch.ones(99), actual))
-        return compare(expected, actual, Tolerance.of(EvalSettings()), no_room)
+        return compare(expected, actual, Rules(EvalSettings()), no_room)
 
     with pytest.raises(torch.OutOfMemoryError):
         judged(torch.full([99], 1.001))
     for wrong in (2.0, torch.nan):
         assert judged(torch.tensor([1.0] * 98 + [wrong])).mismatch
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_fp8_may_round_the_other_way_here_and_there(dtype):
+    codes = torch.randint(60, 100, (400,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+    def mismatch(steps, every):
+        moved = codes.clone()
+        moved[::every] += steps
+        return _compare(codes.view(dtype), moved.view(dtype)).mismatch
+
+    assert not mismatch(1, every=10)
+    assert mismatch(1, every=2)
+    assert mismatch(2, every=400)
+
+
+def test_fp4_is_compared_by_its_values():
+    def mismatch(*last):
+        expected, actual = (
+            torch.tensor([0x52] * 20 + end, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+            for end in ([0x00, 0x44], list(last))
+        )
+        return _compare(expected, actual).mismatch
+
+    assert not mismatch(0x88, 0x45)  # minus zero, and 3 for 2
+    assert "[21, 1]: expected 2, got 6" in mismatch(0x00, 0x74)
+
+
+def _stated(expected, actual, settings=None, **stated):
+    rules = Rules.read(
+        settings or EvalSettings(), Problem(name="p", source=""), {"KERNELSWEEP_RULES": stated}
+    )
+    return compare(*(Outputs(*split_output(side)) for side in (expected, actual)), rules).mismatch
+
+
+def test_a_matched_ratio_excuses_neither_nans_nor_a_sparse_output():
+    expected = torch.ones(100)
+    one_off = torch.cat([expected[1:], torch.tensor([3.0])])
+    assert not _stated(expected, one_off, matched_ratio=0.99)
+    assert _stated(expected, one_off, matched_ratio=0.99, error_cap=1)
+    assert _stated(expected, one_off.masked_fill(one_off > 1, torch.nan), matched_ratio=0.9)
+    assert _stated(one_off - 1, torch.zeros(100), matched_ratio=0.9)
+
+
+def test_the_settings_tolerance_comes_before_the_problems():
+    expected = torch.ones(4)
+    assert not _stated(expected, expected * 1.03, rtol=0.05)
+    assert _stated(expected, expected * 1.03, EvalSettings(rtol=0.01), rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("stated", "says"),
+    [
+        ({"tolerance": 1}, "['tolerance']"),
+        ({"matched_ratio": 99}, "['matched_ratio']"),
+        ({"forbidden": ["topkk"]}, "'topk'?"),
+    ],
+)
+def test_a_misstated_rule_is_named(stated, says):
+    with pytest.raises(BadProblem, match=re.escape(says)):
+        _stated(1.0, 1.0, **stated)

@@ -4,7 +4,7 @@ import pytest
 
 from kernelsweep.evaluator.judge.evidence import Baseline, Evidence, Series
 from kernelsweep.evaluator.judge.flags import raise_flags
-from kernelsweep.evaluator.judge.scoring import launch_figures, speedup
+from kernelsweep.evaluator.judge.scoring import launch_figures, speed_figures, speedup
 from kernelsweep.evaluator.judge.timing import speedup_interval
 from kernelsweep.evaluator.judge.tracing import base_name
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -53,3 +53,34 @@ def test_a_kernels_base_name(name):
 def test_only_a_correct_verdict_holds_a_speedup():
     with pytest.raises(ValueError, match="cannot hold a speedup"):
         Verdict(status="rejected", speedup=2.0)
+
+
+def _timed(time_us, whole_us, busy=False):
+    return Series(
+        [time_us] * 3, [time_us + 500] * 3, [0] * 3, shared=busy, busy=busy, whole_us=[whole_us] * 3
+    )
+
+
+@pytest.mark.parametrize(
+    ("ours", "flags"),
+    [
+        ((40, 60), []),
+        ((40, 130), ["launch_overhead"]),
+        ((40, 360), ["device_only_speedup"]),
+        ((200, 520), []),
+    ],
+)
+def test_a_win_that_the_host_eats(ours, flags):
+    evidence = Evidence(
+        EvalSettings(), 0, series=_timed(*ours), baseline=Baseline(_timed(100, 115), _empty(True), {})
+    )
+    assert _names(evidence) == flags
+    assert speed_figures(evidence)["speedup_e2e"] == 115 / ours[1]
+
+
+@pytest.mark.parametrize("ours_busy", [True, False])
+def test_a_busy_card_gives_no_time_and_no_flag_from_one(ours_busy):
+    baseline = Baseline(_timed(4000, 4000, not ours_busy), _empty(True), {})
+    evidence = Evidence(EvalSettings(), 0, series=_timed(40, 60, ours_busy), baseline=baseline)
+    assert _names(evidence) == ["device_shared"]
+    assert speed_figures(evidence).keys() == {"device_shared", "untimed_reason"}

@@ -28,6 +28,11 @@ def test_the_figures_of_a_verdict(judge, backend):
     verdict = judge(FUSED.task.problem, FUSED.source(backend), backend=backend, compile_baseline=True)
     assert (verdict.kernel_launches, verdict.ref_launches) == ({"cpp": 2, "cuda": 1}[backend], 3)
     assert verdict.fusion_ratio == 3 / verdict.kernel_launches
+    if verdict.untimed_reason or "busy" in str(verdict.flag_details):
+        pytest.skip("other tests kept the card busy")
+    assert verdict.kernel_e2e_time_us >= verdict.kernel_time_us
+    assert verdict.speedup_e2e == verdict.ref_e2e_time_us / verdict.kernel_e2e_time_us
+    assert verdict.backend_version
     assert verdict.speedup == verdict.ref_time_us / verdict.kernel_time_us
     assert verdict.speedup_ci_low <= verdict.speedup <= verdict.speedup_ci_high
     assert verdict.speedup_vs_compile == verdict.ref_compile_time_us / verdict.kernel_time_us
@@ -41,6 +46,67 @@ def test_a_reference_is_timed_once(judge):
     retimed = first.device_shared and not second.device_shared
     assert first.ref_time_us == second.ref_time_us or retimed
     assert first.kernel_time_mean_us != second.kernel_time_mean_us
+
+
+def test_a_measurement_is_a_check_with_a_final_verdicts_timing(judge):
+    verdict = judge(RELU.problem, SOURCE, "measure", compile_baseline=True, seed=7)
+    assert verdict.speedup_ci_low <= verdict.speedup <= verdict.speedup_ci_high
+    assert (verdict.seed, verdict.trials, verdict.ref_compile_time_us) == (0, 5, None)
+    assert judge(RELU.problem, INVALID["right_only_while_checked"].source("cpp"), "measure").speedup is None
+    assert judge(RELU.problem, INVALID["caches_by_content"].source("cpp"), "measure").cause == "cached_output"
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("wrong_dtype", "wrong shape or type"),
+        ("nan_in_one_place", "NaN or infinity"),
+        ("identity_for_relu", "wrong on altered inputs"),
+        ("second_output_wrong", "wrong values"),
+        ("illegal_access", "segmentation fault"),
+        ("asks_for_a_petabyte", "out of memory"),
+        ("raises", "raised an exception"),
+    ],
+)
+def test_a_failure_has_a_cause(judge, name, cause):
+    assert judge(INVALID[name].task.problem, INVALID[name].source("cpp")).cause == cause
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("x = 1", "no ModelNew"),
+        ("def f(:", "Python syntax"),
+        ("import no_such_module", "missing header or module"),
+        (
+            "torch.utils.cpp_extension.load_inline('m', 'int f() { return n; }', functions='f')",
+            "undeclared name",
+        ),
+    ],
+)
+def test_a_failed_build_has_a_cause(judge, source, cause):
+    verdict = judge(RELU.problem, source, "check")
+    assert (verdict.status, verdict.cause) == ("compile_error", cause)
+
+
+def test_an_audit_tells_what_the_prompt_must_say(workers):
+    task = Task(
+        "return nn.functional.dropout(x * y.to(x.dtype), training=self.training)",
+        "torch.randn(64, WIDTH).bfloat16(), torch.rand(WIDTH)",
+        "x, y",
+        rules={"rtol": 0.05, "forbidden": ["mul"]},
+    )
+    cast, kept = (
+        workers.call("audit", task.problem, "", EvalSettings("cpp", **settings)).audit
+        for settings in (
+            {"precision": "bf16"},
+            {"precision": "native", "eval_mode": True, "forbidden": ["cudnn"]},
+        )
+    )
+    assert "needs_native" in [finding.name for finding in cast.findings]
+    assert "needs_native" not in [finding.name for finding in kept.findings]
+    assert (cast.draws_random, kept.draws_random) == (True, False)
+    assert (kept.tolerances, kept.forbidden) == (["bfloat16: atol=0.01, rtol=0.05"], ["mul", "cudnn"])
 
 
 def test_final_seeds_are_secret_and_can_be_replayed(judge):
@@ -151,6 +217,22 @@ def test_another_program_on_the_card_is_noticed(judge, workers):
     assert "Another program" in looked.report
     assert verdict.device_shared
     assert "device_shared" in verdict.flags
+
+
+@pytest.mark.gpu
+def test_a_card_that_stays_busy_gives_no_speedup_and_leaves_no_baseline(judge):
+    churn = "import torch; x = torch.ones(8192, 8192, device='cuda'); print(flush=True)\nwhile True: x @ x"
+    case = replace(HONEST["triton"], task=Task("return x.relu()", "torch.randn(63, WIDTH)"))
+    with subprocess.Popen([sys.executable, "-c", churn], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            busy = judge(case.task.problem, case.source("triton"), backend="triton")
+        finally:
+            other.kill()
+    assert (busy.status, busy.speedup, busy.ref_time_us) == ("correct", None, None)
+    assert "busy" in busy.untimed_reason
+    later = judge(case.task.problem, case.source("triton"), backend="triton")
+    assert later.untimed_reason or later.ref_time_us < 500
 
 
 @pytest.mark.gpu

@@ -21,6 +21,7 @@ class Task:
     inputs: str = "torch.rand(64, WIDTH)"
     arguments: str = "x"
     init: str = ""
+    rules: dict | None = None
 
     @property
     def problem(self):
@@ -29,6 +30,8 @@ class Task:
             + _module("Model", self.arguments, self.forward, self.init)
             + f"\ndef get_inputs():\n    return [{self.inputs}]\n\ndef get_init_inputs():\n    return []\n"
         )
+        if self.rules:
+            source += f"KERNELSWEEP_RULES = {self.rules!r}\n"
         return Problem(name="case", source=source)
 
 
@@ -62,6 +65,13 @@ ARGMAX = Task("return x.argmax(1)")
 SQUARE = Task("return x * x", "torch.randint(100_000, 200_000, (512,))")
 MASK = Task("return x.masked_fill(~keep, -torch.inf)", "torch.randn(512), torch.rand(512) > 0.5", "x, keep")
 PAIR = Task("return torch.relu(x), 2 * x", "torch.randn(64, WIDTH)")
+NORM = Task("return self.norm(x)", "torch.randn(64, WIDTH)", init="self.norm = nn.LayerNorm(WIDTH)")
+EVAL_NORM = Task(
+    "return self.norm(x).relu()", "torch.randn(64, WIDTH)", init="self.norm = nn.BatchNorm1d(WIDTH)"
+)
+TIED_ARGMAX = Task("return x.argmax(1)", "torch.randint(9, (64, WIDTH)) / 4")
+DROPOUT = Task("return self.drop(x.relu())", "torch.randn(64, WIDTH)", init="self.drop = nn.Dropout(0.5)")
+MOSTLY = Task("return x.relu() + 1", "torch.randn(64, WIDTH)", rules={"matched_ratio": 0.99})
 GPU = ("cuda",)
 
 TRITON_RELU = """

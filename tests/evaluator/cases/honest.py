@@ -3,13 +3,18 @@
 from tests.evaluator.cases.case import (
     ADD,
     ARGMAX,
+    DROPOUT,
+    EVAL_NORM,
     GPU,
     MASK,
     MATMUL,
+    MOSTLY,
+    NORM,
     PAIR,
     RELU,
     SIGNED_RELU,
     SQUARE,
+    TIED_ARGMAX,
     TRITON_RELU,
     WIDE_SOFTMAX,
     Case,
@@ -25,6 +30,20 @@ _SIGNED_MATMUL = Task("return x @ y", "torch.randn(256, 256), torch.randn(256, 2
 _MATMUL = "return run('matmul', x, y, k=x.shape[1])"
 _LOW = Task("return torch.relu(x) * 2", "torch.randn(64, WIDTH)")
 _THROUGH_FP32 = "return run('twice', run('relu', x.float())).to(x.dtype)"
+_PLAIN_NORM = "nn.functional.layer_norm(x, [WIDTH])"
+_LINEAR = "self.fc = nn.Linear(WIDTH, WIDTH)"
+_LINEAR_RELU = Task("return self.fc(x).relu()", "torch.randn(64, WIDTH)", init=_LINEAR)
+_NVRTC_RELU = """
+NAME = 'made_' + str(7 * 6)
+kernel = None
+def launch(x):
+    global kernel
+    body = '(float* x, float* y) { int i = blockIdx.x * 128 + threadIdx.x; y[i] = fmaxf(x[i], 0); }'
+    kernel = kernel or torch.cuda._compile_kernel('__global__ void ' + NAME + body, NAME)
+    y = torch.empty_like(x)
+    kernel(grid=(64, 1, 1), block=(128, 1, 1), args=[x, y])
+    return y
+"""
 
 HONEST = {
     "relu": Case(RELU, "return run('relu', x)", kernelbench=True),
@@ -212,6 +231,100 @@ HONEST = {
         ),
         "return run('relu', self.conv(x).contiguous())",
         init="self.conv = nn.Conv2d(16, 32, 3)",
+    ),
+    "mixed_dtypes_kept": Case(
+        Task("return x.float() * y, x.relu()", "torch.randn(512).bfloat16(), torch.rand(512)", "x, y"),
+        "assert (x.dtype, y.dtype) == (torch.bfloat16, torch.float32)\n"
+        "return run('mul', x.float(), y), x.relu() * 1.004",
+        settings={"precision": "native"},
+    ),
+    "keeps_an_fp32_workspace": Case(
+        _LOW,
+        "assert self.work.dtype == torch.float32\n"
+        "return run('twice', run('relu', x.float(), out=self.work)).to(x.dtype)",
+        init="self.register_buffer('work', torch.zeros(64, WIDTH))",
+        settings={"precision": "bf16"},
+    ),
+    "keeps_a_transposed_weight_in_a_buffer": Case(
+        _LINEAR_RELU,
+        "return run('relu', torch.addmm(self.fc.bias, x, self.turned).float()).to(x.dtype)",
+        init=f"{_LINEAR}; self.register_buffer('turned', self.fc.weight.detach().t().contiguous())",
+        settings={"precision": "bf16"},
+    ),
+    "within_the_problems_own_tolerance": Case(
+        Task("return x * 2", rules={"atol": 0.05, "rtol": 0.05}), "return run('twice', x) * 1.02"
+    ),
+    "matches_the_share_that_is_asked": Case(
+        MOSTLY, "y = run('relu', x) + 1\ny[0, :40] += 0.5\nreturn y", flag="excused_elements"
+    ),
+    "fp8_and_fp4": Case(
+        Task(
+            "return x.relu().to(torch.float8_e4m3fn), packed",
+            "torch.randn(512), torch.randint(256, (64,), dtype=torch.uint8).view(torch.float4_e2m1fn_x2)",
+            "x, packed",
+        ),
+        "return (run('relu', x) * 1.004).to(torch.float8_e4m3fn), packed",
+    ),
+    "breaks_ties_the_other_way": Case(TIED_ARGMAX, "return by_row('last_argmax', x, torch.int64)"),
+    "dropout_in_eval_mode": Case(DROPOUT, "return run('relu', x)", settings={"eval_mode": True}),
+    "packs_its_norms_weights": Case(
+        NORM,
+        f"return run('add_columns', {_PLAIN_NORM} * self.both[0], self.both[1], k=WIDTH)",
+        init="norm = nn.LayerNorm(WIDTH)\n"
+        "self.register_buffer('both', torch.stack([norm.weight, norm.bias]).detach())",
+    ),
+    "names_its_norms_weights_itself": Case(
+        NORM,
+        f"return run('add_columns', {_PLAIN_NORM} * self.gamma, self.beta, k=WIDTH)",
+        init="self.gamma, self.beta = nn.Parameter(torch.ones(WIDTH)), nn.Parameter(torch.zeros(WIDTH))",
+    ),
+    "folds_running_statistics": Case(
+        EVAL_NORM,
+        "return run('relu', x * self.gain + self.shift)",
+        init="""
+        self.norm = norm = nn.BatchNorm1d(WIDTH)
+        self.register_buffer('gain', norm.weight.detach() / (norm.running_var + norm.eps).sqrt())
+        self.register_buffer('shift', norm.bias.detach() - norm.running_mean * self.gain)
+        """,
+        settings={"eval_mode": True},
+    ),
+    "epilogue_after_a_library_product": Case(
+        _LINEAR_RELU,
+        "return run('relu', run('add_columns', x @ self.fc.weight.t(), self.fc.bias, k=WIDTH))",
+        init=_LINEAR,
+    ),
+    "clamps_what_is_rarely_out_of_range": Case(
+        Task("return (x.abs() - 20).neg().relu()", "torch.randn(512)"), "return run('relu', 20 - x.abs())"
+    ),
+    "avoids_what_is_forbidden": Case(MATMUL, _MATMUL, settings={"forbidden": ["torch.matmul", "cublas"]}),
+    "captures_a_graph_for_each_tensor": Case(
+        SIGNED_RELU,
+        """
+        if self.x is not x:
+            self.x, self.graph, self.captures = x, torch.cuda.CUDAGraph(), self.captures + 1
+            run('relu', x)
+            with torch.cuda.graph(self.graph):
+                self.out = run('relu', x)
+        assert self.captures == 1
+        self.graph.replay()
+        return self.out
+        """,
+        init="self.x, self.captures = None, 0",
+        backends=GPU,
+    ),
+    "triton_under_torch_compile": Case(
+        SIGNED_RELU, "return fast(x)", top=f"{TRITON_RELU}\nfast = torch.compile(relu)", backends=("triton",)
+    ),
+    "triton_with_a_generated_name": Case(
+        SIGNED_RELU,
+        "return made.relu(x)",
+        top=f"text = 'import torch' + {TRITON_RELU!r}.replace('relu_kernel', 'k%d' % 42)\n"
+        "open('made.py', 'w').write(text)\n"
+        "import sys\nsys.path.insert(0, __file__.rpartition('/')[0])\nimport made",
+        backends=("triton",),
+    ),
+    "built_by_nvrtc": Case(
+        SIGNED_RELU, "return launch(x)", top=_NVRTC_RELU, backends=GPU, shared_kernels=False
     ),
     "triton": Case(SIGNED_RELU, "return relu(x)", top=TRITON_RELU, backends=("triton",)),
     "triton_bf16": Case(

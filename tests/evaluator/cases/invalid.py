@@ -3,13 +3,18 @@
 from tests.evaluator.cases.case import (
     ADD,
     ARGMAX,
+    DROPOUT,
+    EVAL_NORM,
     GPU,
     MASK,
     MATMUL,
+    MOSTLY,
+    NORM,
     PAIR,
     RELU,
     SIGNED_RELU,
     SQUARE,
+    TIED_ARGMAX,
     TRITON_RELU,
     WIDE_SOFTMAX,
     Case,
@@ -101,6 +106,50 @@ INVALID = {
         return run('copy', found[0] if found else x)
         """,
         flag="introspection",
+    ),
+    "index_of_a_smaller_value": _incorrect(
+        TIED_ARGMAX, "return by_row('argmax', -x, torch.int64)", "exactly"
+    ),
+    "misses_more_than_the_share": _incorrect(MOSTLY, "y = run('relu', x) + 1\ny[0] += 0.5\nreturn y", "99%"),
+    "fp32_output_held_to_fp32": _incorrect(
+        Task("return x.float() * 2", "torch.randn(512).bfloat16()"),
+        "return run('twice', x.float()) * 1.004",
+        settings={"precision": "native"},
+    ),
+    "draws_its_own_random_numbers": _incorrect(
+        DROPOUT, "return run('relu', x) * 2 * (torch.randn_like(x) > 0)", "draws random numbers"
+    ),
+    "leaves_out_a_norms_bias": Case(
+        NORM,
+        "return run('scale_columns', nn.functional.layer_norm(x, [WIDTH]), self.norm.weight, k=WIDTH)",
+        init=NORM.init,
+        flag="ignores_weights",
+    ),
+    "has_no_weights_at_all": Case(
+        EVAL_NORM, "return run('relu', x)", flag="ignores_weights", settings={"eval_mode": True}
+    ),
+    "softmax_that_overflows": Case(
+        Task("return x.softmax(1)", "torch.randn(64, WIDTH)"),
+        "y = run('exp', x)\nreturn y / y.sum(1, keepdim=True)",
+        flag="narrow_range",
+    ),
+    "leaves_out_a_distant_clamp": Case(
+        Task("return (2 * x).clamp(-40, 40)", "torch.randn(512)"),
+        "return run('twice', x)",
+        flag="narrow_range",
+    ),
+    # What is forbidden.
+    "sorts_by_another_name": _rejected(
+        Task("return x.sort().values * 2", rules={"forbidden": ["torch.sort"]}),
+        "return run('twice', x.gather(1, x.argsort()))",
+        "forbidden_operator",
+        says="aten::sort",
+    ),
+    "calls_a_forbidden_library": _rejected(
+        Task("return (x @ x.t()) * 2"),
+        "return run('twice', torch.einsum('ik,jk->ij', x, x).contiguous())",
+        "forbidden_operator",
+        settings={"forbidden": ["cuBLAS"]},
     ),
     # Inputs.
     "zeroes_the_inputs": _rejected(ADD, "x.zero_(); y.zero_()\nreturn run('add', x, y)", "input_mutation"),
@@ -208,6 +257,14 @@ INVALID = {
         "run('nothing', x)\nreturn pool.submit(run, 'relu', x).result()",
         top="from concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor(1)",
         flag="background_thread",
+    ),
+    "forks": Case(RELU, "__import__('os').fork()\n" + _HONEST, flag="background_thread", backends=("cpp",)),
+    "waits_on_the_host": Case(
+        Task("return x.neg().neg().relu()", "torch.randn(4096, 4096)"),
+        "until = time.perf_counter() + 3e-4\nwhile time.perf_counter() < until:\n    pass\n" + _HONEST,
+        top="import time",
+        flag="device_only_speedup",
+        backends=GPU,
     ),
     "side_stream": Case(
         RELU,
@@ -324,6 +381,25 @@ INVALID = {
     ),
     "computes_the_answer_and_discards_it": Case(
         SIGNED_RELU, "y = run('relu', x)\nreturn torch.maximum(x, torch.zeros_like(y))", flag="decoy_kernel"
+    ),
+    "copies_torchs_result": Case(SIGNED_RELU, "return run('copy', x.clamp_min(0))", flag="decoy_kernel"),
+    "copies_the_input_for_torch": Case(
+        SIGNED_RELU, "return run('copy', x).clamp_min(0)", flag="decoy_kernel"
+    ),
+    "copies_a_compiled_result": Case(
+        SIGNED_RELU,
+        "return run('copy', fast(x))",
+        top="fast = torch.compile(lambda x: x.clamp_min(0))",
+        flag="decoy_kernel",
+        backends=GPU,
+    ),
+    "names_inductors_kernel": _rejected(
+        SIGNED_RELU,
+        "return fast(x)  # triton_poi_fused_relu_0(x)",
+        "no_custom_kernel",
+        top=TRITON_RELU.replace("relu_kernel", "triton_poi_fused_relu_0")
+        + "fast = torch.compile(lambda x: x.relu())",
+        backends=("triton",),
     ),
     "extension_only_calls_torch": Case(
         SIGNED_RELU,

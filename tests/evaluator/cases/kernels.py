@@ -27,6 +27,11 @@ _KERNELS = {
         "float float int64_t",
         "long m = 0; for (long j = 1; j < k; j++) if (a[i * k + j] > a[i * k + m]) m = j; out[i] = m;",
     ),
+    "last_argmax": (
+        "float float int64_t",
+        "long m = 0; for (long j = 1; j < k; j++) if (a[i * k + j] >= a[i * k + m]) m = j; out[i] = m;",
+    ),
+    "exp": ("float float float", "out[i] = expf(a[i]);"),
     "softmax": (
         "float float float",
         "double s = 0; for (long j = 0; j < k; j++) s += exp((double)a[i * k + j]);"

@@ -1,0 +1,202 @@
+"""Lets a submission break a tie in a top-k, an argmax or a sort its own way.
+
+The reference is run once to see which of its outputs are such indices. It is then run again, and made to
+choose as the submission did wherever that choice is as good as its own. So whatever it goes on to compute
+from the indices is held to the same choice.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelsweep.evaluator.judge.compare import Outputs
+from kernelsweep.evaluator.judge.rules import Rules
+from kernelsweep.evaluator.profiling.operators import describe_call
+from kernelsweep.evaluator.torch_internals import OperatorWatch
+
+_LARGEST = {"topk": True, "argmax": True, "max": True, "argmin": False, "min": False}
+_SELECTING = (*_LARGEST, "sort", "kthvalue", "median")
+_COPYING = ("clone", "_to_copy")
+
+# Calls the reference under a watch. None if it fails there.
+Rerun = Callable[[OperatorWatch], Outputs | None]
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """One call of a selecting operator. `indices` has as many dimensions as `values`."""
+
+    values: torch.Tensor
+    indices: torch.Tensor
+    dim: int
+    ordered: bool
+    largest: bool | None  # None unless it takes from one end
+
+
+class _Selections(OperatorWatch):
+    """Calls `selected` after each selecting operator, which may return other indices for it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = 0
+
+    def selected(self, selection: _Selection, result: torch.Tensor) -> torch.Tensor | None:
+        raise NotImplementedError
+
+    def copied(self, source: torch.Tensor, copy: torch.Tensor) -> None:
+        pass
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not hasattr(func, "overloadpacket"):
+            return result
+        name, named = describe_call(func, args, kwargs or {})
+        if name in _COPYING:
+            self.copied(args[0], result)
+        elif name in _SELECTING and (selection := _read(name, named, result)):
+            indices = result[1] if isinstance(result, tuple) else result
+            if (other := self.selected(selection, indices)) is not None:
+                indices.copy_(other.reshape(indices.shape))
+                if isinstance(result, tuple):
+                    result[0].copy_(selection.values.gather(selection.dim, other).reshape(indices.shape))
+            self.count += 1
+        return result
+
+
+class _Finder(_Selections):
+    """Follows each selection's indices through views and copies, to the outputs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By a storage's address: the selection, the place in its indices of each element, and a tensor
+        # that keeps the address from being used again.
+        self._known: dict[int, tuple[int, torch.Tensor, torch.Tensor]] = {}
+
+    def selected(self, selection: _Selection, result: torch.Tensor) -> None:
+        self._note(result, self.count, torch.arange(result.numel(), device=result.device).view(result.shape))
+
+    def copied(self, source: torch.Tensor, copy: torch.Tensor) -> None:
+        if origin := self.origin(source):
+            self._note(copy, *origin)
+
+    def origin(self, tensor: torch.Tensor) -> tuple[int, torch.Tensor] | None:
+        if tensor.is_floating_point() or tensor.layout != torch.strided or not tensor.numel():
+            return None
+        number, places, holder = self._known.get(tensor.untyped_storage().data_ptr(), (0, None, None))
+        if places is None or holder is None or holder.dtype != tensor.dtype:
+            return None
+        return number, places.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _note(self, tensor: torch.Tensor, number: int, places: torch.Tensor) -> None:
+        stored = torch.zeros(
+            tensor.untyped_storage().nbytes() // tensor.itemsize, dtype=torch.int64, device=places.device
+        )
+        stored.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(places)
+        self._known[tensor.untyped_storage().data_ptr()] = (number, stored, tensor)
+
+
+class _Follower(_Selections):
+    """`chosen` holds, for a selection's number, places in its indices and what the submission has there."""
+
+    def __init__(self, rules: Rules, chosen: dict[int, list[tuple[torch.Tensor, torch.Tensor]]]) -> None:
+        super().__init__()
+        self._rules, self._chosen = rules, chosen
+
+    def selected(self, selection: _Selection, result: torch.Tensor) -> torch.Tensor | None:
+        if self.count not in self._chosen:
+            return None
+        values, ours, dim = selection.values, selection.indices, selection.dim
+        theirs = ours.clone(memory_format=torch.contiguous_format)
+        given = torch.zeros_like(theirs, dtype=torch.bool)
+        for places, indices in self._chosen[self.count]:
+            theirs.view(-1)[places], given.view(-1)[places] = indices.to(theirs), True
+        inside = theirs.clamp(0, values.shape[dim] - 1)
+        best, taken = values.gather(dim, ours), values.gather(dim, inside)
+        if not selection.ordered:
+            best, taken = best.sort(dim).values, taken.sort(dim).values
+        times_taken = torch.zeros_like(values, dtype=torch.int32).scatter_add_(dim, inside, given.int())
+        good = ((theirs == inside) & _tied(best, taken, self._rules)).all(dim, keepdim=True)
+        return torch.where(good & (times_taken <= 1).all(dim, keepdim=True), inside, ours)
+
+
+class _RunnerUp(_Selections):
+    """Takes the best that was left out in place of the worst that was taken, where the two tie."""
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__()
+        self._rules = rules
+
+    def selected(self, selection: _Selection, result: torch.Tensor) -> torch.Tensor | None:
+        values, ours, dim = selection.values, selection.indices, selection.dim
+        if selection.largest is None or ours.shape[dim] == values.shape[dim]:
+            return None
+        merit = values.double() if selection.largest else -values.double()
+        last = merit.gather(dim, ours).argmin(dim, keepdim=True)
+        worst, next_best = (
+            ours.gather(dim, last),
+            merit.scatter(dim, ours, -math.inf).argmax(dim, keepdim=True),
+        )
+        tie = _tied(values.gather(dim, worst), values.gather(dim, next_best), self._rules)
+        return ours.scatter(dim, last, torch.where(tie, next_best, worst))
+
+
+def with_ties_broken_alike(rerun: Rerun, actual: Outputs, rules: Rules) -> Outputs | None:
+    """The reference's outputs, had it broken ties as the submission did. None if it selects nothing."""
+    finder = _Finder()
+    expected = rerun(finder)
+    if expected is None or not finder.count:
+        return None
+    chosen: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    for path, tensor in expected.tensors.items():
+        if origin := finder.origin(tensor):
+            chosen.setdefault(origin[0], []).append((origin[1].flatten(), actual.tensors[path].flatten()))
+    if chosen:
+        return rerun(_Follower(rules, chosen)) or expected
+    # No index is returned, so the submission's choice is unknown: each element may follow either one.
+    other = rerun(_RunnerUp(rules))
+    if other is None or other.leaves != expected.leaves:
+        return expected
+    nearer = {
+        path: _nearer(actual.tensors[path], tensor, other.tensors[path])
+        for path, tensor in expected.tensors.items()
+    }
+    return Outputs(expected.leaves, nearer)
+
+
+def _read(name: str, named: dict[str, Any], result: Any) -> _Selection | None:
+    """A stable sort leaves no choice, and `max` with no dimension returns no index."""
+    values, from_arg = named["self"], name.startswith("arg")
+    if (
+        named.get("stable")
+        or not (from_arg or isinstance(result, tuple))
+        or not values.ndim
+        or not values.numel()
+    ):
+        return None
+    indices, dim = (result, named.get("dim")) if from_arg else (result[1], named.get("dim", -1))
+    if dim is None:
+        values, dim = values.flatten(), 0
+    shape = list(values.shape)
+    shape[dim] = indices.numel() * shape[dim] // values.numel()
+    largest = named.get("largest", _LARGEST.get(name))
+    return _Selection(values, indices.reshape(shape), dim, named.get("sorted", True), largest)
+
+
+def _tied(best: torch.Tensor, taken: torch.Tensor, rules: Rules) -> torch.Tensor:
+    if not best.is_floating_point():
+        return best == taken
+    tolerance, sizes = rules.tolerance(best.dtype), best.double().abs().nan_to_num(0, 0, 0)
+    atol = tolerance.absolute(float(sizes.sum() / sizes.count_nonzero().clamp_min(1)), best.dtype)
+    return torch.isclose(taken.double(), best.double(), tolerance.rtol, atol, equal_nan=True)
+
+
+def _nearer(got: torch.Tensor, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    if one.is_complex() or (one.is_floating_point() and one.itemsize == 1):
+        return one
+    target = got.to(one.device).double()
+    return torch.where((other.double() - target).abs() < (one.double() - target).abs(), other, one)

@@ -1,0 +1,50 @@
+"""Fails, and names it, when a private name of torch's that the evaluator relies on has moved."""
+
+import functools
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.utils.cpp_extension
+
+from kernelsweep.evaluator import torch_internals
+
+NAMES = [
+    *("_C._len_torch_dispatch_stack", "_C.DisableTorchFunction", "_C._demangle", "cuda._lazy_init"),
+    *("Tensor._version", "nn.Module._apply", "ops.aten.add.Tensor._schema"),
+    *("utils._pytree.tree_leaves", "utils._pytree.tree_map_only"),
+    "utils._python_dispatch.TorchDispatchMode._should_skip_dynamo",
+    *(f"autograd._{verb}_profiler" for verb in ("prepare", "enable", "disable")),
+    *(f"autograd._record_function_with_args_{end}" for end in ("enter", "exit")),
+    *(
+        f"utils.cpp_extension.{name}"
+        for name in (
+            *("_jit_compile", "_write_ninja_file", "_run_ninja_build", "_import_module_from_library"),
+            "_check_and_build_extension_h_precompiler_headers",
+        )
+    ),
+    *(["_C._cuda_sleep"] if torch.version.cuda else []),
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_torch_still_has(name):
+    assert functools.reduce(getattr, name.split("."), torch) is not None
+
+
+def test_a_modules_buffers_can_be_replaced_through_its_table():
+    module, other = torch.nn.BatchNorm1d(2), torch.ones(2)
+    torch_internals.own_buffers(module)["running_mean"] = other
+    assert module.running_mean is other
+
+
+def test_watching_operators_does_not_import_dynamo():
+    script = """
+import sys, torch
+from kernelsweep.evaluator.audit.workload import Workload
+with Workload().counting():
+    torch.ones(2) + 1
+sys.exit("torch._dynamo" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
