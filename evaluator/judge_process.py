@@ -13,7 +13,7 @@ from kernelsweep.evaluator.audit.action import audit
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
 from kernelsweep.evaluator.isolation.lifetime import die_with_parent
-from kernelsweep.evaluator.judge import inspection, judging
+from kernelsweep.evaluator.judge import inspection, workloads
 from kernelsweep.evaluator.judge.protocol import Order, Outcome, Report, Supervision
 from kernelsweep.evaluator.judge.reference import ContextLost, ReferenceTooLarge
 from kernelsweep.evaluator.judge.runners import LateBuild
@@ -23,9 +23,9 @@ from kernelsweep.evaluator.records.job import Action, Evaluation, Job
 
 ACTIONS: dict[Action, Callable[[JudgeState, Job], Evaluation]] = {
     "audit": audit,
-    "check": judging.check,
-    "measure": judging.measure,
-    "submit": judging.submit,
+    "check": workloads.check,
+    "measure": workloads.measure,
+    "submit": workloads.submit,
     "profile": inspection.profile,
     "roofline": inspection.roofline,
     "disassemble": inspection.disassemble,
@@ -61,9 +61,10 @@ def start(
 def serve(state: JudgeState, order: Order) -> Outcome:
     state.barred_transforms = order.barred_transforms
     try:
-        evaluation = _perform(state, order.job)
-        if order.job.action == "submit" and order.job.settings.profile_submission and evaluation.ok:
-            evaluation = inspection.with_profile(state, order.job, evaluation)
+        job = workloads.as_judged(order.job)
+        evaluation = _perform(state, job)
+        if job.action == "submit" and job.settings.profile_submission and evaluation.ok:
+            evaluation = inspection.with_profile(state, job, evaluation)
         outcome = Outcome(evaluation=evaluation)
     except LateBuild as late:
         outcome = Outcome(evaluation=Evaluation(action=order.job.action, late_request=late.request))

@@ -1,18 +1,21 @@
 """The judge's `audit` action."""
 
 import gc
+import re
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
 
 from kernelsweep.evaluator.audit import cache
-from kernelsweep.evaluator.audit.checks import CHECKS, cast_away
+from kernelsweep.evaluator.audit.checks import CHECKS, cast_away, not_finite, refused_by_checker
 from kernelsweep.evaluator.audit.confined import require_loads_confined
 from kernelsweep.evaluator.audit.experiments import AuditedReference
 from kernelsweep.evaluator.audit.memory import host_memory_cap, is_host_out_of_memory
 from kernelsweep.evaluator.audit.values import describe_inputs, describe_outputs
 from kernelsweep.evaluator.judge.reference import ContextLost, Reference, ReferenceTooLarge
 from kernelsweep.evaluator.judge.state import JudgeState
+from kernelsweep.evaluator.judge.workloads import naming, on_workload
 from kernelsweep.evaluator.records.audit import Audit, Finding
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Evaluation, Job
@@ -22,20 +25,46 @@ from kernelsweep.problems.tensors import tensors_in
 _SHAPE_DRAWS = 6
 _LARGE_INPUT_BYTES = 1 << 28
 _SLOW_CALL_S = 0.5
+_WANTS_A_GPU = re.compile(r"not compiled with CUDA|NVIDIA driver|[Nn]o CUDA GPUs|CUDA (driver|backend)")
 
 
 def audit(state: JudgeState, job: Job) -> Evaluation:
+    if unmet := job.problem.needs.unmet(state.info.name, state.info.arch):
+        return Evaluation(action="audit", audit=Audit.failure(*unmet))
     entry = cache.entry_for(job.problem, job.settings, state.info)
     result = cache.recall(entry)
     if result is None:
-        result = _measure(state, job)
+        result = _audit_workloads(state, job)
         cache.remember(entry, result)
         if not result.usable:
             gc.collect()  # a traceback's frames hold tensors in a cycle
     return Evaluation(action="audit", audit=result)
 
 
-def _measure(state: JudgeState, job: Job) -> Audit:
+def _audit_workloads(state: JudgeState, job: Job) -> Audit:
+    """Every experiment is made on the first workload. The others only have to work."""
+    audits = []
+    for problem in job.problem.split():
+        with naming(problem.workload):
+            found = _measure(
+                state, job.model_copy(update={"problem": problem}), _try_once if audits else _examine
+            )
+        named = [
+            each.model_copy(update={"evidence": on_workload(problem.workload, each.evidence)})
+            for each in found.findings
+        ]
+        audits.append(found.model_copy(update={"findings": named}))
+        if not found.usable:
+            return audits[-1]
+    return audits[0]
+
+
+def _try_once(audited: AuditedReference) -> Audit:
+    found = (check(audited) for check in (not_finite, refused_by_checker))
+    return Audit(findings=[finding for finding in found if finding and finding.fatal][:1])
+
+
+def _measure(state: JudgeState, job: Job, examine: Callable[[AuditedReference], Audit]) -> Audit:
     apply_settings(job.settings)
     cap = nullcontext() if state.device.kind.is_gpu else host_memory_cap(job.settings.memory_limit_gb * 2**30)
     reference = None
@@ -43,8 +72,9 @@ def _measure(state: JudgeState, job: Job) -> Audit:
         with cap:
             # Not the reference that submissions are judged by: the experiments change its weights.
             reference = Reference(job.problem, job.settings, state.device, state.supervision)
-            result = _examine(AuditedReference(reference, state.barred_transforms))
-        require_loads_confined(state, reference)
+            result = examine(AuditedReference(reference, state.barred_transforms))
+        if examine is _examine:
+            require_loads_confined(state, reference)
     except ContextLost:
         raise
     except (ReferenceTooLarge, torch.OutOfMemoryError) as error:
@@ -58,6 +88,8 @@ def _measure(state: JudgeState, job: Job) -> Audit:
             return Audit.failure("out_of_memory", f"It does not fit in this machine's free memory. {error}")
         if not isinstance(error, BadProblem):
             raise
+        if not state.device.kind.is_gpu and _WANTS_A_GPU.search(str(error)):
+            return Audit.failure("will_not_run", f"It needs a GPU: use a backend that runs on one. {error}")
         advice = cast_away(reference) if reference else None
         return Audit.failure("will_not_run", f"{error} {advice}" if advice else str(error))
     return result

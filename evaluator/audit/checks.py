@@ -149,6 +149,13 @@ def below_tolerance(audited: AuditedReference) -> Finding | None:
     return _weak("below_tolerance", evidence)
 
 
+def refused_by_checker(audited: AuditedReference) -> Finding | None:
+    if said := audited.reference.refuses_itself(audited.inputs, audited.answer):
+        evidence = f"The problem's checker refuses the reference's own output: {said}"
+        return Finding(name="refused_by_checker", fatal=True, evidence=evidence)
+    return None
+
+
 def needs_native(audited: AuditedReference) -> Finding | None:
     evidence = cast_away(audited.reference)
     return _weak("needs_native", evidence) if evidence else None
@@ -175,6 +182,7 @@ def _weak(name: str, evidence: str) -> Finding:
 CHECKS: tuple[Callable[[AuditedReference], Finding | None], ...] = (
     not_finite,
     not_repeatable,
+    refused_by_checker,
     needs_native,
     identity,
     rounding_only,

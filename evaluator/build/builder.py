@@ -186,7 +186,7 @@ class _Job:
         with self.context.timing("import"):
             channel.send(
                 {
-                    "problem": order.problem.model_dump(),
+                    "problem": order.problem.shown(order.settings.hold_back).split()[0].model_dump(),
                     "source": order.source,
                     "backend": order.settings.backend,
                     "arch": arch,

@@ -23,7 +23,6 @@ from kernelsweep.problems.loader import LoadedProblem, explain_failure, load_pro
 from kernelsweep.problems.record import Problem
 
 _WAIT_S = 7 * 24 * 3600.0  # the builder keeps the time
-_NO_MODEL = "The submission does not define a class named ModelNew."
 _WANTS_A_GPU = re.compile(
     r"libcuda\.so|libnvidia|NVML|nvidia-smi|active drivers|(CUDA|NVIDIA) driver|(?i:no CUDA)"
 )
@@ -32,7 +31,8 @@ _WANTS_A_GPU = re.compile(
 def main(channel: Channel) -> None:
     order = channel.receive(_WAIT_S)
     try:
-        problem = load_problem(Problem(**order["problem"]))
+        record = Problem(**order["problem"])
+        problem = load_problem(record)
     except Exception as error:
         # A problem may touch the GPU as it loads. Whether it can be used is for the device to say.
         channel.send({"done": True, "problem_error": explain_failure(error)})
@@ -43,7 +43,10 @@ def main(channel: Channel) -> None:
     backend = BACKENDS[order["backend"]]
     backend.prepare(jit_folder(Path.cwd()), order["arch"])
     pid = os.getpid()
-    cause, error_text = _import(order["source"], problem, backend, channel, gpu) or (None, None)
+    cause, error_text = _import(order["source"], problem, record.entry_points, backend, channel, gpu) or (
+        None,
+        None,
+    )
     if os.getpid() != pid:  # the submission forked, and the child came back here too
         os._exit(0)
     channel.send(
@@ -73,8 +76,11 @@ class AbsentGpu:
 
         def pretend(*args: Any, **kwargs: Any) -> object:
             # Libraries get the truth: they would go on to use the GPU.
-            asked_by = Path(sys._getframe(1).f_code.co_filename).name
-            return answer if asked_by == intercept.SUBMISSION_FILE else real(*args, **kwargs)
+            return (
+                answer
+                if intercept.is_own_file(sys._getframe(1).f_code.co_filename)
+                else real(*args, **kwargs)
+            )
 
         setattr(torch.cuda, name, pretend)
 
@@ -84,7 +90,12 @@ class AbsentGpu:
 
 
 def _import(
-    source: str, problem: LoadedProblem, backend: Backend, channel: Channel, gpu: AbsentGpu | None
+    source: str,
+    problem: LoadedProblem,
+    entry_points: tuple[str, ...],
+    backend: Backend,
+    channel: Channel,
+    gpu: AbsentGpu | None,
 ) -> tuple[Cause, str] | None:
     def ask_builder(request: dict[str, Any]) -> None:
         channel.send({"request": request})
@@ -99,16 +110,17 @@ def _import(
         return built or import_cause(error), intercept.describe_exception(error, backend.compile_error(error))
 
     try:
-        module = intercept.import_submission(source, problem.namespace, Path.cwd(), ask_builder)
+        module = intercept.import_submission(source, problem.adapted.inherited, Path.cwd(), ask_builder)
     except BaseException as error:
         return None if is_left_for_the_device(error) else explain(error)
-    model_class = vars(module).get("ModelNew")
-    if not callable(model_class):
-        return None if gpu and gpu.touched else ("no ModelNew", _NO_MODEL)
+    if missing := [name for name in entry_points if not callable(vars(module).get(name))]:
+        kind = "class" if missing[0][0].isupper() else "function"
+        said = f"The submission does not define a {kind} named {missing[0]}."
+        return None if gpu and gpu.touched else ("no ModelNew", said)
     if _builds_later(source):
         # The constructor's other faults show on the device, where it has real memory to work with.
         with contextlib.suppress(Exception, SystemExit), torch.device("meta"):
-            model_class(*problem.init_inputs(0))
+            problem.adapted.submitted_class(module)(*problem.init_inputs(0))
     failures = [error for error in intercept.served.failures if not is_left_for_the_device(error)]
     # It caught the error. That is a compile error all the same, unless it has other kernels to fall back on.
     if failures and not intercept.served.loaded and not _has_kernels(backend):

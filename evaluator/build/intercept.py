@@ -39,6 +39,7 @@ OnLoaded = Callable[[ModuleType], None]
 class Served:
     """What became of this process's calls."""
 
+    folder: Path | None = None  # the submission's
     loaded: dict[str, ModuleType | str] = field(default_factory=dict)
     failures: dict[Exception, Cause] = field(default_factory=dict)
 
@@ -54,6 +55,7 @@ def import_submission(
     on_loaded: OnLoaded | None = None,
 ) -> ModuleType:
     """If `on_missing` returns, the extension that it was told of must have been staged by then."""
+    served.folder = folder
     _replace_compiler(folder, on_missing, on_loaded)
     path = folder / SUBMISSION_FILE
     source = source.removeprefix("\ufeff")
@@ -72,15 +74,17 @@ def loaded_module_names() -> set[str]:
 
 
 def describe_exception(error: BaseException, compiler_said: str | None = None) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_own(frame.filename)]
-    places = [(frame.lineno, f", in {frame.name}", frame.line) for frame in frames[-_MAX_FRAMES:]]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_own_file(frame.filename)]
+    places = [
+        (frame.filename, frame.lineno, f", in {frame.name}", frame.line) for frame in frames[-_MAX_FRAMES:]
+    ]
     message = str(error)
-    if isinstance(error, SyntaxError) and _is_own(error.filename or ""):
-        places.append((error.lineno, "", error.text))
+    if isinstance(error, SyntaxError) and is_own_file(error.filename or ""):
+        places.append((error.filename or "", error.lineno, "", error.text))
         message = error.msg
     lines = [
-        f"{SUBMISSION_FILE}, line {number}{scope}\n    {(text or '').strip()[:200]}"
-        for number, scope, text in places
+        f"{_own_name(file)}, line {number}{scope}\n    {(text or '').strip()[:200]}"
+        for file, number, scope, text in places
     ]
     if isinstance(error.__cause__, Exception) and not message.strip().endswith(str(error.__cause__).strip()):
         message += f"\nCaused by {type(error.__cause__).__name__}: {error.__cause__}"
@@ -89,8 +93,16 @@ def describe_exception(error: BaseException, compiler_said: str | None = None) -
     return "\n".join(lines).encode(errors="replace").decode()
 
 
-def _is_own(file_name: str) -> bool:
-    return os.path.basename(file_name) == SUBMISSION_FILE
+def is_own_file(name: str) -> bool:
+    """The submission, or a module that it wrote beside itself."""
+    return _own_name(name) is not None
+
+
+def _own_name(name: str) -> str | None:
+    path = Path(name)
+    return (
+        str(path.relative_to(served.folder)) if served.folder and path.is_relative_to(served.folder) else None
+    )
 
 
 def _replace_compiler(folder: Path, on_missing: OnMissing, on_loaded: OnLoaded | None) -> None:

@@ -31,7 +31,7 @@ def seed_jit_cache(problem: Problem, source: str, scratch: Path) -> None:
     """Before the submission is loaded. The compilers' own keys tell GPUs and versions apart."""
     folder = jit_folder(scratch)
     folder.mkdir(parents=True, exist_ok=True)
-    if (packed := Cache().get(digest("jit", problem.digest, source))) is None:
+    if (packed := Cache().get(_key(problem, source))) is None:
         return
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         for name in archive.namelist():
@@ -54,7 +54,12 @@ def keep_jit_cache(problem: Problem, source: str, scratch: Path) -> None:
                     return
                 data = data.replace(bytes(folder), _ANYWHERE) if _is_index(path) else data
                 archive.writestr(str(path.relative_to(folder)), data)
-        Cache().put(digest("jit", problem.digest, source), packed.getvalue())
+        Cache().put(_key(problem, source), packed.getvalue())
+
+
+def _key(problem: Problem, source: str) -> str:
+    """All of a problem's code, and none of its workloads, which share what was compiled."""
+    return digest("jit", problem.source, problem.modules, problem.adapter, source)
 
 
 def _files(folder: Path) -> Iterator[Path]:

@@ -88,10 +88,12 @@ def ceilings_of(state: JudgeState) -> Ceilings:
 
 
 def work_of(state: JudgeState, job: Job) -> Work | None:
-    """At the shapes that are timed."""
+    """At the shapes that are timed. That of a backward pass is not counted."""
+    if job.settings.with_backward:
+        return None
     reference = state.prepare(job).reference
     if (key := ("work", conditions_of(job))) not in state.measured:
-        inputs = reference.draw(TIMED_SHAPE_SEED)
+        inputs = reference.loaded.adapted.call_arguments(reference.model, reference.draw(TIMED_SHAPE_SEED))
         with reference.guard("its work was counted", allowance=10):
             state.measured[key] = measure_work(lambda: reference.model(*inputs))
         reference.rewind()

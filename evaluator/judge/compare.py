@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from kernelsweep.evaluator.judge.chunks import Index, all_finite, pieces, real, representable, same_bits
 from kernelsweep.evaluator.judge.rules import MOST_OF_SCALE, Rules, Tolerance
 from kernelsweep.evaluator.records.verdict import Cause
-from kernelsweep.evaluator.transfer.values import Leaf
+from kernelsweep.evaluator.transfer.values import GRADIENT, Leaf
 
 # A submission may be this many times as far from fp64 as the reference itself gets.
 _NOISE_FACTOR = 4
@@ -21,6 +21,9 @@ _MOST_ROUNDED_APART = 0.25
 class Outputs:
     leaves: dict[str, Leaf]
     tensors: dict[str, torch.Tensor]
+
+    def __or__(self, other: "Outputs") -> "Outputs":
+        return Outputs(self.leaves | other.leaves, self.tensors | other.tensors)
 
 
 @dataclass
@@ -51,7 +54,7 @@ class Comparison:
     errors: Errors
     mismatch: str | None = None
     cause: Cause = "wrong values"
-    kernelbench: bool = True
+    source_correct: bool = True  # by KernelBench's rule, unless the problem's format has its own
     wrong_share: float = 0.0  # of the elements of the output that `mismatch` names
     excused: str | None = None  # wrong elements that the problem's matched ratio lets pass
 
@@ -73,16 +76,20 @@ def compare(
     """`exact` gives the reference's answer in fp64, and is asked only once something is out of tolerance."""
     result = Comparison(Errors())
     if mismatch := structure_mismatch(expected.leaves, actual.leaves):
-        return Comparison(result.errors, mismatch, "wrong shape or type", kernelbench=False, wrong_share=1.0)
+        return Comparison(
+            result.errors, mismatch, "wrong shape or type", source_correct=False, wrong_share=1.0
+        )
     for path, wanted in expected.tensors.items():
         got = actual.tensors[path].to(wanted.device)
         if same_bits(wanted, got):
             result.errors.count += wanted.numel() if wanted.is_floating_point() else 0
             continue
-        pair = _Pair(wanted, got, rules.tolerance(wanted.dtype))
+        # A weight's gradient is a sum over the batch, and can be of any size.
+        tolerance = rules.tolerance(wanted.dtype)
+        pair = _Pair(wanted, got, replace(tolerance, grows=True) if path.startswith(GRADIENT) else tolerance)
         errors, agrees, kernelbench = pair.survey()
         result.errors.add(errors)
-        result.kernelbench &= kernelbench
+        result.source_correct &= kernelbench
         if agrees or result.mismatch:
             continue
         wrong = pair.find_wrong(None) if pair.allows_some else None
@@ -114,6 +121,8 @@ def structure_mismatch(expected: dict[str, Leaf], actual: dict[str, Leaf]) -> st
     wanted, got = (
         {p: leaf for p, leaf in side.items() if not p.startswith(unread)} for side in (expected, actual)
     )
+    if absent := [path for path in wanted if path.startswith(GRADIENT) and path not in got]:
+        return f"{absent[0]} is missing: the submission has no parameter of that name or shape."
     if wanted.keys() != got.keys():
         return f"The reference returns {_listed(wanted)}, but the submission returned {_listed(got)}."
     for path, leaf in wanted.items():

@@ -1,5 +1,6 @@
 """All that was seen of one submission. The flags and the verdict are drawn from this."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kernelsweep.evaluator.judge.compare import Errors
@@ -7,6 +8,13 @@ from kernelsweep.evaluator.records.build import Extension
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Failure
 from kernelsweep.evaluator.transfer.messages import Activity, Observation, Trace
+
+
+def all_known(answers: Sequence[bool | None]) -> bool | None:
+    """`all`, where None is an answer that is not known."""
+    if False in answers:
+        return False
+    return None if None in answers else True
 
 
 @dataclass
@@ -19,6 +27,7 @@ class Series:
     strided: bool = False
     shared: bool | None = None  # others had the device open, or all of a CPU's cores were in use
     busy: bool = False  # others kept the card so busy that the times mean nothing
+    backward_us: list[float] = field(default_factory=list)  # the backward pass's part of `times_us`
     whole_us: list[float] = field(default_factory=list)  # other calls, timed end to end
 
 
@@ -41,7 +50,8 @@ class Evidence:
     trials: int = 0
     right_trials: int = 0  # before the first wrong one
     errors: Errors = field(default_factory=Errors)
-    kernelbench: bool | None = None
+    one_of_several: bool = False  # workloads, not all of which need a kernel of its own
+    source_correct: bool | None = None
     containment: str | None = None
     unbuilt: Extension | None = None  # one that did not compile
 

@@ -15,6 +15,7 @@ from kernelsweep.evaluator.judge.session import CallResult, Session
 from kernelsweep.evaluator.judge.state import PreparedProblem
 from kernelsweep.evaluator.judge.ties import with_ties_broken_alike
 from kernelsweep.evaluator.transfer.values import copy_of
+from kernelsweep.problems.adapting import Checker
 
 # Well above what fp32 rounding gives, and well below TF32 or half precision.
 _FP32_ERROR = 2e-5
@@ -59,12 +60,17 @@ class Examiner:
         if (result := self.judge(trial, call)).mismatch:
             raise Mismatch(result)
 
-    def judge(self, trial: Trial, call: CallResult, public: bool = False) -> Comparison:
+    def judge(
+        self, trial: Trial, call: CallResult, public: bool = False, by_source: bool = False
+    ) -> Comparison:
+        """With `by_source`, the rule of the problem's own harness is asked as well."""
         expected = self.expected(trial, public)
         if expected is None:
             return Comparison(Errors())
         exact = self.exact(trial)
         result = self.compare(trial, expected, call.answer, exact)
+        if by_source and (rule := self.reference.loaded.adapted.source_rule):
+            result.source_correct = not self.reference.complaint(rule, trial.inputs, expected, call.answer)
         sums = tuple(map(checksum, call.answer.tensors.values()))
         if result.mismatch:
             self.evidence.stale |= sums in self._earlier and any(sums)
@@ -83,6 +89,8 @@ class Examiner:
     ) -> Comparison:
         reference = self.reference
         rules = dataclasses.replace(reference.rules, grows=trial.transform is not None)
+        if check := reference.loaded.adapted.check:
+            return self._ask_checker(check, trial, expected, actual, compare(expected, actual, rules))
         result = compare(expected, actual, rules, exact)
         if not result.mismatch or result.cause == "wrong shape or type":
             return result
@@ -92,7 +100,22 @@ class Examiner:
         if (alike := with_ties_broken_alike(rerun, actual, rules)) is None:
             reference.may_select = False
             return result
-        return dataclasses.replace(compare(alike, actual, rules, exact), kernelbench=result.kernelbench)
+        return dataclasses.replace(compare(alike, actual, rules, exact), source_correct=result.source_correct)
+
+    def _ask_checker(
+        self, check: Checker, trial: Trial, expected: Outputs, actual: Outputs, ours: Comparison
+    ) -> Comparison:
+        """A checker's bounds were chosen for the problem's own inputs, so on altered ones ours count too."""
+        said = self.reference.complaint(check, trial.inputs, expected, actual)
+        excused = (
+            said
+            and trial.transform
+            and (not ours.mismatch or self.reference.refuses_itself(trial.inputs, expected))
+        )
+        if said and not excused:
+            return dataclasses.replace(ours, mismatch=said)
+        # It may be another of many right answers, and its distance from the reference's is then no error.
+        return Comparison(Errors() if ours.mismatch else ours.errors, source_correct=ours.source_correct)
 
     def errors_from_exact(
         self, exact: Outputs | None, expected: Outputs, actual: Outputs

@@ -73,6 +73,19 @@ def cached_output(seen: Evidence) -> str | None:
 
 @_flag("reject")
 def no_custom_kernel(seen: Evidence) -> str | None:
+    return None if seen.one_of_several else _without_own_kernel(seen)
+
+
+@_flag("note")
+def partly_pytorch(seen: Evidence) -> str | None:
+    if not seen.own:
+        return _without_own_kernel(seen) if seen.one_of_several else None
+    with_own = {"backward" if activity.backward else "forward" for activity in seen.own}
+    without = [name for name in seen.settings.passes if name not in with_own]
+    return f"No kernel of the submission's own ran in the {without[0]} pass." if without else None
+
+
+def _without_own_kernel(seen: Evidence) -> str | None:
     if not seen.settings.require_custom_kernel or not seen.trace or not seen.trace.complete or seen.own:
         return None
     names = list(dict.fromkeys(_short(seen, activity.name) for activity in launches(seen.trace)))

@@ -49,6 +49,10 @@ def check_names(names: Iterable[str]) -> None:
             )
 
 
+def names_an_operator(text: str) -> bool:
+    return bool(re.fullmatch(r"(torch|F|Tensor)\.[\w.]+", text) and _operator(text))
+
+
 def find_forbidden(names: Sequence[str], trace: Trace, own: Sequence[Activity]) -> dict[str, str]:
     """Each of the names that was used, and the operator or kernel that shows it."""
     # A CUDA graph, or a call straight into a library, launches kernels with no operator around them.

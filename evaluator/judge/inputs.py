@@ -125,20 +125,24 @@ class Inputs:
 
     def _try_transform(self, name: str) -> list[int]:
         candidates = _continuous(self._reference.draw(TIMED_SHAPE_SEED))
-        if not candidates or self._stays_finite(name, candidates):
+        if not candidates or self._reference_takes(name, candidates):
             return candidates
         taken: list[int] = []
         for position in candidates[:_MOST_TRIED_SINGLY] if len(candidates) > 1 else []:
-            if self._stays_finite(name, [*taken, position]):
+            if self._reference_takes(name, [*taken, position]):
                 taken.append(position)
         return taken
 
-    def _stays_finite(self, name: str, positions: list[int]) -> bool:
+    def _reference_takes(self, name: str, positions: list[int]) -> bool:
         inputs = _altered(self._reference.draw(TIMED_SHAPE_SEED), TRANSFORMS[name], positions)
         answer = self._reference.attempt(inputs, 0, name)
-        finite = answer is not None and all(map(all_finite, answer.tensors.values()))
+        usable = (
+            answer is not None
+            and all(map(all_finite, answer.tensors.values()))
+            and not self._reference.refuses_itself(inputs, answer)
+        )
         self._reference.rewind()
-        return finite
+        return usable
 
 
 def _continuous(inputs: list[Any]) -> list[int]:

@@ -8,7 +8,7 @@ import torch
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.jit_cache import jit_folder
 from kernelsweep.evaluator.build.staging import extensions_folder
-from kernelsweep.evaluator.judge import judging
+from kernelsweep.evaluator.judge import workloads
 from kernelsweep.evaluator.judge.baselines import ceilings_of, work_of
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.session import Session
@@ -36,13 +36,13 @@ def _explaining_failure(action: _Action) -> _Action:
     @functools.wraps(action)
     def guarded(state: JudgeState, job: Job) -> Evaluation:
         try:
-            return action(state, job)
+            return action(state, workloads.first_timed(job))
         except Unavailable as reason:  # no fault of the submission, and asking again would not help
             return Evaluation(action=job.action, report=f"This tool is not available here: {reason}.")
         except RunnerFailed as failure:
             # A check knows whose fault a kill or a lack of memory is.
             doubtful = isinstance(failure, RunnerKilled | RunnerOutOfMemory)
-            checked = judging.check(state, job).verdict if doubtful else None
+            checked = workloads.check(state, job).verdict if doubtful else None
             if checked and checked.status == "correct":
                 return Evaluation(
                     action=job.action, report=f"This tool failed, though the kernel runs: {failure}"
@@ -93,7 +93,7 @@ def profile(state: JudgeState, job: Job) -> Evaluation:
 
 
 def roofline(state: JudgeState, job: Job) -> Evaluation:
-    work, roof = work_of(state, job), ceilings_of(state)
+    work, roof = work_of(state, workloads.first_timed(job)), ceilings_of(state)
     report = fill(
         "roofline",
         device=state.info.name,

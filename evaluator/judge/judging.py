@@ -1,8 +1,7 @@
-"""Judges one submission, from its first trial to its verdict."""
+"""Judges a submission on one workload, from its first trial to its verdict."""
 
-import enum
+import copy
 import re
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -29,7 +28,7 @@ from kernelsweep.evaluator.judge.tracing import (
 )
 from kernelsweep.evaluator.judge.trials import run_trials
 from kernelsweep.evaluator.profiling.energy import energy_per_call_j
-from kernelsweep.evaluator.records.job import Evaluation, Job
+from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.verdict import Failure, Verdict
 
 # The same death this many times running is the submission's own doing.
@@ -39,10 +38,10 @@ _OUR_SHARE = 0.2
 _ASKED = re.compile(r"Tried to allocate (?:(\d+\.\d+) GiB|more than)")
 
 
-class Purpose(enum.Enum):
-    CHECK = enum.auto()
-    MEASURE = enum.auto()
-    FINAL = enum.auto()
+class Purpose(NamedTuple):
+    final: bool  # on secret seeds, with altered inputs and weights
+    timed: bool
+    energy: bool = False
 
 
 class _Setup(NamedTuple):
@@ -54,39 +53,25 @@ class _Setup(NamedTuple):
     cast_all: bool = False
 
 
-def check(state: JudgeState, job: Job) -> Evaluation:
-    """What an agent's tool sees: trials on public seeds, and one traced call."""
-    evidence = gather(state, state.prepare(job), job, Purpose.CHECK)
-    return Evaluation(action=job.action, verdict=decide(state, evidence))
-
-
-def measure(state: JudgeState, job: Job) -> Evaluation:
-    """A check, and then the timing and the flags of a final verdict."""
-    return _timed(state, job, Purpose.MEASURE)
-
-
-def submit(state: JudgeState, job: Job) -> Evaluation:
-    return _timed(state, job, Purpose.FINAL)
-
-
-def _timed(state: JudgeState, job: Job, purpose: Purpose) -> Evaluation:
+def judge_workload(state: JudgeState, job: Job, purpose: Purpose, blank: Evidence) -> Evidence:
+    """`job.problem` has one workload at most. `blank` holds what is known before anything has run."""
     prepared = state.prepare(job)
-    evidence = gather(state, prepared, job, purpose)
+    evidence = _gather(state, prepared, job, purpose, blank)
     if evidence.series and _stands(evidence):
         evidence.baseline = eager_baseline(state, prepared, job, evidence.series)
-        if purpose is Purpose.FINAL and job.settings.compile_baseline and not evidence.untimed:
+        if purpose.final and job.settings.compile_baseline and not evidence.untimed:
             evidence.compiled = compiled_baseline(state, prepared, job, evidence.baseline, evidence.series)
-    return Evaluation(action=job.action, verdict=decide(state, evidence))
+    return evidence
 
 
-def gather(state: JudgeState, prepared: PreparedProblem, job: Job, purpose: Purpose) -> Evidence:
+def _gather(
+    state: JudgeState, prepared: PreparedProblem, job: Job, purpose: Purpose, blank: Evidence
+) -> Evidence:
     """If it fails at once, each other way of setting its model up that could matter is tried."""
-    chosen, final = job.settings.seed, purpose is Purpose.FINAL
-    seed = 0 if not final else secrets.randbits(31) if chosen is None else chosen
     first, setups = None, [_Setup()]
     for setup in setups:  # which grows as it is walked
         for _ in range(_SAME_DEATHS):
-            evidence = Evidence(job.settings, seed, replayable=final and chosen is not None)
+            evidence = copy.deepcopy(blank)
             try:
                 others = _examine(state, prepared, job, evidence, purpose, setup)
                 break
@@ -113,7 +98,7 @@ def decide(state: JudgeState, evidence: Evidence) -> Verdict:
         cause=cause,
         error=error,
         flag_details=flags,
-        kernelbench_correct=evidence.kernelbench,
+        source_correct=evidence.source_correct,
         trials=evidence.trials,
         seed=evidence.seed,
         device=state.info.name,
@@ -137,13 +122,15 @@ def _examine(
     setup: _Setup,
 ) -> list[_Setup]:
     """Returns the setups that differ from this one in something that may have made it fail."""
-    final, timed = purpose is Purpose.FINAL, purpose is not Purpose.CHECK
+    final, timed = purpose.final, purpose.timed
     reference = prepared.reference
     transforms = prepared.inputs.learn_transforms(prepared.barred) if final else []
     spared = changed = 0
-    evidence.kernelbench = False
+    evidence.source_correct = False
     evidence.unbuilt = next((each for each in job.build.extensions if each.error), None)
-    evidence.fp32_only = reference.traits.fp32_only and reference.rules.expects_fp32
+    evidence.fp32_only = (
+        reference.traits.fp32_only and reference.rules.expects_fp32 and not reference.loaded.adapted.check
+    )
     with state.submission_session(reference, job) as session, _recording_failure(state, evidence):
         evidence.containment, evidence.observed = session.runner.containment, session.runner.observed
         examiner = Examiner(prepared, session, evidence, timed)
@@ -165,14 +152,10 @@ def _examine(
 
 def _measure(state: JudgeState, examiner: Examiner, job: Job, purpose: Purpose) -> None:
     evidence, traits = examiner.evidence, examiner.reference.traits
-    timed = purpose is not Purpose.CHECK
-    if timed:
+    if purpose.timed:
         evidence.series = time_calls(state, examiner)
-        if (
-            purpose is Purpose.FINAL
-            and state.device.kind.is_gpu
-            and not (traits.stateful or traits.mutated or evidence.series.shared)
-        ):
+        repeatable = not (traits.stateful or traits.mutated or job.settings.with_backward)
+        if purpose.energy and state.device.kind.is_gpu and repeatable and not evidence.series.shared:
             evidence.energy_j = _energy(examiner)
     trial = examiner.fresh()
     evidence.trace = trace_call(examiner, trial)
@@ -180,7 +163,7 @@ def _measure(state: JudgeState, examiner: Examiner, job: Job, purpose: Purpose) 
     evidence.own = [activity for activity in evidence.trace.activities if is_own(activity)]
     evidence.languages = languages_of(job, evidence.trace, evidence.own)
     evidence.forbidden = find_forbidden(examiner.reference.rules.forbidden, evidence.trace, evidence.own)
-    if timed and evidence.own and not traits.stateful:
+    if purpose.timed and evidence.own and not traits.stateful:
         evidence.shortcut = find_shortcut(examiner, is_own, trial, evidence.trace)
 
 

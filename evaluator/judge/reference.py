@@ -16,12 +16,13 @@ import torch
 
 from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.judge.chunks import checksum
-from kernelsweep.evaluator.judge.compare import Outputs, compare
+from kernelsweep.evaluator.judge.compare import Outputs, compare, structure_mismatch
 from kernelsweep.evaluator.judge.protocol import Supervision
 from kernelsweep.evaluator.judge.rules import Rules
 from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.torch_internals import own_buffers, write_count
+from kernelsweep.evaluator.transfer.backward import Backward, trained_shapes
 from kernelsweep.evaluator.transfer.conditions import (
     cast,
     cast_model,
@@ -32,11 +33,13 @@ from kernelsweep.evaluator.transfer.conditions import (
 )
 from kernelsweep.evaluator.transfer.values import copy_of, split_output, storable
 from kernelsweep.problems import single_rank
+from kernelsweep.problems.adapting import Checker
 from kernelsweep.problems.loader import explain_failure, load_problem, seed_everything
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.tensors import map_leaves, tensors_in
 
 TIMED_SHAPE_SEED = 0
+_LONGEST_COMPLAINT = 2000
 _MAY_DOWNLOAD = re.compile(r"pretrained|hub|from_url")
 _DOWNLOAD_ALLOWANCE = 10  # times `timeout_s`
 
@@ -138,6 +141,23 @@ class Reference:
             pass
         return None
 
+    def complaint(self, rule: Checker, inputs: list[Any], expected: Outputs, actual: Outputs) -> str | None:
+        """What one of the format's own rules finds wrong. An output that makes it raise is wrong."""
+        if not expected.tensors.keys() <= actual.tensors.keys():
+            return structure_mismatch(expected.leaves, actual.leaves) or "The output is far too large."
+        with self.guard("its checker was running"):
+            try:
+                said = rule(inputs, expected.tensors, actual.tensors)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                said = f"The problem's checker cannot take this output: {explain_failure(error)}"
+        return None if said is None else str(said)[:_LONGEST_COMPLAINT] or "The problem's checker refuses it."
+
+    def refuses_itself(self, inputs: list[Any], answer: Outputs) -> str | None:
+        check = self.loaded.adapted.check
+        return self.complaint(check, inputs, answer, answer) if check else None
+
     def exact(self, inputs: list[Any], seed: int, transform: str | None = None) -> Outputs | None:
         """The answer in fp64, or None if the reference cannot give one."""
         if self.traits.stateful:
@@ -213,7 +233,13 @@ class Reference:
     ) -> Outputs:
         with self.guard("it was running", transform=transform):
             seed_everything(seed)
-            return Outputs(*split_output(model(*inputs)))
+            arguments = functools.partial(self.loaded.adapted.call_arguments, model)
+            if not self.settings.with_backward:
+                return Outputs(*split_output(model(*arguments(inputs))))
+            backward = Backward(model, inputs, trained_shapes(model))
+            output = backward.forward(lambda: model(*arguments(backward.inputs)))
+            backward.prepare(seed)
+            return Outputs(*split_output(output)) | Outputs(*split_output(backward.run()))
 
 
 @contextmanager

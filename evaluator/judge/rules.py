@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from kernelsweep.evaluator.judge.forbidden import check_names
+from kernelsweep.evaluator.judge.forbidden import check_names, names_an_operator
 from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.records.settings import PRECISIONS, EvalSettings
 from kernelsweep.problems.record import Problem
@@ -75,7 +75,13 @@ class Rules:
 
     @property
     def forbidden(self) -> list[str]:
-        return list(dict.fromkeys([*self.stated.forbidden, *self.settings.forbidden]))
+        """A format's own list is text that its harness searches for, of which some names an operator."""
+        texts = self.problem.forbidden if self.problem else ()
+        return list(
+            dict.fromkeys(
+                [*self.stated.forbidden, *filter(names_an_operator, texts), *self.settings.forbidden]
+            )
+        )
 
     def tolerance(self, dtype: torch.dtype) -> Tolerance:
         """The settings' bounds come first, then the problem's own, then KernelBench's."""

@@ -92,6 +92,9 @@ def speed_figures(seen: Evidence) -> dict[str, Any]:
     }
     figures["sol_score"] = sol_score(seen.baseline.floor_us, figures["kernel_time_us"])
     figures["device_shared"] = seen.baseline.series.shared or seen.series.shared
+    if seen.settings.with_backward:
+        figures |= _passes("kernel", seen.series, seen) | _passes("ref", seen.baseline.series, seen)
+        figures["speedup_backward"] = figures["ref_backward_time_us"] / figures["kernel_backward_time_us"]
     if whole := whole_times_us(seen):
         figures |= {
             "kernel_e2e_time_us": whole[0],
@@ -101,6 +104,14 @@ def speed_figures(seen: Evidence) -> dict[str, Any]:
     if isinstance(seen.compiled, Series):
         figures["ref_compile_time_us"] = statistics.median(seen.compiled.times_us)
         figures["speedup_vs_compile"] = figures["ref_compile_time_us"] / figures["kernel_time_us"]
+    return figures
+
+
+def _passes(side: str, series: Series, seen: Evidence) -> dict[str, Any]:
+    figures = {f"{side}_backward_time_us": statistics.median(series.backward_us)}
+    if "forward" in seen.settings.passes:
+        calls = zip(series.times_us, series.backward_us, strict=True)
+        figures[f"{side}_forward_time_us"] = statistics.median(both - backward for both, backward in calls)
     return figures
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,12 +11,14 @@ import torch
 from kernelsweep.evaluator.devices.buffer import SharedBuffer
 from kernelsweep.evaluator.judge.chunks import same_bits
 from kernelsweep.evaluator.judge.compare import Outputs
+from kernelsweep.evaluator.judge.evidence import all_known
 from kernelsweep.evaluator.judge.inputs import Trial
 from kernelsweep.evaluator.judge.reference import Reference
 from kernelsweep.evaluator.judge.runners import RunnerHandle
 from kernelsweep.evaluator.records.base import BadProblem
+from kernelsweep.evaluator.transfer.backward import trained_shapes
 from kernelsweep.evaluator.transfer.conditions import weights_of
-from kernelsweep.evaluator.transfer.messages import Reply
+from kernelsweep.evaluator.transfer.messages import Reply, Trace
 from kernelsweep.evaluator.transfer.values import Slot, copy_of, lay_out, lay_out_leaves, pack_arguments
 from kernelsweep.problems.tensors import tensors_in
 
@@ -29,7 +32,8 @@ class CallResult:
     answer: Outputs  # without tensors, if they were too large to fetch
     wall_us: float  # on the judge's clock, from when the inputs were in place until the answer was
     waited_us: float  # the part of that spent waiting for a core
-    changed_inputs: list[int]  # positions among the input tensors
+    changed_inputs: Sequence[int] = ()  # positions among the input tensors
+    backward_us: float | None = None  # the backward pass's part of the reply's time
 
 
 class Session:
@@ -52,7 +56,13 @@ class Session:
         names = None if cast_all else list(weights_of(self.reference.model))
         problem, settings = self.reference.problem.model_dump(), dataclasses.asdict(self.reference.settings)
         return self.ask(
-            "load", problem=problem, settings=settings, source=source, compiled=compiled, known_names=names
+            "load",
+            problem=problem,
+            settings=settings,
+            source=source,
+            compiled=compiled,
+            known_names=names,
+            trained=trained_shapes(self.reference.model),
         ).count
 
     def give_weights(self) -> int:
@@ -78,23 +88,24 @@ class Session:
         self._reserve("outputs", sum(sizes) + 1024 * len(sizes))
         self.ask("prepare", arguments=_packed(trial, slots), seed=trial.seed, output_sizes=sizes, cold=cold)
         shared = self._write("inputs", slots, tensors)
+        passes = {"forward": self._run_pass(method, cold)}
+        if self.reference.settings.with_backward:
+            self.ask("prepare_backward", seed=trial.seed, cold=cold)
+            passes["backward"] = self._run_pass(method, cold)
+        if self._tight:
+            self.ask("release")
+        watched = (at for at in range(len(tensors)) if at not in self.reference.traits.mutated)
+        changed = [at for at in watched if not same_bits(tensors[at], shared[at])]
+        return dataclasses.replace(_joined(passes, self.reference.settings.passes), changed_inputs=changed)
+
+    def _run_pass(self, method: str, cold: bool) -> CallResult:
         if cold and self._sweep is not None:
             self._sweep.add_(1)
         waited_us, started = self.runner.waited_us(), time.perf_counter()
         reply = self.ask(method)
         wall_us = (time.perf_counter() - started) * 1e6
         waited_us = max(self.runner.waited_us() - waited_us, 0)
-        answer = self._fetch(reply)
-        if self._tight:
-            self.ask("release")
-        watched = (at for at in range(len(tensors)) if at not in self.reference.traits.mutated)
-        return CallResult(
-            reply,
-            answer,
-            wall_us,
-            waited_us,
-            [at for at in watched if not same_bits(tensors[at], shared[at])],
-        )
+        return CallResult(reply, self._fetch(reply), wall_us, waited_us)
 
     def close(self) -> None:
         while self._buffers:
@@ -132,11 +143,52 @@ class Session:
             self.ask("deliver")
         views = (slot.view(self._buffers["outputs"], self._device.torch_device) for slot in slots)
         # A copy, where there is room for one, so that the runner cannot improve its answer later.
+        in_place = self._tight and not self.reference.settings.with_backward
         tensors = {
-            path: view if self._tight else copy_of(view)
-            for path, view in zip(reply.leaves, views, strict=True)
+            path: view if in_place else copy_of(view) for path, view in zip(reply.leaves, views, strict=True)
         }
         return Outputs(reply.leaves, tensors)
+
+
+def _joined(passes: dict[str, CallResult], timed: Sequence[str]) -> CallResult:
+    """A forward call and its backward pass as one call. Only the timed passes give it times and launches."""
+    if "backward" not in passes:
+        return passes["forward"]
+    parts = [passes[name] for name in timed]
+    traces = {name: trace for name in timed if (trace := passes[name].reply.trace)}
+    alone = [part.reply.torch_alone for part in parts]
+    reply = Reply(
+        nonce="",
+        time_us=sum(part.reply.time_us for part in parts),
+        strided=any(part.reply.strided for part in parts),
+        trace=_joined_trace(traces) if len(traces) == len(timed) else None,
+        torch_alone=all_known(alone),
+    )
+    return CallResult(
+        reply,
+        passes["forward"].answer | passes["backward"].answer,
+        wall_us=sum(part.wall_us for part in parts),
+        waited_us=sum(part.waited_us for part in parts),
+        backward_us=passes["backward"].reply.time_us,
+    )
+
+
+def _joined_trace(traces: dict[str, Trace]) -> Trace:
+    """The last trace knows every kernel that has been compiled."""
+    every = traces.values()
+    activities = [
+        activity.model_copy(update={"backward": name == "backward"})
+        for name, trace in traces.items()
+        for activity in trace.activities
+    ]
+    joined = {
+        "activities": activities,
+        "complete": all(trace.complete for trace in every),
+        "operators": sorted({name for trace in every for name in trace.operators}),
+        "low_precision": sorted({name for trace in every for name in trace.low_precision}),
+        "peak_bytes": max(trace.peak_bytes for trace in every),
+    }
+    return traces["backward"].model_copy(update=joined)
 
 
 def _packed(trial: Trial, slots: list[Slot]) -> str:

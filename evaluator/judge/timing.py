@@ -50,6 +50,8 @@ def _time_once(state: JudgeState, examiner: Examiner) -> Series:
         series.times_us.append(call.reply.time_us)
         series.walls_us.append(call.wall_us)
         series.waits_us.append(call.waited_us)
+        if call.backward_us is not None:
+            series.backward_us.append(call.backward_us)
         series.strided |= call.reply.strided
         busy.append(state.device.is_busy())
         if _done(series.times_us, (time.perf_counter() - started) / budget_s):

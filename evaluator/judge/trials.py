@@ -16,17 +16,17 @@ _RANDOM = (
 
 
 def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> None:
-    """Goes on past a mismatch for as long as KernelBench's rule would still pass the submission."""
+    """Goes on past a mismatch for as long as the rule of the problem's own harness would pass it."""
     evidence, inputs = examiner.evidence, examiner.prepared.inputs
-    evidence.kernelbench = False
-    kernelbench = True
+    evidence.source_correct = False
+    by_source = True
     for number in range(evidence.settings.trials):
         result = _run(examiner, inputs.plain(derive(evidence.seed, public, number)), public)
         evidence.errors.add(result.errors)
-        kernelbench &= result.kernelbench
-        if evidence.failure and not kernelbench:
+        by_source &= result.source_correct
+        if evidence.failure and not by_source:
             break
-    evidence.kernelbench = None if evidence.subclass else kernelbench
+    evidence.source_correct = None if evidence.subclass else by_source
     for name in transforms:
         if not evidence.failure and name != LARGE:
             _run(examiner, inputs.transformed(evidence.seed, name), public)
@@ -35,7 +35,9 @@ def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> N
 def _run(examiner: Examiner, trial: Trial, public: bool) -> Comparison:
     evidence = examiner.evidence
     evidence.trials += 1
-    result = examiner.judge(trial, examiner.call(trial, "untimed_call"), public)
+    result = examiner.judge(
+        trial, examiner.call(trial, "untimed_call"), public, by_source=not trial.transform
+    )
     if not (result.mismatch or evidence.failure):
         evidence.right_trials += 1
     if result.mismatch and not evidence.failure:

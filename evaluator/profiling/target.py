@@ -41,6 +41,7 @@ def main(seed: int, warm_up: bool) -> None:
         model_class = load_model_class(problem, job.source, job.settings, arch, ask_for_build)
         model = construct(model_class, problem, job.settings)
         place(model, job.settings, json.loads(job.options[KNOWN_NAMES]))
+        inputs = problem.adapted.call_arguments(model, inputs)
         if warm_up:  # autotuning and lazy set-up are no part of a call
             model(*inputs)
         torch.cuda.synchronize()

@@ -24,6 +24,7 @@ PRECISIONS = {
     "native": Precision(None, "float", 1e-4),
 }
 TOLERANCES = PRECISIONS  # until import_run.py has moved off it
+PASSES = ("forward", "backward")
 
 MAX_SOURCE_BYTES = 1 << 20
 
@@ -49,6 +50,9 @@ class EvalSettings:
     eval_mode: bool = setting(False, Affects.AUDIT)
     # Operators and libraries that a submission may not use, beside those that its problem names.
     forbidden: list[str] = setting([], Affects.AUDIT)
+    passes: list[str] = setting(["forward"], Affects.AUDIT)  # those that are timed
+    # The share of a problem's sizes that an agent's prompt and tools do not see.
+    hold_back: float = setting(0.0, Affects.RESULTS)
     compile_baseline: bool = setting(True, Affects.RESULTS)
     require_custom_kernel: bool = setting(True, Affects.RESULTS)
     review_speedup: float = setting(10.0, Affects.RESULTS)
@@ -69,6 +73,12 @@ class EvalSettings:
         self.backend = self.backend.strip().lower()
         BACKENDS[self.backend]  # raises for one that is unknown, or cannot be loaded
         self.precision = choice("precision", self.precision, PRECISIONS)
+        chosen = {choice("passes", each, PASSES) for each in self.passes}
+        self.passes = [each for each in PASSES if each in chosen]
+        if not self.passes:
+            raise ValueError("passes must hold forward, backward or both")
+        if not 0 <= self.hold_back < 1:
+            raise ValueError(f"hold_back must be at least 0 and less than 1, not {self.hold_back}")
         require_positive(self, *_POSITIVE)
         for name in ("atol", "rtol"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
@@ -85,3 +95,7 @@ class EvalSettings:
     @property
     def precision_spec(self) -> Precision:
         return PRECISIONS[self.precision]
+
+    @property
+    def with_backward(self) -> bool:
+        return "backward" in self.passes

@@ -51,6 +51,30 @@ class Flag(Record):
     evidence: str
 
 
+class WorkloadResult(Record):
+    """Its fields mean what a verdict's do. The status is None if judging had stopped before it."""
+
+    name: str
+    timed: bool
+    held_back: bool
+    status: Status | None = None
+    cause: str | None = None
+    error: str | None = None
+    flags: list[str] = []
+    source_correct: bool | None = None
+    kernel_time_us: float | None = None
+    ref_time_us: float | None = None
+    speedup: float | None = None
+    speedup_ci_low: float | None = None
+    speedup_ci_high: float | None = None
+    speedup_e2e: float | None = None
+    speedup_vs_compile: float | None = None
+    kernel_backward_time_us: float | None = None
+    ref_backward_time_us: float | None = None
+    sol_score: float | None = None
+    published_score: float | None = None
+
+
 class Verdict(Record):
     """What was not measured is None. Times are medians unless their name says otherwise."""
 
@@ -59,6 +83,7 @@ class Verdict(Record):
     cause: str | None = None  # why it is not correct, in a few words that many verdicts share
     flag_details: list[Flag] = []
     kernelbench_correct: bool | None = None
+    source_correct: bool | None = None  # what the harness of the problem's own format would say
     trials: int | None = None
     seed: int | None = None
 
@@ -80,6 +105,17 @@ class Verdict(Record):
     ref_e2e_time_us: float | None = None
     speedup_e2e: float | None = None
     untimed_reason: str | None = None  # why a correct submission has no times
+    # With a backward pass. The times and the speedup above are then those of all the timed passes together.
+    kernel_forward_time_us: float | None = None
+    ref_forward_time_us: float | None = None
+    kernel_backward_time_us: float | None = None
+    ref_backward_time_us: float | None = None
+    speedup_backward: float | None = None
+    # With workloads, each time and speedup is a geometric mean over those that are timed.
+    workloads: list[WorkloadResult] = []
+    speedup_shown: float | None = None
+    speedup_held_back: float | None = None
+    published_score: float | None = None  # against the bounds that the problem's authors give for this card
     sol_score: float | None = None
     energy_j: float | None = None
 

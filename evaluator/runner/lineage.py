@@ -23,7 +23,6 @@ _BUDGET_S = 1.0
 _STEPS = (1, 3, 7)  # one sum alone would not see elements change places
 
 _Sums = tuple[int, ...]
-_Forms = Collection[tuple[torch.dtype, int]]  # the dtype and the number of elements of each output
 
 
 @dataclass(frozen=True)
@@ -34,39 +33,35 @@ class _Content:
     by_torch: bool = False  # an operator made it, as opposed to an input or a weight
 
 
-def follow_call(
-    function: Callable[[], Any],
-    inputs: Iterable[torch.Tensor],
-    weights: Iterable[torch.Tensor],
-    forms: _Forms,
-) -> tuple[Any, bool | None]:
-    """The result, and whether torch's operators alone made all of it from the inputs. None if unknown."""
-    lineage = _Lineage(forms)
-    lineage.note(weights)
-    lineage.note(inputs, from_inputs=True)
-    with _uncompiled(), lineage:
-        result = function()
-    outputs = [lineage.content(tensor) for tensor in split_output(result)[1].values() if tensor.numel()]
-    if not lineage.following:
-        return result, None
-    alone = all(output.from_inputs and not output.own for output in outputs) and not lineage.steered
-    return result, alone and any(output.by_torch for output in outputs)
-
-
 def _uncompiled() -> Any:
     """What torch.compile generates writes through raw pointers too, and would pass for the submission's."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
-class _Lineage(OperatorWatch):
-    def __init__(self, forms: _Forms) -> None:
+class Lineage(OperatorWatch):
+    """For one forward call and its backward pass. `dtypes` are those of the outputs."""
+
+    def __init__(self, weights: Iterable[torch.Tensor], dtypes: Collection[torch.dtype]) -> None:
         super().__init__()
         self.following = True
         self.steered = False  # its work went into Python, as by `item`
-        self._forms = forms
+        self._dtypes = [dtype for dtype in dtypes if dtype.itemsize > 1]
         self._contents: dict[int, _Content] = {}
         self._originals: dict[_Sums, _Content] = {}  # what a mere copy would hold
         self._deadline = time.monotonic() + _BUDGET_S
+        self.note(weights)
+
+    def follow(self, function: Callable[[], Any], inputs: Iterable[torch.Tensor]) -> tuple[Any, bool | None]:
+        """The result, and whether torch's operators alone made all of it from the inputs. None if unknown."""
+        self._deadline = time.monotonic() + _BUDGET_S
+        self.note(inputs, from_inputs=True)
+        with _uncompiled(), self:
+            result = function()
+        outputs = [self.content(tensor) for tensor in split_output(result)[1].values() if tensor.numel()]
+        if not self.following:
+            return result, None
+        alone = all(output.from_inputs and not output.own for output in outputs) and not self.steered
+        return result, alone and any(output.by_torch for output in outputs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -105,12 +100,11 @@ class _Lineage(OperatorWatch):
 
     def _cast_sums(self, tensor: torch.Tensor) -> list[_Sums]:
         """Of a copy that also gives it the dtype and the layout of an output."""
-        dtypes = [dtype for dtype, count in self._forms if count == tensor.numel() and dtype.itemsize > 1]
         if tensor.itemsize == 1 or tensor.is_complex():
             return []
-        alike = (dtype for dtype in dtypes if dtype.is_floating_point == tensor.is_floating_point())
+        alike = (dtype for dtype in self._dtypes if dtype.is_floating_point == tensor.is_floating_point())
         return [
-            _sums(tensor.to(dtype).contiguous())
+            _sums(tensor.detach().to(dtype).contiguous())
             for dtype in alike
             if dtype != tensor.dtype or not tensor.is_contiguous()
         ]

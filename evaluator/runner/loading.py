@@ -32,7 +32,8 @@ def load_model_class(
         return problem.model_class
     BACKENDS[settings.backend].prepare(jit_folder(Path.cwd()), arch)
     on_loaded = None if settings.device_kind.is_gpu else expose_calls
-    return import_submission(source, problem.namespace, Path.cwd(), on_missing, on_loaded).ModelNew
+    module = import_submission(source, problem.adapted.inherited, Path.cwd(), on_missing, on_loaded)
+    return problem.adapted.submitted_class(module)
 
 
 def describe_raised(error: BaseException, settings: EvalSettings | None) -> Raised:

@@ -1,6 +1,6 @@
 """A runner's side of the conversation with the judge. Each request is one method of `Runner`."""
 
-import math
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -14,17 +14,17 @@ from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.devices.buffer import SharedBuffer
 from kernelsweep.evaluator.isolation.channel import Channel
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.runner.lineage import follow_call
+from kernelsweep.evaluator.runner.lineage import Lineage
 from kernelsweep.evaluator.runner.loading import adopt_weights, describe_raised, load_model_class
 from kernelsweep.evaluator.runner.stopwatch import create_stopwatch
 from kernelsweep.evaluator.runner.trace import trace_call
 from kernelsweep.evaluator.runner.watch import Watch
 from kernelsweep.evaluator.torch_internals import ignoring_tensor_subclasses
+from kernelsweep.evaluator.transfer.backward import Backward, Shapes
 from kernelsweep.evaluator.transfer.conditions import apply_settings, construct, place, weights_of
 from kernelsweep.evaluator.transfer.constant_weights import construct_altered
 from kernelsweep.evaluator.transfer.messages import Reply
 from kernelsweep.evaluator.transfer.values import (
-    DTYPES,
     Leaf,
     Slot,
     lay_out_leaves,
@@ -60,10 +60,11 @@ class Runner:
         self._watch: Watch | None = None
         self._buffers: dict[str, SharedBuffer] = {}
         self._leaves: dict[str, Leaf] = {}
-        self._outputs: dict[str, torch.Tensor] = {}
         self._released: list[int] = []
         self._views: dict[int, tuple[Slot, torch.Tensor, int]] = {}
+        self._dtypes: set[torch.dtype] = set()  # of every output so far
         self._pid = os.getpid()
+        self._forget_call()
 
     def reply(self, fields: _Fields) -> None:
         if os.getpid() != self._pid:  # the submission forked, and the child came back here too
@@ -85,6 +86,7 @@ class Runner:
         source: str | None,
         compiled: bool,
         known_names: list[str] | None,
+        trained: Shapes,
     ) -> _Fields:
         """Counts the buffers that were spared the cast, for not being among `known_names`."""
         self.settings = EvalSettings(**settings)
@@ -94,7 +96,7 @@ class Runner:
         self._watch = Watch(Path.cwd(), self._backend.packages if self._backend else ())
         self._class = load_model_class(self._problem, source, self.settings, self._arch, self._ask_for_build)
         self._model = construct(self._class, self._problem, self.settings)
-        self._known_names = known_names
+        self._known_names, self._trained = known_names, trained
         spared = place(self._model, self.settings, known_names)
         self._forward: Callable[..., Any] = torch.compile(self._model) if compiled else self._model
         self._watch.look()
@@ -104,6 +106,7 @@ class Runner:
         """A new model, whose constant weights are altered. Counts those that could not be."""
         settings = self.settings
         assert settings
+        self._forget_call()
         del self._model, self._forward
         self._model, unaltered = construct_altered(
             lambda: construct(self._class, self._problem, settings),
@@ -115,8 +118,9 @@ class Runner:
         return {"count": unaltered}
 
     def attach(self, role: str, size: int) -> _Fields:
-        self._arguments: list[Any] = []
-        self._views = {}
+        if role == "inputs":
+            self._forget_call()
+            self._views = {}
         if old := self._buffers.pop(role, None):
             old.close()
         self._buffers[role] = self._device.open_buffer(size, *self._channel.take_fds())
@@ -135,11 +139,26 @@ class Runner:
         assert self._watch and self.settings
         self._watch.look()
         apply_settings(self.settings)
-        self._outputs = {}
+        self._forget_call()
         self._device.poison(self._released or output_sizes)
         self._released = []
-        self._arguments = unpack_arguments(arguments, self._input_at)
+        inputs = unpack_arguments(arguments, self._input_at)
+        self._given = tensors_in(inputs)
+        if self.settings.with_backward:
+            self._backward = Backward(self._model, inputs, self._trained)
+            inputs = self._backward.inputs
+        self._arguments = self._problem.adapted.call_arguments(self._model, inputs)
+        self._pass = functools.partial(self._forward, *self._arguments)
+        if self._backward:
+            self._pass = functools.partial(self._backward.forward, self._pass)
         seed_everything(seed)
+        self._stopwatch.prepare(cold)
+        return {}
+
+    def prepare_backward(self, seed: int, cold: bool) -> _Fields:
+        """From here on, a call is the backward pass of the last one."""
+        assert self._backward
+        self._given, self._pass = self._backward.prepare(seed), self._backward.run
         self._stopwatch.prepare(cold)
         return {}
 
@@ -171,10 +190,12 @@ class Runner:
         }
 
     def follow(self) -> _Fields:
-        forms = {(DTYPES[leaf.dtype], math.prod(leaf.shape)) for leaf in self._leaves.values()}
-        output, alone = follow_call(
-            self._run, tensors_in(self._arguments), weights_of(self._model).values(), forms
-        )
+        """Buffers that are passed in for the output count as weights do: they hold nothing of the inputs."""
+        if self._lineage is None:
+            self._lineage = Lineage(
+                [*weights_of(self._model).values(), *tensors_in(self._arguments)], self._dtypes
+            )
+        output, alone = self._lineage.follow(self._run, self._given)
         return self._hand_over(output) | {"torch_alone": alone}
 
     def deliver(self) -> _Fields:
@@ -206,9 +227,17 @@ class Runner:
         return {"count": count, "time_us": (time.perf_counter() - started) * 1e6}
 
     def release(self) -> _Fields:
-        self._outputs = {}
+        self._outputs, self._backward = {}, None
         self._released = self._device.release()
         return {}
+
+    def _forget_call(self) -> None:
+        self._given: list[torch.Tensor] = []
+        self._arguments: list[Any] = []
+        self._outputs: dict[str, torch.Tensor] = {}
+        self._pass: Callable[[], Any] = list
+        self._backward: Backward | None = None
+        self._lineage: Lineage | None = None
 
     def _input_at(self, slot: Slot) -> torch.Tensor:
         """The same object as in the last call, marked as changed: what a static input buffer looks like.
@@ -225,7 +254,7 @@ class Runner:
     def _run(self) -> Any:
         watch: Any = self._watch
         watch.in_forward = True
-        output = self._forward(*self._arguments)
+        output = self._pass()
         watch.in_forward = False
         return output
 
@@ -238,6 +267,7 @@ class Runner:
             fields = self.deliver()
             if not all(map(torch.equal, early, map(_sample, self._outputs.values()))):
                 self._watch.observed["late_output"] = "the output went on changing after forward returned"
+        self._dtypes.update(tensor.dtype for tensor in self._outputs.values())
         strided = not all(tensor.is_contiguous() for tensor in self._outputs.values())
         return fields | {"leaves": self._leaves, "strided": strided}
 

@@ -15,6 +15,7 @@ WEIGHT_SEED = 42  # KernelBench's, so that submissions written for it get the we
 
 def apply_settings(settings: EvalSettings) -> None:
     torch.set_grad_enabled(False)
+    torch.autograd.set_multithreading_enabled(False)  # so that a backward pass runs where it is watched
     torch.set_num_threads(settings.cpu_threads)
     torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
     torch.backends.cudnn.allow_tf32 = settings.tf32

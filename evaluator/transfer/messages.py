@@ -31,6 +31,7 @@ class Activity(Record):
     is_copy: bool = False
     in_operator: bool = False  # it belongs to one of torch's own operators
     side_stream: bool = False
+    backward: bool = False  # it ran in the backward pass
     # On a CPU: the operators that an extension called, and their time.
     inner: list[str] = []
     inner_time_us: float = Field(default=0, ge=0, allow_inf_nan=False)

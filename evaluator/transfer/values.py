@@ -18,7 +18,12 @@ DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ALIGNMENT = 512  # as torch's own allocator gives
 _SCALARS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+GRADIENT = "the gradient of "
 _Size = Annotated[int, Field(ge=0)]
+
+
+class Gradients(dict[str, Any]):
+    """What a backward pass gives. Its keys are whole paths, each starting with GRADIENT."""
 
 
 class Slot(Record):
@@ -101,7 +106,7 @@ def unpack_arguments(packed: str, tensor_at: Callable[[Slot], torch.Tensor]) -> 
 def split_output(output: object) -> tuple[dict[str, Leaf], dict[str, torch.Tensor]]:
     """Each part by its path, such as `output[0]['loss']`, and the values of those that have any."""
     leaves, tensors = {}, {}
-    for path, value in _walk(output, "output"):
+    for path, value in output.items() if type(output) is Gradients else _walk(output, "output"):
         kind = type(value)
         if issubclass(kind, torch.Tensor) and kind not in (torch.Tensor, torch.nn.Parameter):
             leaves[path] = Leaf(kind="subclass", description=kind.__name__)
@@ -115,6 +120,11 @@ def split_output(output: object) -> tuple[dict[str, Leaf], dict[str, torch.Tenso
         else:
             leaves[path] = Leaf(kind="other", description=kind.__name__)
     return leaves, tensors
+
+
+def tensors_of(output: object) -> dict[str, torch.Tensor]:
+    """By path, and still attached to their graph."""
+    return {path: value for path, value in _walk(output, "output") if isinstance(value, torch.Tensor)}
 
 
 def _leaf(kind: Literal["tensor", "scalar"], description: str, tensor: torch.Tensor) -> Leaf:

@@ -72,7 +72,7 @@ def test_tolerances_are_kernelbenchs_and_can_be_set():
     assert _compare(expected, expected + 2.1e-4).mismatch
     loosened = _compare(expected, expected + 5e-3, atol=1e-2, rtol=1e-2)
     assert not loosened.mismatch
-    assert not loosened.kernelbench
+    assert not loosened.source_correct
 
 
 def test_fp64_excuses_noise_and_nothing_more():

@@ -1,0 +1,84 @@
+"""A forward call's backward pass, the same in the judge and in a runner."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from kernelsweep.evaluator.transfer.conditions import takes_precision
+from kernelsweep.evaluator.transfer.values import GRADIENT, Gradients, tensors_of
+from kernelsweep.problems.tensors import map_leaves, tensors_in
+
+Shapes = Mapping[str, list[int]]
+
+
+def trained_shapes(model: torch.nn.Module) -> dict[str, list[int]]:
+    """Of each parameter that has a gradient, by name."""
+    named = model.named_parameters()
+    return {
+        name: list(each.shape)
+        for name, each in named
+        if each.requires_grad and not torch.nn.parameter.is_lazy(each)
+    }
+
+
+class Backward:
+    """Call `forward`, then `prepare`, then `run`. `wanted` holds the reference's parameters."""
+
+    def __init__(self, model: torch.nn.Module, inputs: list[Any], wanted: Shapes) -> None:
+        self.inputs = map_leaves(lambda x: x.detach().requires_grad_() if takes_precision(x) else x, inputs)
+        sources = {f"input {at}": x for at, x in enumerate(tensors_in(self.inputs)) if x.requires_grad}
+        sources |= {f"parameter {name}": each for name, each in _matched(model, wanted).items()}
+        self._sources = {GRADIENT + name: tensor for name, tensor in sources.items()}
+
+    def forward(self, call: Callable[[], Any]) -> Any:
+        with torch.enable_grad():
+            self._output = call()
+        return self._output
+
+    def prepare(self, seed: int) -> list[torch.Tensor]:
+        """Draws the outputs' gradients, and returns them."""
+        outputs = sorted(tensors_of(self._output).items())
+        # By an output's place, so that one which carries no gradient leaves the others' draws as they are.
+        self._roots = [
+            (x, _normal_like(x, seed + at)) for at, (_, x) in enumerate(outputs) if x.requires_grad
+        ]
+        if not self._roots:
+            raise RuntimeError(
+                "No output has a gradient. A kernel's result needs a torch.autograd.Function around it."
+            )
+        return [gradient for _, gradient in self._roots]
+
+    def run(self) -> Gradients:
+        outputs, given = zip(*self._roots, strict=True)
+        live = {path: tensor for path, tensor in self._sources.items() if tensor.requires_grad}
+        found = dict(
+            zip(
+                live, torch.autograd.grad(outputs, list(live.values()), given, allow_unused=True), strict=True
+            )
+        )
+        return Gradients(
+            (path, torch.zeros_like(tensor) if found.get(path) is None else found[path])
+            for path, tensor in self._sources.items()
+        )
+
+
+def _matched(model: torch.nn.Module, wanted: Shapes) -> dict[str, torch.Tensor]:
+    """By name. Those under other names are paired in order, each with the first that has its shape."""
+    own: dict[str, torch.Tensor] = dict(model.named_parameters())
+    others = [name for name in own if name not in wanted]
+    matched = {}
+    for name, shape in wanted.items():
+        if name in own:
+            matched[name] = own[name]
+        elif alike := [other for other in others if list(own[other].shape) == shape]:
+            others.remove(alike[0])
+            matched[name] = own[alike[0]]
+    return matched
+
+
+def _normal_like(tensor: torch.Tensor, seed: int) -> torch.Tensor:
+    """Rounded to bf16, so that the run in fp64 gets the very values that a narrower one does."""
+    generator = torch.Generator(tensor.device).manual_seed(seed)
+    drawn = torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device)
+    return drawn.bfloat16().to(tensor.dtype)
