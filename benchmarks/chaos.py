@@ -3,7 +3,7 @@
     python -m benchmarks.chaos [--kills 54] [--seed 0] [--short]
 
 The cluster is two Ray nodes on loopback. The models are played back by a provider that fails a
-fifth of its requests; builds and checks are real. Half of the replies go to `beam` and `evolve`
+fifth of its requests; builds and checks are real. Most of the replies go to `beam` and `evolve`
 searches, whose trees must come out the same, so both runs get the same measurements (see
 fixed_timings.py). The exit code is 1 if anything differs.
 """
@@ -14,6 +14,7 @@ import contextlib
 import ctypes
 import itertools
 import json
+import math
 import os
 import random
 import re
@@ -48,7 +49,6 @@ SCRIPTS = {
     "silent": [(None, None)] * 3,
 }
 SEARCHES = ("beam", "evolve")  # each is a variant, and a model that plays only that variant
-SEARCH_TURNS = 8
 EPISODE_COLUMNS = (
     "status",
     "cause",
@@ -108,8 +108,10 @@ class Models:
             self.allowance -= 1
         if attempt:
             optimiser = ScriptedModel(ModelSettings(id="scripted/optimising"))
-            return asyncio.run(optimiser.complete(request.messages, [])).message
-        tool, style = SCRIPTS[model.split("-")[0]][request.turn - 1]
+            text = asyncio.run(optimiser.complete(request.messages, [])).text
+            # It knows few kernels, and a repeat is not evaluated. This keeps the stations at work to the end.
+            return say(text.replace("\nimport torch\n", f"\nimport torch  # {turn // 25}\n"))
+        tool, style = SCRIPTS[model][request.turn - 1]
         code = {"kernel_code": kernel(problem.split("_", 1)[1], "cpp", "fp32", style)} if style else {}
         return call(tool, **code) if tool else say("Let me think.")
 
@@ -192,18 +194,18 @@ def _first_difference(calm, chaotic):
     return next(pair for pair in pairs if pair[0] != pair[1])
 
 
-def play(folder, kills, seed, copies, problems):
+def play(folder, kills, seed, problems):
+    # Each kill waits for at least one reply, so the searches grow with the kills.
+    search_turns = max(8, math.ceil(kills / (problems * len(SEARCHES))))
     models, chance = Models(seed), random.Random(seed)
     with Provider(models, keep_requests=False) as provider, LoopbackCluster() as cluster:
         cluster.add_node()
         plays = dict.fromkeys(SCRIPTS, "v") | {name: name for name in SEARCHES}
-        searches = {name: {"strategy": name, "max_turns": SEARCH_TURNS} for name in SEARCHES}
+        searches = {name: {"strategy": name, "max_turns": search_turns} for name in SEARCHES}
         config = write_config(
             folder,
             models={
-                f"{name}-{copy}": served_by(provider, f"{name}-{copy}", max_retries=12, variants=[variant])
-                for name, variant in plays.items()
-                for copy in range(copies)
+                name: served_by(provider, name, max_retries=12, variants=[v]) for name, v in plays.items()
             },
             problems={"suite": "demo", "ids": list(range(1, problems + 1))},
             variants={"v": {"max_turns": 3}, **searches},
@@ -271,11 +273,10 @@ def main():
     parser.add_argument("--short", action="store_true", help="one kill of each kind, on seven episodes")
     args = parser.parse_args()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    # One copy of the models has 93 replies to give, and each kill waits for at least one.
-    kills, copies, problems = (len(KINDS), 1, 1) if args.short else (args.kills, -(-args.kills // 75), 3)
+    kills, problems = (len(KINDS), 1) if args.short else (args.kills, 3)
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        report = play(Path(folder), kills, args.seed, copies, problems)
+        report = play(Path(folder), kills, args.seed, problems)
     print(json.dumps(report | {"wall_s": round(time.monotonic() - began)}, indent=1))
     wrong = any(report[key] for key in ("differences", "journaled_replies_asked_again", "orphans"))
     return int(wrong or report["rows"] != report["episodes"])
