@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import yaml
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt
 
 from kernelsweep.agents.events import Imported
+from kernelsweep.problems.formats import files
 from kernelsweep.problems.source import read_source
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.exchange.kernelbench_verdicts import Result, verdict_of
@@ -59,17 +60,17 @@ def read_run(folder: Path) -> ForeignRun:
     if not folder.is_dir():
         raise UsageError(f"there is no folder {folder}")
     matches = ((_KERNEL_FILE.fullmatch(file.name), file) for file in folder.iterdir())
-    files = {Place(*map(int, match.groups())): file for match, file in matches if match}
+    kernels = {Place(*map(int, match.groups())): file for match, file in matches if match}
     results, generation = dict(_read_results(folder / RESULTS_FILE)), _read_generation(folder / _CONFIG_FILE)
     stated = [generation.level, *map(_exported_level, results.values())] if results else []
-    levels = {place.level for place in files} or {level for level in stated if level is not None}
+    levels = {place.level for place in kernels} or {level for level in stated if level is not None}
     if not levels:
         raise UsageError(f"{folder} holds no file named like {Place(1, 1, 0).file_name}")
     if results and len(levels) > 1:
         raise UsageError(f"{folder} mixes levels, and its {RESULTS_FILE} does not say which a result is of")
     recorded = {Place(min(levels), *key): result for key, result in results.items()}
-    places = sorted(files.keys() | recorded.keys())
-    submissions = {place: _imported(folder, files.get(place), recorded.get(place)) for place in places}
+    places = sorted(kernels.keys() | recorded.keys())
+    submissions = {place: _imported(folder, kernels.get(place), recorded.get(place)) for place in places}
     return ForeignRun(folder, generation, submissions)
 
 
@@ -113,12 +114,11 @@ def read_table(file: Path, mapping: str) -> dict[str, Any]:
     return table
 
 
-def validated(kind: type[_Record], data: object, where: object) -> _Record:
+def validated(kind: type[_Record], data: object, where: Path | str) -> _Record:
     try:
-        return kind.model_validate(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise UsageError(f"{where}: {' '.join(map(str, first['loc']))}: {first['msg']}") from None
+        return files.validated(kind, data, where)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def _imported(folder: Path, file: Path | None, result: Result | None) -> Imported:

@@ -4,12 +4,14 @@ import asyncio
 import json
 import random
 
+import httpx
 import pytest
 
 from kernelsweep.agents import client
 from kernelsweep.agents.events import Reply, dump_event, load_event
 from kernelsweep.agents.models import create_model, probe
 from kernelsweep.agents.protocols import ProviderError
+from kernelsweep.agents.wire.exchange import Endpoint, Exchange
 from tests.agents.episodes import GOOD, model_at, play
 from tests.agents.provider import (
     Provider,
@@ -364,6 +366,18 @@ def test_bedrocks_stream_can_be_refused_cut_short_or_forbidden():
         "converse-stream",
         *["converse"] * 2,
     ]
+
+
+def test_claude_on_vertex_streams_at_an_address_of_its_own():
+    async def post(url):
+        with Exchange(Endpoint(), estimate_usage=None).watching():
+            async with httpx.AsyncClient() as http:
+                return await http.post(url, json={"messages": HELLO, "anthropic_version": "vertex"})
+
+    with Provider(in_order([streamed(THINKING_AND_CALLING[CLAUDE])])) as provider:
+        answer = asyncio.run(post(f"{provider.url}/claude:rawPredict"))
+    assert provider.requests[0].path == "/claude:streamRawPredict"
+    assert answer.json() == THINKING_AND_CALLING[CLAUDE].body
 
 
 def test_groqs_failed_call_is_a_turn_with_estimated_tokens():
