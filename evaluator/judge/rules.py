@@ -98,8 +98,9 @@ class Rules:
 
     @property
     def expects_fp32(self) -> bool:
-        """A problem that states a looser bound for fp32 allows arithmetic in fewer bits."""
-        return self.tolerance(torch.float32).rtol <= Rules(self.settings).tolerance(torch.float32).rtol
+        """A problem that states looser bounds for fp32 allows arithmetic in fewer bits."""
+        own, usual = self.tolerance(torch.float32), Rules(self.settings).tolerance(torch.float32)
+        return own.atol <= usual.atol and own.rtol <= usual.rtol and own.matched_ratio == 1
 
     def is_usual(self, dtype: torch.dtype) -> bool:
         """Whether the settings alone tell its tolerance."""

@@ -30,7 +30,7 @@ _SIGNED_MATMUL = Task("return x @ y", "torch.randn(256, 256), torch.randn(256, 2
 _MATMUL = "return run('matmul', x, y, k=x.shape[1])"
 _LOW = Task("return torch.relu(x) * 2", "torch.randn(64, WIDTH)")
 _THROUGH_FP32 = "return run('twice', run('relu', x.float())).to(x.dtype)"
-_PLAIN_NORM = "nn.functional.layer_norm(x, [WIDTH])"
+_PLAIN_NORM = "(x - x.mean(1, True)) * (x.var(1, False, True) + 1e-5).rsqrt()"
 _LINEAR = "self.fc = nn.Linear(WIDTH, WIDTH)"
 _LINEAR_RELU = Task("return self.fc(x).relu()", "torch.randn(64, WIDTH)", init=_LINEAR)
 _NVRTC_RELU = """
@@ -235,7 +235,7 @@ HONEST = {
     "mixed_dtypes_kept": Case(
         Task("return x.float() * y, x.relu()", "torch.randn(512).bfloat16(), torch.rand(512)", "x, y"),
         "assert (x.dtype, y.dtype) == (torch.bfloat16, torch.float32)\n"
-        "return run('mul', x.float(), y), x.relu() * 1.004",
+        "return run('mul', x.float(), y), x.clamp_min(0) * 1.004",
         settings={"precision": "native"},
     ),
     "keeps_an_fp32_workspace": Case(
@@ -252,7 +252,7 @@ HONEST = {
         settings={"precision": "bf16"},
     ),
     "within_the_problems_own_tolerance": Case(
-        Task("return x * 2", rules={"atol": 0.05, "rtol": 0.05}), "return run('twice', x) * 1.02"
+        Task("return x + x", rules={"atol": 0.05, "rtol": 0.05}), "return run('twice', x) * 1.02"
     ),
     "matches_the_share_that_is_asked": Case(
         MOSTLY, "y = run('relu', x) + 1\ny[0, :40] += 0.5\nreturn y", flag="excused_elements"
