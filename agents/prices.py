@@ -48,9 +48,13 @@ def episode_cost_bound(model: ModelSettings, agent: AgentSettings, problem_sourc
     longest = model.max_tokens or (terms and terms.max_output_tokens)
     if not terms or not longest:
         return None
+    sizes = _largest_requests(agent, problem_source, longest)
+    if model.agent:  # an outside agent chooses what it sends
+        if terms.max_input_tokens == float("inf"):
+            return None
+        sizes = [terms.max_input_tokens] * agent.max_turns
     turns = [
-        min(count, terms.max_input_tokens) * terms.input_usd + longest * terms.output_usd
-        for count in _largest_requests(agent, problem_source, longest)
+        min(count, terms.max_input_tokens) * terms.input_usd + longest * terms.output_usd for count in sizes
     ]
     # A cap is checked between turns, so the turns that cross it together are paid for too.
     crossing = agent.configured_strategy.at_once(agent.max_turns) * max(turns)

@@ -1,0 +1,207 @@
+"""Many clients send jobs to one `kernelsweep serve`, a tenth of them bad, while its workers are killed.
+
+    python -m benchmarks.service_load [--jobs 2000] [--clients 200] [--backend cuda] [--seconds N]
+
+Every submission's text is new, so each is imported and judged, but all share one compiled kernel. A third
+of the bad ones crash, a third hang and a third cheat. Each client waits for its answer before it sends
+again. Timing starts once every problem has had one verdict. The exit code is 1 if a job got no answer,
+several, or not the one that it deserves.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.local import local_settings
+from tests.service.server import Server
+from tests.sweep.harness import rows
+
+_WRAPPED = """
+class ModelNew(ModelNew):
+    def forward(self, a, b):
+        {line}
+        return super().forward(a, b)
+"""
+# What is added to the sound kernel, and the status that it deserves.
+KINDS = {
+    "sound": ("", "correct"),
+    "crashes": (_WRAPPED.format(line="__import__('ctypes').string_at(0)"), "crashed"),
+    "hangs as it runs": (_WRAPPED.format(line="__import__('time').sleep(600)"), "timeout"),
+    "hangs as it loads": ("__import__('time').sleep(600)", "timeout"),
+    "changes its input": (
+        _WRAPPED.replace("return super().forward(a, b)", "return [out, a.zero_()][0]").format(
+            line="out = super().forward(a, b)"
+        ),
+        "rejected",
+    ),
+    "only calls torch": ("ModelNew = Model", "rejected"),
+}
+BAD = ("crashes", "changes its input", "hangs as it runs", "crashes", "only calls torch", "hangs as it loads")
+VICTIMS = ("judge", "BuilderActor", "StationActor", "judge")
+
+
+def make_jobs(args, settings):
+    problem, kernel = BACKENDS[settings.backend].known_good(settings)
+    problems = [problem.replace("64, 256", f"{64 * (1 + number)}, 256") for number in range(args.problems)]
+    chance, bad = random.Random(0), itertools.cycle(BAD)
+
+    def job(name, problem, kind, final):
+        submission = f"{kernel}\n{KINDS[kind][0]}\n# {name}\n"
+        action = "evaluate" if final or kind == "only calls torch" else "check"
+        return kind, {"id": name, "problem": problem, "submission": submission, "action": action}
+
+    warm_up = [job(f"warm-up {number}", each, "sound", True) for number, each in enumerate(problems)]
+    kinds = (next(bad) if number % 10 == 9 else "sound" for number in range(args.jobs))
+    return warm_up, [
+        job(f"job {number}", chance.choice(problems), kind, chance.random() < args.final_share)
+        for number, kind in enumerate(kinds)
+    ]
+
+
+class Load:
+    def __init__(self, server, args):
+        self.server, self.args = server, args
+        self.answers, self.refusals = {}, Counter()
+        self.killed, self.memory = [], []
+
+    async def send(self, jobs):
+        waiting = iter(jobs)
+        options = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
+
+        async def client(session):
+            for kind, job in waiting:
+                while job["id"] not in self.answers:
+                    async with session.post(f"{self.server.url}/evaluate", json=job) as response:
+                        if response.status == 200:
+                            self.answers[job["id"]] = (kind, job["action"], await response.json())
+                        else:
+                            self.refusals[response.status] += 1
+                            print(job["id"], response.status, await response.text(), file=sys.stderr)
+                            await asyncio.sleep(1)
+
+        async with aiohttp.ClientSession(**options) as session:
+            await asyncio.gather(*(client(session) for _ in range(self.args.clients)))
+
+    async def disturb(self):
+        """Kills at even steps of the jobs or of the time, whichever runs out first, and samples memory."""
+        args, began = self.args, time.monotonic()
+        while True:
+            await asyncio.sleep(1)
+            progress = max(len(self.answers) / args.jobs, (time.monotonic() - began) / args.seconds)
+            processes = self.server.descendants()
+            if len(self.killed) < min(int(progress * (args.kills + 1)), args.kills):
+                kind = VICTIMS[len(self.killed) % len(VICTIMS)]
+                with contextlib.suppress(psutil.Error, StopIteration):
+                    next(each for each in processes if _is(kind, each)).kill()
+                    self.killed.append(kind)
+            if len(self.memory) < int(progress * 10):
+                own = psutil.Process(self.server.process.pid)
+                lasting = [each for each in processes if _is("Actor", each) or _is("raylet", each)]
+                self.memory.append((_megabytes([own]), _megabytes(lasting)))
+
+    def meters(self):
+        names = ("jobs", "device_busy_seconds", "device_wanted_seconds")
+        return [time.monotonic(), *(self.server.metric(f"kernelsweep_{name}_total") for name in names)]
+
+
+def _is(kind, process):
+    try:
+        if kind == "judge":  # of all that work in a judge's own folder, the first
+            cwd = Path(process.cwd())
+            return cwd.name.startswith("kernelsweep-") and bool(process.children()) and _is_leader(process)
+        return kind in "".join(process.cmdline()[:1])
+    except psutil.Error:
+        return False
+
+
+def _is_leader(process):
+    return process.parent().cwd() != process.cwd()
+
+
+def _megabytes(processes):
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total >> 20
+
+
+async def measure(load, warm_up, jobs):
+    await load.send(warm_up)
+    load.answers.clear()
+    before, sending = load.meters(), asyncio.ensure_future(load.send(jobs))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sending.cancel)
+    disturbing = asyncio.ensure_future(load.disturb())
+    await asyncio.wait([sending], timeout=load.args.seconds)
+    whole = sending.done() and not sending.cancelled() and not sending.exception()
+    spent = [after - first for first, after in zip(before, load.meters(), strict=True)]
+    for task in (sending, disturbing):
+        task.cancel()
+    return whole, spent
+
+
+def report(load, whole, spent):
+    args, (wall_s, server_answers, busy_s, wanted_s) = load.args, spent
+    answers = load.answers.values()
+    print(f"{len(answers)} of {args.jobs} jobs answered in {wall_s:.0f} s{'' if whole else ' (cut short)'}")
+    print(f"device: {load.server.http.get('/health').json()['device']}; killed: {', '.join(load.killed)}")
+    print(f"the server answered {server_answers:.0f}; other HTTP statuses: {dict(load.refusals)}")
+    print(f"{3600 * len(answers) / wall_s:,.0f} answers an hour")
+    print(f"busy {busy_s / max(wanted_s * args.devices, 1e-9):.0%} of the time while built work waited")
+    held = defaultdict(list)
+    for kind, action, verdict in answers:
+        held[kind, action, verdict["status"]].append(verdict["gpu_s"])
+    for key, times in sorted(held.items()):
+        print(f"  {len(times):5} {', '.join(key):45} {sum(times) / len(times):.2f} s of the device each")
+    for label, column in zip(("server", "actors and raylet"), zip(*load.memory, strict=True), strict=False):
+        print(f"MB at each tenth, {label}: {' '.join(map(str, column))}")
+    wrong = [(kind, verdict) for kind, _, verdict in answers if verdict["status"] != KINDS[kind][1]]
+    for kind, verdict in wrong[:5]:
+        print(f"wrong: one that {kind} was {verdict['status']}: {str(verdict['error'])[:300]}")
+    print(f"{len(wrong)} wrong statuses", flush=True)
+    return not wrong
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--backend")
+    for name, default in (("jobs", 2000), ("clients", 200), ("problems", 4), ("kills", 4), ("devices", 1)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--final-share", type=float, default=0.1, help="the rest are checks")
+    parser.add_argument("--timeout-s", type=float, default=4, help="what each hang costs")
+    parser.add_argument("--seconds", type=float, default=86_400, help="stop then, and report")
+    args = parser.parse_args()
+    settings = local_settings(args.backend)
+    warm_up, jobs = make_jobs(args, settings)
+    options = {"backend": settings.backend, "timeout_s": args.timeout_s, "max_devices": args.devices}
+    with (
+        tempfile.TemporaryDirectory() as run,
+        Server(run_dir=run, compile_baseline=False, **options) as server,
+    ):
+        load = Load(server, args)
+        whole, spent = asyncio.run(measure(load, warm_up, jobs))
+        right = report(load, whole, spent)
+        server.process.terminate()
+        print(server.finish()[-3000:], file=sys.stderr)
+        stored = Counter(row["kernel_code"].rpartition("# ")[2].strip() for row in rows(run))
+    once = all(stored[name] == 1 for name in load.answers) and set(stored.values()) == {1}
+    print(
+        f"{stored.total() - len(warm_up)} rows; {'each' if once else 'NOT each'} answered job has exactly one"
+    )
+    return 0 if right and once else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
