@@ -15,6 +15,7 @@ from kernelsweep.problems.source import read_source
 _LEVEL = re.compile(r"level[ _-]?(\d+)", re.I)
 _DEFINES_MODEL = re.compile(r"^\s*(?:class\s+Model\b|Model\s*=)", re.M)
 _DEFINES_INPUTS = re.compile(r"^\s*def\s+get_inputs\b", re.M)
+_DEFINES_RUN = re.compile(r"^def\s+run\b", re.M)  # a stray copy of another format's reference
 _TAGS = re.compile(r"^#[ \t]*tags:(.*)$", re.M | re.I)
 
 
@@ -72,9 +73,8 @@ def _is_python(file: Path) -> bool:
 def _looks_like_problem(file: Path) -> bool:
     """Half a problem counts, so that its fault is reported. Submissions and scripts beside it do not."""
     source = read_source(file)
-    return bool(
-        _DEFINES_MODEL.search(source) or (_DEFINES_INPUTS.search(source) and "ModelNew" not in source)
-    )
+    is_other = "ModelNew" in source or _DEFINES_RUN.search(source)
+    return bool(_DEFINES_MODEL.search(source) or (_DEFINES_INPUTS.search(source) and not is_other))
 
 
 def level_of(place: Path) -> int | None:

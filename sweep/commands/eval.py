@@ -14,13 +14,20 @@ from kernelsweep.sweep.errors import FINISHED, UsageError
 
 if TYPE_CHECKING:
     from kernelsweep.evaluator.records.job import Evaluation
+    from kernelsweep.evaluator.records.verdict import WorkloadResult
 
 _NAMED_APART = ("backend", "precision", "profile_submission")
 _LINES = (
     ("time", "{kernel_time_us:,.1f} µs, against the reference's {ref_time_us:,.1f} µs"),
     ("speedup", "{speedup:,.2f} (95% interval {speedup_ci_low:,.2f} to {speedup_ci_high:,.2f})"),
+    ("end to end", "{speedup_e2e:,.2f}, with the time on the host"),
+    ("forward", "{kernel_forward_time_us:,.1f} µs, against {ref_forward_time_us:,.1f} µs"),
+    ("backward", "{kernel_backward_time_us:,.1f} µs, against {ref_backward_time_us:,.1f} µs"),
+    ("held back", "{speedup_held_back:,.2f}, against {speedup_shown:,.2f} on the workloads shown"),
+    ("not timed", "{untimed_reason}"),
     ("vs compile", "{speedup_vs_compile:,.2f}, against {ref_compile_time_us:,.1f} µs"),
     ("SOL score", "{sol_score:.2f}"),
+    ("published", "{published_score:.3f}, by the problem's own bounds"),
     ("energy", "{energy_j:.3g} J a call"),
     ("launches", "{kernel_launches:,}, against {ref_launches:,}: a fusion ratio of {fusion_ratio:,.2f}"),
     ("memory", "{peak_memory_bytes:,} bytes at the peak, against {ref_peak_memory_bytes:,}"),
@@ -57,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         if field.type is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, default=field.default, help=shown)
         elif typing.get_origin(field.type) is list:
-            group.add_argument(flag, type=_words, action="extend", default=[], metavar="A,B")
+            group.add_argument(flag, type=_words, action="extend", default=argparse.SUPPRESS, metavar="A,B")
         else:
             kind = (typing.get_args(field.type) or (field.type,))[0]
             metavar = "WORD" if kind is str else "N"
@@ -108,6 +115,15 @@ def _as_data(answer: "Evaluation") -> dict[str, object]:
     return json.loads(text, parse_constant=lambda _: None) | answer.model_dump(mode="json", include=beside)
 
 
+def _workload_line(result: "WorkloadResult") -> str:
+    parts = [result.status or "not reached"]
+    if result.speedup and result.kernel_time_us:
+        parts.append(f"{result.kernel_time_us:,.1f} µs, a speedup of {result.speedup:,.2f}")
+    if result.held_back:
+        parts.append("held back")
+    return f"{result.name}: {', '.join(parts)}"
+
+
 def _as_text(answer: "Evaluation") -> str:
     assert answer.verdict
     known = {name: value for name, value in _as_data(answer).items() if value is not None}
@@ -119,5 +135,8 @@ def _as_text(answer: "Evaluation") -> str:
             lines.append(f"  {label:<11}{template.format(**known)}")
         except KeyError:  # not measured
             continue
+    if answer.verdict.kernelbench_correct is None and answer.verdict.source_correct is not None:
+        lines.append(f"  {'own rule':<11}{'passes' if answer.verdict.source_correct else 'fails'}")
+    lines += [f"  {'workload':<11}{_workload_line(each)}" for each in answer.verdict.workloads]
     lines += [f"  {flag.severity:<11}{flag.name}: {flag.evidence}" for flag in answer.verdict.flag_details]
     return printable("\n".join([*lines, *(["", answer.report] if answer.report else [])]))
