@@ -15,6 +15,7 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
+from kernelsweep.agents.outside.settings import anchored
 from kernelsweep.evaluator.records.device import DEVICE_KINDS
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.selection import ProblemSelection
@@ -234,6 +235,8 @@ class _Layers:
         for name, variant in config.variants.items():
             earlier = self.stored.variants.get(name) if self.stored else None
             config.variants[name] = read_variant_files(name, variant, self.folder, earlier)
+        for model in config.models.values():
+            model.agent = model.agent and anchored(model.agent, self.folder)
         config.problems = self._anchored(config.problems, as_mapping(tree.get("problems"), "problems"))
         if config.run_dir:
             config.run_dir = str(self.origins["run_dir"] / Path(config.run_dir).expanduser())

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import is_priced, missing_key
+from kernelsweep.agents.outside.preflight import obstacle
 from kernelsweep.evaluator.build.toolchain import require_toolchain
 from kernelsweep.evaluator.card import gpu_troubles
 from kernelsweep.evaluator.records.base import HarnessError
@@ -23,6 +24,9 @@ def require_runnable(config: Config, todo: Sequence[Episode]) -> None:
                 f"budget.max_cost_usd cannot hold, since the price of {config.models[name].id} is unknown; "
                 f"set models.{name}.input_price and output_price, in dollars for a million tokens"
             )
+    for name, variant_name in dict.fromkeys((episode.model, episode.variant) for episode in todo):
+        if reason := obstacle(config.models[name], config.variants[variant_name], not config.cluster.address):
+            raise UsageError(f"models.{name}: {reason}")
     if config.cluster.address:
         return  # the compilers and the GPUs are on other nodes, whose actors check them
     for name in dict.fromkeys(episode.variant for episode in todo):
