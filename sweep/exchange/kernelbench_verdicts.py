@@ -53,12 +53,14 @@ def verdict_of(result: Result) -> Verdict:
     timed = result.correctness and microseconds(result.runtime) is not None
     count = stats.get("num_trials")
     their_rule = metadata.get("kernelbench_correct", result.correctness)  # the two differ in our own exports
+    their_verdict = their_rule if isinstance(their_rule, bool) else None
     hardware = metadata.get("hardware") or stats.get("hardware")
     return Verdict(
         status=status,
         error=None if result.correctness else result.error or None,
         cause=None if result.correctness else _cause(result, status),
-        kernelbench_correct=their_rule if isinstance(their_rule, bool) else None,
+        kernelbench_correct=their_verdict,
+        source_correct=their_verdict,
         kernel_time_mean_us=microseconds(result.runtime) if timed else None,
         kernel_time_std_us=microseconds(stats.get("std")) if timed else None,
         kernel_time_count=count if timed and isinstance(count, int) else None,

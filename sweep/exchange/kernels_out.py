@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kernelsweep.agents.history import History
 from kernelsweep.agents.model_settings import model_label
-from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.records.settings import PRECISIONS, EvalSettings
 from kernelsweep.evaluator.text import one_line
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.exchange.naming import file_name, new_folder
@@ -19,6 +19,7 @@ from kernelsweep.sweep.exchange.stored import StoredEpisode
 
 # The modules of `problems` that the script uses, so that it draws inputs exactly as the judge does.
 _SUPPORT = ("adapting", "single_rank", "popcorn/__init__", "popcorn/graphs", "popcorn/moe", "popcorn/shapes")
+_SCRIPT_SETTINGS = ("device_type", "trials", "atol", "rtol", "tf32", "eval_mode", "cpu_threads")
 _PLAIN_RECORD = "from types import SimpleNamespace as Problem\n"  # ours would need pydantic
 _README = """\
 # Kernels
@@ -91,7 +92,8 @@ def _judged_with(episode: StoredEpisode) -> EvalSettings:
 
 def _facts(contest: _Contest, entry: _Entry) -> dict[str, Any]:
     episode, settings, problem = entry.episode, entry.settings, contest.problem
-    verdict, precision = episode.outcome.verdict, settings.precision_spec
+    verdict = episode.outcome.verdict
+    precision = PRECISIONS["native"] if problem.keeps_dtypes else settings.precision_spec
     assert verdict
     return {
         **episode.identity(),
@@ -103,11 +105,11 @@ def _facts(contest: _Contest, entry: _Entry) -> dict[str, Any]:
         "precision": contest.precision,
         "backend": settings.backend,
         # The rest is for run.py.
-        **{name: getattr(settings, name) for name in ("device_type", "trials", "tf32", "cpu_threads")},
-        "passes": problem.passes or ["forward"],
-        "dtype": None if problem.keeps_dtypes else precision.dtype,
-        "atol": precision.tolerance if settings.atol is None else settings.atol,
-        "rtol": precision.tolerance if settings.rtol is None else settings.rtol,
+        **{name: getattr(settings, name) for name in _SCRIPT_SETTINGS},
+        "passes": problem.passes or settings.passes,
+        "dtype": precision.dtype,
+        "tolerance": precision.tolerance,
+        "tolerance_16_bit": (precision if precision.dtype else PRECISIONS["fp16"]).tolerance,
         "workloads": [workload.model_dump(mode="json") for workload in problem.workloads],
         "problem_definition": problem.model_dump(mode="json", exclude={"source", "workloads"}),
     }

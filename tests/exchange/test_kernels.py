@@ -43,6 +43,7 @@ def entry(code="", speedup=1.0, problem=PLAIN, variant="fp32", review=None, **ve
 
 def exported(root, *entries):
     variants = {name: Variant(backend="cpp", precision=name) for name in ("fp32", "bf16")}
+    variants["eval"] = Variant(backend="cpp", eval_mode=True)
     config = Config(models={"careful": ModelSettings(id="scripted/careful")}, variants=variants)
     maker = EpisodeMaker(config)
     episodes = [maker.make("careful", *each[:2], number) for number, each in enumerate(entries)]
@@ -148,10 +149,11 @@ def test_the_script_checks_and_times_with_no_kernelsweep(tmp_path):
     assert "incorrect, trial 1: output[0] is wrong at" in done.stdout
 
 
-def test_the_script_covers_every_workload(tmp_path):
+def test_the_script_covers_every_workload_in_the_variants_mode(tmp_path):
     workloads = [Workload(name=f"size={size}", sizes={"size": size}) for size in (8, 9)]
     problem = Problem(name="sized", source="size = 8\n" + DOUBLE.replace("64", "size"), workloads=workloads)
-    exported(tmp_path, entry(kernel("x * (2 if len(x) == 8 else 3)"), problem=problem))
+    code = kernel("x * (2 if len(x) == 8 and not self.training else 3)")
+    exported(tmp_path, entry(code, problem=problem, variant="eval"))
     done = run_script(tmp_path / "out/sized", "--json")
     result = json.loads(done.stdout)
     assert (done.returncode, result["correct"], result["speedup"]) == (1, False, None)

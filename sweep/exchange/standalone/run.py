@@ -92,8 +92,8 @@ class Case:
         exec(compile((HERE / "kernel.py").read_bytes(), HERE / "kernel.py", "exec"), vars(self.submission))
 
     def build(self, copy_weights: bool) -> None:
-        self.reference = self._construct(self.problem.definitions["Model"])
-        self.kernel = self._construct(self.problem.submitted_class(self.submission))
+        self.reference = self._construct(self.problem.definitions["Model"], None)
+        self.kernel = self._construct(self.problem.submitted_class(self.submission), self.reference)
         given = weights_of(self.reference) if copy_weights else {}
         for name, own in weights_of(self.kernel).items():
             if name in given and given[name].shape == own.shape:
@@ -160,14 +160,19 @@ class Case:
             lambda x: x.detach().to(self.device, dtype if takes_precision(x) else None), values
         )
 
-    def _construct(self, model_class: Callable[..., torch.nn.Module]) -> torch.nn.Module:
+    def _construct(
+        self, model_class: Callable[..., torch.nn.Module], reference: torch.nn.Module | None
+    ) -> torch.nn.Module:
+        """A buffer that the reference lacks keeps its dtype."""
         seed(WEIGHT_SEED)
         arguments = self._cast(self._arguments("get_init_inputs"), self.dtype)
         seed(WEIGHT_SEED)
         model = model_class(*arguments).to(self.device)
-        for tensor in weights_of(model).values():
-            tensor.data = self._cast(tensor.data, self.dtype)
-        return model
+        shared = weights_of(model if reference is None else reference)
+        for name, tensor in weights_of(model).items():
+            if name in shared or isinstance(tensor, torch.nn.Parameter):
+                tensor.data = self._cast(tensor.data, self.dtype)
+        return model.eval() if self.facts["eval_mode"] else model
 
     def _call(
         self,
@@ -217,13 +222,16 @@ class Case:
             return int((wanted.view(torch.uint8) != got.view(torch.uint8)).sum())
         stated = self.workload["tolerances"] if self.workload else {}
         own = stated.get(str(wanted.dtype).removeprefix("torch."), stated.get("*"))
+        default = self.facts["tolerance_16_bit" if wanted.itemsize <= 2 else "tolerance"]
+        atol, rtol = (default if self.facts[name] is None else self.facts[name] for name in ("atol", "rtol"))
+        if wanted.itemsize == 1:  # rounding to 8 bits can fall either way
+            rtol = max(rtol, torch.finfo(wanted.dtype).eps)
         if wanted.itemsize < 4:
             wanted, got = wanted.float(), got.float()
         if own:
             wrong = int((~torch.isclose(got, wanted, own["rtol"], own["atol"], equal_nan=True)).sum())
             beyond_cap = int(((got - wanted).abs() > own["error_cap"]).sum()) if own["error_cap"] else 0
             return beyond_cap or (wrong if wrong > (1 - own["matched_ratio"]) * wanted.numel() else 0)
-        atol, rtol = self.facts["atol"], self.facts["rtol"]
         sizes = wanted.abs().nan_to_num(0, 0, 0)
         scale = float(sizes.sum(dtype=torch.float64) / sizes.count_nonzero().clamp(min=1))
         if scale:  # or else zeros would pass for a small output
