@@ -15,6 +15,7 @@ from kernelsweep.analysis.grouping import PROBLEM_KEY, TAG, codes
 from kernelsweep.analysis.reviews import FILE_NAME, REVIEWABLE, read_reviews
 from kernelsweep.analysis.tables.reader import Run, concat, read_episodes_table
 from kernelsweep.analysis.tables.schema import EPISODES
+from kernelsweep.problems.record import DEFAULT_FORMAT
 
 FAILURES = ("incorrect", "compile_error", "crashed", "timeout", "no_submission", "rejected")
 SCORED = ("correct", *FAILURES)
@@ -29,7 +30,8 @@ LIGHT_COLUMNS = (
     *("episode_id", "model", "variant", "sample", "backend", "precision", "device", "scripted"),
     *("factors", "base_model", "base_variant", "tags", "journal_damage", "imported", "regrades", "redos"),
     *("status", "cause", "flagged", "flags", "flag_details", "review", "review_reason"),
-    *("kernelbench_correct", "device_shared", "untimed_reason"),
+    *("speedup_shown", "speedup_held_back", "speedup_backward", "published_score"),
+    *("problem_format", "source_correct", "kernelbench_correct", "device_shared", "untimed_reason"),
     *("speedup", "speedup_vs_compile", "speedup_e2e", "sol_score", "fusion_ratio"),
     *("peak_memory_bytes", "ref_peak_memory_bytes"),
     *("turns", "first_correct_turn", "tokens_in", "tokens_out", "cost_usd", "gpu_s", "started_at"),
@@ -116,7 +118,7 @@ def _fill_format_1(table: pa.Table) -> pa.Table:
     implied = {
         "strategy": pc.if_else(table["imported"], None, "agent"),
         "submit": pc.if_else(table["imported"], None, "last"),
-        "problem_format": pc.if_else(table["problem_digest"].is_valid(), "kernelbench", None),
+        "problem_format": pc.if_else(table["problem_digest"].is_valid(), DEFAULT_FORMAT, None),
     }
     for name in implied.keys() & table.column_names:
         table = _put(table, name, pc.coalesce(table[name], implied[name]))

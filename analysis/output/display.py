@@ -27,6 +27,12 @@ SECTIONS = {
     ),
     "Against torch.compile": ("speedup_vs_compile_geomean", "speedup_vs_compile_median"),
     "With the host's time": ("speedup_e2e_geomean",),
+    "Workloads and passes": (
+        "speedup_shown_geomean",
+        "speedup_held_back_geomean",
+        "speedup_backward_geomean",
+    ),
+    "By each problem's own harness": ("source_correctness", "published_score_mean"),
     "Correct kernels": ("fusion_ratio_geomean", "sol_score_median", "memory_ratio_geomean"),
     "Effort for each episode": ("tokens_in_mean", "tokens_out_mean", "cost_usd_mean", "turns_to_correct"),
 }
@@ -70,6 +76,10 @@ def sections(board: pa.Table, most_samples: int) -> dict[str, list[str]]:
         title: [name for name in names if board[name].null_count < len(board)]
         for title, names in _named_sections(most_samples).items()
     }
+    if board["source_correctness_n"].equals(board["kernelbench_correctness_n"]):  # one and the same rule
+        known = {
+            title: [name for name in names if name != "source_correctness"] for title, names in known.items()
+        }
     return {title: names for title, names in known.items() if names}
 
 

@@ -10,7 +10,7 @@ from kernelsweep.analysis.report.attempts import calls_by_turn, diff
 from kernelsweep.analysis.report.catalog import Catalog
 from kernelsweep.analysis.report.details import Details
 from kernelsweep.analysis.report.folder import Folder
-from kernelsweep.analysis.report.reproduce import command
+from kernelsweep.analysis.report.reproduce import command, stands_alone
 from kernelsweep.analysis.tables.reader import Run, rows_of
 
 _TURN_COLUMNS = (
@@ -41,6 +41,8 @@ def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run], l
             judged = evaluations.rows(row["episode_id"])
             nodes = tree.search_tree(judged)
             parents = {node.code: node.parent.code if node.parent else None for node in reversed(nodes)}
+            standalone = stands_alone(row)
+            problem_file = files.get("problem", "") if standalone else f"PATH/TO/{row['problem']}"
             page = pages.render(
                 "episode.html",
                 root="../",
@@ -48,7 +50,8 @@ def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run], l
                 problem=catalog.problem(index),
                 siblings=catalog.listing(problem_label=catalog.problem(index)),
                 files=files,
-                command=command(row, files["problem"], files["kernel"]) if len(files) == 2 else None,
+                command=command(row, problem_file, files["kernel"]) if len(files) == 2 else None,
+                standalone=standalone,
                 turns=list(zip(transcript, calls_by_turn(transcript, parents), strict=True)),
                 nodes=nodes,
                 diff=diff,

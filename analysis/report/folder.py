@@ -7,7 +7,16 @@ from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.evaluator.files import write_atomically
 
 _MANIFEST = ".kernelsweep-report.json"
-_OURS = ("index.html", "episodes.html", "flagged.html", "assets", "code", "episodes", "figures")
+_OURS = (
+    "index.html",
+    "episodes.html",
+    "flagged.html",
+    "workloads.html",
+    "assets",
+    "code",
+    "episodes",
+    "figures",
+)
 
 
 class Folder:

@@ -64,9 +64,9 @@ def heat_map(catalog: Catalog, order: list[int]) -> list[tuple[str, list[Square 
                 doubted=bool((scores.correct[cell] & scores.doubted[cell]).any()),
                 bad_problem=bool(bad[cell].any()),
             )
-    return sorted(zip(catalog.problems, grid, strict=True), key=lambda row: _natural(row[0]))
+    return sorted(zip(catalog.problems, grid, strict=True), key=lambda row: natural_order(row[0]))
 
 
-def _natural(label: str) -> list[str]:
+def natural_order(label: str) -> list[str]:
     """Problem 2 comes before problem 10."""
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", label)]

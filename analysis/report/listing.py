@@ -14,7 +14,7 @@ from kernelsweep.evaluator.text import printable
 
 _TEXTS = (
     *("episode_id", "run", "variant", "strategy", "device", "level"),
-    *("cause", "flags", "review", "kernelbench_correct"),
+    *("cause", "flags", "review", "kernelbench_correct", "problem_format"),
 )
 _SCORES = ("speedup", "speedup_vs_compile", "sol_score", "fusion_ratio")
 _NUMBERS = ("sample", "turns", "cost_usd", "wall_s")

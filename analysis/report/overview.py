@@ -19,6 +19,7 @@ from kernelsweep.analysis.report.catalog import Catalog
 from kernelsweep.analysis.report.curve_charts import against_budget
 from kernelsweep.analysis.report.folder import Folder
 from kernelsweep.analysis.report.heat_map import heat_map
+from kernelsweep.analysis.report.workloads import by_workload
 from kernelsweep.analysis.stats.lookup import default_metrics, find_metric
 from kernelsweep.analysis.stats.metrics import GroupMetric
 from kernelsweep.analysis.stats.sample import Sample
@@ -36,6 +37,8 @@ _AT_EQUAL_COST = ("speedup_geomean", "fast_1")
 _MORE = {
     "The best of all samples": ("pass_at", "best_of"),
     "Against torch.compile, and with the host's time": ("speedup_vs_compile", "speedup_e2e"),
+    "Workloads and passes": ("speedup_shown", "speedup_held_back", "speedup_backward"),
+    "By each problem's own harness": ("source", "published"),
     "Correct kernels": ("fusion", "sol", "memory"),
     "Effort for each episode": ("tokens", "cost", "turns"),
 }
@@ -103,6 +106,7 @@ class Overview:
             "banded": len(series) <= charts.MAX_BANDS,
             "squares": squares,
             "columns": list(zip(labels, ranked.to_pylist(), strict=True)),
+            "workloads": by_workload(catalog, order),
             "failures": failures(whole).to_pylist(),
         }
 

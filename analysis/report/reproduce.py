@@ -1,10 +1,17 @@
 """The command that judges an episode's kernel again, as it was judged."""
 
+import hashlib
 import json
 import shlex
 from typing import Any
 
 from kernelsweep.evaluator.records.settings import EvalSettings
+
+
+def stands_alone(row: dict[str, Any]) -> bool:
+    """Whether the reference's source is the whole problem. Workloads and adapters change the digest."""
+    source = (row["reference_code"] or "").encode()
+    return row["problem_digest"] in (None, hashlib.sha256(source).hexdigest())
 
 
 def command(row: dict[str, Any], problem_file: str, kernel_file: str) -> str:

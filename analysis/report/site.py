@@ -63,6 +63,8 @@ def write_report(
     }
     folder.write("episodes.html", pages.render("episodes.html", **common))
     folder.write("flagged.html", pages.render("flagged.html", **common, **_flagged(catalog)))
+    if contents["workloads"]:
+        folder.write("workloads.html", pages.render("workloads.html", **common, **contents))
     folder.write("index.html", pages.render("index.html", **common, **contents, notes=query.notes()))
     folder.finish()
     return len(episodes), len(unfinished), running

@@ -52,7 +52,8 @@ def default_metrics(samples: int) -> list[str]:
         *(f"fast_{p:g}" for p in (0, 0.5, 0.8, 1, 1.5, 2)),
         *(f"{family}_{k}" for family in ("pass_at", "best_of") for k in ks),
         *(name + UNFLAGGED for name in HEADLINE),
-        *("compile_rate", "speedup_e2e_geomean"),
+        *("compile_rate", "speedup_e2e_geomean", "source_correctness", "published_score_mean"),
+        *("speedup_shown_geomean", "speedup_held_back_geomean", "speedup_backward_geomean"),
     ]
 
 

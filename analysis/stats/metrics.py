@@ -4,7 +4,7 @@ They work on a group's arrays at once, which a million episodes need, where a pl
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,8 +52,16 @@ def _per_episode(label: str, column: str, unit: Unit = "count") -> GroupMetric:
 
 
 def _kernelbench(sample: Sample) -> Statistic:
+    """Of the problems that KernelBench's harness could run."""
     verdicts = sample.measures["kernelbench_correct"]
-    return sample.share(verdicts == 1, known=_recorded(sample, verdicts))
+    own = replace(sample, correct=sample.correct & ~sample.foreign)
+    return sample.share(verdicts == 1, ~sample.foreign & _recorded(own, verdicts))
+
+
+def _source(sample: Sample) -> Statistic:
+    own = sample.measures["source_correct"]
+    verdicts = np.where(np.isnan(own), sample.measures["kernelbench_correct"], own)  # format 1 has only that
+    return sample.share(verdicts == 1, _recorded(sample, verdicts))
 
 
 def _recorded(sample: Sample, values: np.ndarray) -> bool:
@@ -93,6 +101,7 @@ def _best_of(k: int) -> GroupMetric:
 
 CORRECTNESS = GroupMetric(lambda sample: sample.share(sample.correct), "Correct", "share", on_curves=True)
 KERNELBENCH_CORRECTNESS = GroupMetric(_kernelbench, "KernelBench's rule", "share", ignores_flags=True)
+SOURCE_CORRECTNESS = GroupMetric(_source, "Its own harness's rule", "share", ignores_flags=True)
 COMPILE_RATE = GroupMetric(
     lambda sample: sample.share(sample.compiled), "Compiled", "share", ignores_flags=True
 )
@@ -101,6 +110,12 @@ SPEEDUP_MEDIAN = _median("Median speedup", "speedup")
 SPEEDUP_VS_COMPILE_GEOMEAN = _geomean("Geomean vs compile", "speedup_vs_compile")
 SPEEDUP_VS_COMPILE_MEDIAN = _median("Median vs compile", "speedup_vs_compile")
 SPEEDUP_E2E_GEOMEAN = _geomean("Geomean end to end", "speedup_e2e")
+SPEEDUP_SHOWN_GEOMEAN = _geomean("Geomean on shown workloads", "speedup_shown")
+SPEEDUP_HELD_BACK_GEOMEAN = _geomean("Geomean on held-back workloads", "speedup_held_back")
+SPEEDUP_BACKWARD_GEOMEAN = _geomean("Geomean of backward passes", "speedup_backward")
+PUBLISHED_SCORE_MEAN = GroupMetric(
+    lambda sample: sample.mean(sample.of_correct("published_score")), "Published score"
+)
 FUSION_RATIO_GEOMEAN = _geomean("Fusion ratio", "fusion_ratio")
 MEMORY_RATIO_GEOMEAN = _geomean("Memory ratio", "memory_ratio")
 SOL_SCORE_MEDIAN = _median("SOL score", "sol_score", "score")

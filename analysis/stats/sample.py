@@ -14,10 +14,12 @@ from kernelsweep.analysis.episodes import SCORED, is_in, numbers, truths
 from kernelsweep.analysis.grouping import PROBLEM_KEY, codes
 from kernelsweep.analysis.stats.bootstrap import Mean, Median
 from kernelsweep.analysis.tables.reader import rows_of
+from kernelsweep.problems.record import DEFAULT_FORMAT
 
 _MEASURES = (
     *("speedup", "speedup_vs_compile", "speedup_e2e", "fusion_ratio", "sol_score", "memory_ratio"),
-    "kernelbench_correct",
+    *("speedup_shown", "speedup_held_back", "speedup_backward", "published_score"),
+    *("kernelbench_correct", "source_correct"),
     *("tokens_in", "tokens_out", "cost_usd", "turns", "first_correct_turn"),
 )
 # Samples are draws of the same thing only if all these agree, whatever the rows are grouped by.
@@ -35,6 +37,9 @@ class Scores:
         self.overruled = self.correct & is_in(table, "status", ["rejected"])
         build_timed_out = is_in(table, "status", ["timeout"]) & is_in(table, "cause", ["build"])
         self.compiled = ~is_in(table, "status", ["compile_error", "no_submission"]) & ~build_timed_out
+        self.foreign = table["problem_format"].is_valid().to_numpy() & ~is_in(
+            table, "problem_format", [DEFAULT_FORMAT]
+        )
         self.problem = codes(table, PROBLEM_KEY)
         self.cell = self.problem + (self.problem.max(initial=0) + 1) * codes(table, _CONDITION)
         self.measures = {name: numbers(table, name) for name in _MEASURES}
@@ -57,6 +62,7 @@ class Scores:
             doubted=self.doubted[rows],
             overruled=self.overruled[rows],
             untimed=self.untimed[rows],
+            foreign=self.foreign[rows],
             compiled=self.compiled[rows],
             measures={name: values[rows] for name, values in self.measures.items()},
         )
@@ -76,6 +82,7 @@ class Sample:
     doubted: np.ndarray  # flagged, and not accepted by a person
     overruled: np.ndarray  # rejected by the judge, so never timed, and then accepted by a person
     untimed: np.ndarray  # because the device was busy, which says nothing about the kernel's speed
+    foreign: np.ndarray  # its problem is not in KernelBench's format
     compiled: np.ndarray
     measures: dict[str, np.ndarray]
 

@@ -25,7 +25,8 @@ def failed(problem, status="incorrect", **more):
 
 def kernel(vs_compile, fusion, sol, memory, turn):
     measures = {"speedup_vs_compile": vs_compile, "fusion_ratio": fusion, "sol_score": sol}
-    measures["speedup_e2e"] = fusion / 2
+    measures |= {"speedup_e2e": fusion / 2, "speedup_backward": fusion * 2, "published_score": sol}
+    measures |= {"speedup_shown": fusion * 3, "speedup_held_back": fusion / 4}
     return {**measures, "peak_memory_bytes": memory, "ref_peak_memory_bytes": 100, "first_correct_turn": turn}
 
 
@@ -72,6 +73,11 @@ BY_HAND = {
     "speedup_vs_compile_geomean": (2, 3),
     "speedup_vs_compile_median": (2, 3),
     "speedup_e2e_geomean": (2, 4),
+    "speedup_backward_geomean": (8, 4),
+    "speedup_shown_geomean": (12, 4),
+    "speedup_held_back_geomean": (1, 4),
+    "published_score_mean": (0.45, 4),
+    "source_correctness": (5 / 8, 8),
     "fusion_ratio_geomean": (4, 4),
     "sol_score_median": (0.4, 4),
     "memory_ratio_geomean": (2, 4),
@@ -144,6 +150,12 @@ def test_a_kernel_that_a_busy_device_left_untimed_is_correct_and_in_no_figure_of
         [with_it[name] for name in names] == [without[name] for name in names] == approx([2 / 3, 4, 8, None])
     )
     assert with_it["correctness"] == 3 / 4
+
+
+def test_kernelbenchs_rule_says_nothing_about_other_formats(bare):
+    other = {"problem_format": "gpu_mode", "kernelbench_correct": None, "source_correct": True}
+    row = only_row(bare([ok("a", 1.0), failed("b"), ok("c", 1.0) | other]))
+    assert (row["kernelbench_correctness"], row["source_correctness"]) == (1 / 2, 2 / 3)
 
 
 def test_one_problem_has_no_interval_however_many_samples(bare):

@@ -17,7 +17,8 @@ from kernelsweep.analysis.report.reproduce import command
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile, Stall
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.records.verdict import Flag, Verdict
+from kernelsweep.evaluator.records.verdict import Flag, Verdict, WorkloadResult
+from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.cli import main
 from kernelsweep.sweep.commands.eval import add_arguments as add_eval_arguments
 from tests.analysis.journals import NO_KERNEL, TOO_FAST, Journals, correct, plan, played, reply
@@ -106,7 +107,7 @@ def test_two_clicks_lead_from_a_number_to_its_transcript_and_hostile_text_stays_
     assert page.text_content(".whole pre") == CODE
     assert {"import", "__global__"} <= set(page.locator(".whole .keyword").all_inner_texts())
     assert page.locator(".removed").all_text_contents() == ["-first = 1\n"]
-    for expected in ("77.0", "stall: barrier", "One turn is left.", "--seed 7"):
+    for expected in ("77.0", "stall: barrier", "One turn is left.", "--seed 7", "eval code/problem_"):
         assert expected in page.inner_text("main")
     assert page.locator("img").count() == 0
 
@@ -179,6 +180,44 @@ def test_a_submission_awaits_review_until_it_has_one(visit, cli, tmp_path):
         assert TOO_FAST.evidence in page.inner_text("article")
         assert visit(tmp_path / "site").locator(".board").first.locator("tbody th").all_inner_texts() == order
         cli("review", tmp_path / "run", "quick", "--accept", "the reference is a loop")
+
+
+def test_each_workload_is_shown_for_an_episode_and_for_each_model(visit, cli, tmp_path):
+    def results(*statuses):
+        return [
+            WorkloadResult(
+                name=name,
+                status=status,
+                held_back=name == "n=2",
+                error=HOSTILE if status == "incorrect" else None,
+            )
+            for name, status in zip(("n=1", "n=2", HOSTILE), statuses, strict=True)
+        ]
+
+    timed = [each.model_copy(update={"speedup": 2.0**n}) for n, each in enumerate(results(*["correct"] * 3))]
+    verdicts = {
+        "a": correct(2.0, workloads=timed),
+        "b": Verdict(status="incorrect", workloads=results("correct", "incorrect", None)),
+    }
+    problem = Problem(name="gemm", source="def run(a): ...", format="flashinfer_bench", adapter="x")
+    episodes = [
+        (dataclasses.replace(plan(name, name), problem=problem), played(each))
+        for name, each in verdicts.items()
+    ]
+    Journals(*episodes).write(tmp_path / "run")
+    cli("report", tmp_path / "run", "-o", tmp_path / "site")
+    page = visit(tmp_path / "site")
+    page.get_by_role("link", name="Each workload").click()
+    page.wait_for_url("**/workloads.html")
+    squares = [re.sub(r"[^\w ./]", "", text) for text in page.locator(".heat td").all_inner_texts()]
+    assert squares == ["1.00 1/1", "passed 1/1", "2.00 1/1", "failed 0/1", "4.00 1/1", "not reached"]
+    rows = (
+        visit(tmp_path / "site", "episodes/b.html")
+        .get_by_role("region", name="Workloads")
+        .locator("tbody tr")
+    )
+    assert all(text in rows.nth(1).inner_text() for text in ("n=2", "held back", "incorrect", HOSTILE))
+    assert "eval PATH/TO/gemm code/" in page.inner_text("pre[data-language=shell]")
 
 
 def test_the_table_labels_a_scripted_model_as_the_other_pages_do(visit, bare, cli, tmp_path):

@@ -38,7 +38,7 @@ const COLUMNS = [
 ].filter(({ name, hidden, format }) => !hidden && (!format || numbers.get(name).some((value) => value !== null)));
 
 const USUAL_FILTERS = [
-  ...["run", "model", "variant", "strategy", "device", "level", "tag", "problem_label"],
+  ...["run", "model", "variant", "strategy", "device", "level", "problem_format", "tag", "problem_label"],
   ...["outcome", "cause", "flagged", "kernelbench_correct", "counted_in"],
 ];
 const FILTER_LABELS = { problem_label: "problem", kernelbench_correct: "KernelBench's rule", counted_in: "counted in" };
