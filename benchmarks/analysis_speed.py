@@ -1,6 +1,6 @@
 """How quick are `analyze`, `report`, the report's pages and the table writer?
 
-    python -m benchmarks.analysis_speed [--scale 0.1]
+    python -m benchmarks.analysis_speed [--scale 0.1] [--search-only]
 
 Commands run as a user runs them, in a fresh process, imports included. The episodes are synthetic (see
 synthetic_run.py). The browser's figures need playwright, and chromium on PATH.
@@ -83,7 +83,7 @@ def measure_report(folder, site, episodes):
     show("The same again, with nothing changed", *command("report", folder, "-o", site))
 
 
-def measure_search(folder, site, nodes=500):
+def write_search(folder, site, nodes=500):
     """Returns the episode's page."""
     run = SyntheticSearch(1, models=1, turns=nodes)
     run.write(folder)
@@ -91,45 +91,53 @@ def measure_search(folder, site, nodes=500):
     return site / "episodes" / f"{run.ids[0]}.html"
 
 
-def measure_browser(site, search_page, chromium):
+def in_browser(measure, path):
+    if not (chromium := shutil.which("chromium")):
+        print("chromium is not on PATH, so the pages were not timed.")
+        return
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(
+        browser = playwright.chromium.launch(
             executable_path=chromium, args=[*QUIET.split(), "--disable-sync"]
-        ).new_page()
-        for name in ("index.html", "episodes.html"):
-            start = time.perf_counter()
-            page.goto((site / name).as_uri())
-            show(f"Open {name}", time.perf_counter() - start)
-        for name, script in ACTIONS.items():
-            show(f"In the table, {name}", page.evaluate(TIMED % script) / 1000)
-        start = time.perf_counter()
-        page.goto(search_page.as_uri())
-        page.evaluate(TIMED % "")
-        seconds = time.perf_counter() - start
-        show(
-            f"Open the page of a search with {page.locator('.tree a').count()} nodes, until it is drawn",
-            seconds,
         )
-        show("In its tree, choose a node", page.evaluate(TIMED % "location.hash = 'node-250'") / 1000)
+        measure(browser.new_page(), path)
+
+
+def measure_table(page, site):
+    for name in ("index.html", "episodes.html"):
+        start = time.perf_counter()
+        page.goto((site / name).as_uri())
+        show(f"Open {name}", time.perf_counter() - start)
+    for name, script in ACTIONS.items():
+        show(f"In the table, {name}", page.evaluate(TIMED % script) / 1000)
+
+
+def measure_tree(page, path):
+    start = time.perf_counter()
+    page.goto(path.as_uri())
+    page.evaluate(TIMED % "")
+    seconds = time.perf_counter() - start
+    show(
+        f"Open the page of a search with {page.locator('.tree a').count()} nodes, until it is drawn", seconds
+    )
+    show("In its tree, choose a node", page.evaluate(TIMED % "location.hash = 'node-250'") / 1000)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--scale", type=float, default=1.0, help="of 100,000 and 5,000 episodes")
-    scale = parser.parse_args().scale
+    parser.add_argument("--search-only", action="store_true", help="time only the page of a 500-node search")
+    args = parser.parse_args()
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}\n")
     print("| Work | Time | Peak memory |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        measure_analyze(folder / "large", round(100_000 * scale))
-        measure_report(folder / "small", folder / "site", round(5_000 * scale))
-        search_page = measure_search(folder / "search", folder / "search-site")
-        if chromium := shutil.which("chromium"):
-            measure_browser(folder / "site", search_page, chromium)
-        else:
-            print("chromium is not on PATH, so the pages were not timed.")
+        if not args.search_only:
+            measure_analyze(folder / "large", round(100_000 * args.scale))
+            measure_report(folder / "small", folder / "site", round(5_000 * args.scale))
+            in_browser(measure_table, folder / "site")
+        in_browser(measure_tree, write_search(folder / "search", folder / "search-site"))
 
 
 if __name__ == "__main__":

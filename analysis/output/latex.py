@@ -16,7 +16,7 @@ from kernelsweep.evaluator.text import one_line
 # In points. The text of LaTeX's standard article is 345 by 550, and few styles have less.
 _WIDTH, _HEIGHT = 345.0, 440.0
 _GAP, _LINE = 5.0, 9.5
-_NAMES_WIDTH = 140.0  # for all the names in front of a row
+_NAME_WIDTH, _NAMES_WIDTH = 72.0, 230.0  # on average for each name in front of a row, and for them all
 _PROSE_WIDTH = 150.0
 _SMALL = 0.93  # \scriptsize over \footnotesize
 _NARROW, _WIDE = re.compile(r"[ .,:;'!|ijlft\[\]()-]"), re.compile(r"[A-Zmw%&#@<>=+\N{MULTIPLICATION SIGN}]")
@@ -47,8 +47,10 @@ class _Column:
 
 def to_latex(sheet: Sheet) -> str:
     first, last = sheet.numeric.start, sheet.numeric.stop
-    limits = _shares([_natural_width(sheet, index) for index in range(first)], _NAMES_WIDTH)
-    limits += [math.inf] * (last - first) + [_PROSE_WIDTH] * (len(sheet.headings) - last)
+    names_width = min(_NAMES_WIDTH, _NAME_WIDTH * max(first, 2))
+    prose_width = min(_PROSE_WIDTH, _WIDTH - names_width - _GAP * first)
+    limits = _shares([_natural_width(sheet, index) for index in range(first)], names_width)
+    limits += [math.inf if index < last else prose_width for index in range(first, len(sheet.headings))]
     columns = [_column(sheet, index, limit) for index, limit in enumerate(limits)]
     tabulars = [
         _tabular(block, rows) for block in _blocks(columns[:first], columns[first:]) for rows in _pages(block)

@@ -29,6 +29,12 @@ def bare(tmp_path):
 
 
 @pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing them is most of a small report's time."""
+    monkeypatch.setattr("kernelsweep.analysis.report.overview.Overview._figures", lambda *_: {})
+
+
+@pytest.fixture
 def cli(capsys):
     def run(*words, code=0):
         assert main([str(word) for word in words]) == code

@@ -81,6 +81,7 @@ def test_an_episode_counts_under_each_of_its_tags(tagged):
     assert read_episodes(tagged, where="tag=conv")["problem"].to_pylist() == ["p"]
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_report_by_tag_lists_each_episode_once(tagged, cli, visit, tmp_path):
     cli("report", tagged, "--by", "tag", "-o", tmp_path / "site")
     page = visit(tmp_path / "site")

@@ -81,6 +81,7 @@ def test_analyze_catches_up_with_journals_that_a_crash_left_ahead_of_the_tables(
     assert correct_counts(cli, run) == CORRECT
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_report_rebuilds_missing_transcripts(run, cli, tmp_path):
     shutil.rmtree(run / "turns.parquet")
     cli("report", run, "-o", tmp_path / "site", "--where", "model=cheating")

@@ -91,6 +91,7 @@ def test_a_journal_that_raises_costs_only_its_own_episode(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["part-00000 (copy).parquet", "part-00003.parquet"])
+@pytest.mark.usefixtures("no_figures")
 def test_a_copy_of_a_part_is_not_counted_and_is_set_aside_by_the_next_writer(run, cli, tmp_path, name):
     for table in ("episodes", "turns"):
         shutil.copy(run / f"{table}.parquet/part-00000.parquet", run / f"{table}.parquet" / name)
@@ -105,6 +106,7 @@ def test_a_copy_of_a_part_is_not_counted_and_is_set_aside_by_the_next_writer(run
     assert duckdb.sql(f"SELECT count(*) FROM '{run}/episodes.parquet/*.parquet'").fetchall() == [(9,)]
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_format_1_opens_unchanged_as_a_run_or_a_lone_file_and_beside_a_new_run(run, cli, tmp_path):
     Journals((plan("new"), played(correct(2.0)))).write(tmp_path / "new")
     lone = shutil.copy(run / "episodes.parquet/part-00000.parquet", tmp_path / "lone.parquet")

@@ -170,6 +170,7 @@ def test_pages_show_tokens_cost_and_reasoning(page, report):
     assert page.inner_text("#turn-1 .reasoning") == "thinking"
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_submission_awaits_review_until_it_has_one(visit, cli, tmp_path):
     episodes = [(plan("quick"), played(correct(40.0, TOO_FAST))), (plan("other", "n"), played(correct(2.0)))]
     Journals(*episodes).write(tmp_path / "run")
@@ -182,11 +183,13 @@ def test_a_submission_awaits_review_until_it_has_one(visit, cli, tmp_path):
         cli("review", tmp_path / "run", "quick", "--accept", "the reference is a loop")
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_each_workload_is_shown_for_an_episode_and_for_each_model(visit, cli, tmp_path):
     def results(*statuses):
         return [
             WorkloadResult(
                 name=name,
+                timed=True,
                 status=status,
                 held_back=name == "n=2",
                 error=HOSTILE if status == "incorrect" else None,
@@ -220,6 +223,7 @@ def test_each_workload_is_shown_for_an_episode_and_for_each_model(visit, cli, tm
     assert "eval PATH/TO/gemm code/" in page.inner_text("pre[data-language=shell]")
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_table_labels_a_scripted_model_as_the_other_pages_do(visit, bare, cli, tmp_path):
     rows = [
         {"model": name, "problem": "p", "status": "crashed", "scripted": True} for name in ("a", "scripted-b")
@@ -277,6 +281,7 @@ def test_every_link_leads_to_a_file_inside_the_report(report):
             assert (path.parent / target).is_file(), (path, target)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_refresh_rewrites_what_changed_and_removes_only_its_own_files(tmp_path, cli):
     run, out = tmp_path / "run", tmp_path / "site"
     journals = Journals(*((plan(name), []) for name in ("same", "grows", "goes")))

@@ -106,6 +106,7 @@ def test_the_command_compares_at_each_budget_and_refuses_a_metric_of_final_verdi
     assert "not known until" in cli(*words, "sol_score_median", code=2).err
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_report_compares_at_equal_cost_and_draws_the_tree(run, cli, visit, tmp_path):
     site = tmp_path / "site"
     cli("report", run, "-o", site)

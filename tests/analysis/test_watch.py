@@ -37,6 +37,7 @@ def watch(tmp_path, monkeypatch):
     return start, finish
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_watching_follows_a_sweep_to_its_end(tmp_path, watch):
     start, finish = watch
     journals = Journals((plan("e"), []))
@@ -47,6 +48,7 @@ def test_watching_follows_a_sweep_to_its_end(tmp_path, watch):
     assert "it needs eight ranks" in finish(watcher)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_watching_ends_when_the_sweep_stops_and_the_page_says_so(tmp_path, watch, cli):
     start, finish = watch
     run = shutil.copytree(Path(__file__).parent / "format_v1", tmp_path / "run")
@@ -58,6 +60,7 @@ def test_watching_ends_when_the_sweep_stops_and_the_page_says_so(tmp_path, watch
     assert "Stopped with episodes unfinished: run" in finish(watcher)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_open_pages_follow_the_sweep_and_keep_what_the_reader_chose(tmp_path, visit):
     run, out = tmp_path / "run", tmp_path / "site"
     journals = Journals((plan("e"), [reply(1, reasoning="why")]), (plan("f", "other"), []))
