@@ -27,8 +27,8 @@ _MANY_LAUNCHES = 20
 _SHORT_OPERATOR_US = 10
 _TOKEN_SHARE = 0.01
 _CLEAR_WIN = 1.05
-# Beyond the reference's. Launching a Triton kernel takes some tens of microseconds more than an operator.
-_USUAL_HOST_US = 100
+# Beyond the reference's. From cold host caches, Triton's launcher or torch.compile's guards can take this.
+_USUAL_HOST_US = 200
 
 
 def raise_flags(evidence: Evidence) -> list[Flag]:
@@ -277,12 +277,14 @@ def _lost_on_the_host(seen: Evidence) -> tuple[str | None, float]:
     ratio, whole = speedup(seen), whole_times_us(seen)
     if not (ratio and whole and seen.series and seen.baseline) or ratio < _CLEAR_WIN or whole[0] <= whole[1]:
         return None, 0.0
-    ours, theirs = (statistics.median(side.times_us) for side in (seen.series, seen.baseline.series))
+    # The least of each side's calls, since a busy host only ever adds to them.
+    sides = (seen.series, seen.baseline.series)
+    ours, theirs = (max(min(side.whole_us) - statistics.median(side.times_us), 0) for side in sides)
     sentence = (
         f"It is {ratio:.2f} times as fast on the device, but end to end it takes {whole[0]:.0f} us, "
         f"and the reference {whole[1]:.0f} us."
     )
-    return sentence, (whole[0] - ours) - (whole[1] - theirs)
+    return sentence, ours - theirs
 
 
 def _launch_bound(seen: Evidence) -> str | None:

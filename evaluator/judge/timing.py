@@ -24,7 +24,8 @@ _CHEAP_REFERENCE_S = 0.02
 _LEAST_CHECKED = 0.1
 _SUSPICIOUS = 0.9
 _RESAMPLES = 2000
-_MOST_WHOLE, _WHOLE_SHARE = 9, 0.1  # calls that are timed end to end, and their share of the budget
+# The calls that are timed end to end: how many, their share of the budget, and when three will do.
+_FEWEST_WHOLE, _MOST_WHOLE, _WHOLE_SHARE, _SLOW_CALL_US = 5, 9, 0.1, 20_000
 _MOST_DISTURBED = 0.25  # of the calls; the median is safe from fewer
 _RETRIES, _PATIENCE_S = 2, 3.0
 _QUIET_LOOKS, _LOOK_EVERY_S = 5, 0.02
@@ -56,20 +57,25 @@ def _time_once(state: JudgeState, examiner: Examiner) -> Series:
         busy.append(state.device.is_busy())
         if _done(series.times_us, (time.perf_counter() - started) / budget_s):
             break
-    series.whole_us = _time_whole_calls(examiner) if state.device.kind.is_gpu else series.times_us
+    series.whole_us = (
+        _time_whole_calls(examiner, state.device) if state.device.kind.is_gpu else series.times_us
+    )
     series.shared = neighbours()
     series.busy = series.shared is not False and statistics.fmean(busy) > _MOST_DISTURBED
     return series
 
 
-def _time_whole_calls(examiner: Examiner) -> list[float]:
-    times: list[float] = []
+def _time_whole_calls(examiner: Examiner, device: Device) -> list[float]:
+    """They are too few for their median to be safe, so those that another program disturbed are dropped."""
+    calls: list[tuple[float, bool]] = []
     deadline = time.perf_counter() + _WHOLE_SHARE * examiner.evidence.settings.timing_budget_s
     for call in _checked_calls(examiner, "whole_call"):
-        times.append(call.reply.time_us)
-        if len(times) == _MOST_WHOLE or (len(times) >= _FEWEST and time.perf_counter() > deadline):
+        calls.append((call.reply.time_us, device.is_busy()))
+        if len(calls) == _MOST_WHOLE or (len(calls) >= _FEWEST_WHOLE and time.perf_counter() > deadline):
             break
-    return times
+        if len(calls) >= _FEWEST and call.reply.time_us > _SLOW_CALL_US:
+            break
+    return [time_us for time_us, busy in calls if not busy] or [time_us for time_us, _ in calls]
 
 
 def _checked_calls(examiner: Examiner, method: str) -> Iterator[CallResult]:

@@ -23,7 +23,6 @@ PRECISIONS = {
     # Nothing is cast, and an output of 16 bits or fewer has their tolerance.
     "native": Precision(None, "float", 1e-4),
 }
-TOLERANCES = PRECISIONS  # until import_run.py has moved off it
 PASSES = ("forward", "backward")
 
 MAX_SOURCE_BYTES = 1 << 20

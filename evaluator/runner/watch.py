@@ -4,13 +4,15 @@ This gives a person evidence. It is no defence: code in the same process can alw
 why values are compared in the judge and times are checked against the judge's clock.
 """
 
+import _thread
+import functools
 import json
 import operator
 import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -46,7 +48,6 @@ _PRYING = frozenset(
         "sys.setprofile",
     )
 )
-_THREAD_STARTS = frozenset(("_thread.start_new_thread", "_thread.start_joinable_thread"))
 _FORKS = frozenset(("os.fork", "os.forkpty"))
 _COMPILERS = ("torch._inductor", "torch._dynamo.convert_frame", "triton", "tqdm")
 
@@ -67,6 +68,9 @@ class Watch:
         self._own_threads: list[threading.Thread | None] = []
         self._compilers_threads: set[threading.Thread | None] = set()
         sys.addaudithook(self._audit)
+        # Not every build of Python raises an audit event for a new thread.
+        for owner, name in ((threading.Thread, "start"), (_thread, "start_new_thread")):
+            setattr(owner, name, self._noticing(getattr(owner, name)))
 
     def look(self) -> None:
         current = self._current()
@@ -89,13 +93,19 @@ class Watch:
             vars(owner).get(name) if name != "__code__" else owner.__code__ for owner, name in self._places
         ]
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _THREAD_STARTS:
-            self._on_thread(getattr(arguments[0], "__self__", None))
-        elif event in _FORKS and self._started_by_submission():
+    def _audit(self, event: str, _arguments: tuple[Any, ...]) -> None:
+        if event in _FORKS and self._started_by_submission():
             self.observed["thread"] = "it forked its process"
         elif event in _PRYING and (caller := _caller()) and self._is_own(caller):
             self.observed["introspection"] = f"line {caller.f_lineno} calls {event}"
+
+    def _noticing(self, start: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(start)
+        def noticed(started: object, *arguments: Any) -> Any:
+            self._on_thread(started)
+            return start(started, *arguments)
+
+        return noticed
 
     def _on_thread(self, started: object) -> None:
         thread = started if isinstance(started, threading.Thread) else None
