@@ -127,6 +127,8 @@ def _arguments(call: ToolCall, tool: Tool, takes_edits: bool) -> dict[str, Any]:
 
 
 def _choice(tool: Tool, name: str, value: object) -> str:
+    if not tool.options[name]:
+        return "" if value is None else str(value)
     choices = {choice.lower(): choice for choice in tool.options[name]}
     if not value:
         return tool.options[name][0]

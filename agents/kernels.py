@@ -60,7 +60,9 @@ def describe(evaluation: Evaluation) -> str:
     text += f"\nSpeedup: {verdict.speedup:.3f}x"
     if verdict.speedup_ci_low and verdict.speedup_ci_high:
         text += f" (interval {verdict.speedup_ci_low:.3f} to {verdict.speedup_ci_high:.3f})"
-    return f"{text}."
+    timed = [each for each in verdict.workloads if each.speedup is not None]
+    lines = [f"- {each.name}: {each.speedup:.3f}x" for each in timed] if len(timed) > 1 else []
+    return "\n".join([f"{text}.", *lines])
 
 
 def clip(text: str) -> str:

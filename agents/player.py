@@ -45,7 +45,7 @@ class Player:
     ) -> None:
         self.history = History(past)
         self.evaluator, self.settings, self.seed = evaluator, settings, seed
-        self.problem = prompts.shown(evaluator.problem, evaluator.settings)
+        self.problem = evaluator.problem.shown(evaluator.settings.hold_back)
         self.tools: dict[str, Tool] = {}
         self.start: Kernel | None = None
         self._record, self.model, self.gate = record, model, gate

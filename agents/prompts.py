@@ -43,11 +43,6 @@ class Task:
         return cls(problem, settings, device, audit)
 
 
-def shown(problem: Problem, settings: EvalSettings) -> Problem:
-    """Without the workloads that are held back from the model."""
-    return problem.shown(getattr(settings, "hold_back", 0.0))
-
-
 def opening(task: Task, agent: AgentSettings, tool_calling: bool) -> Started:
     tools = agent.load_tools(task.device)
     variables = _variables(task, agent, tool_calling)
@@ -97,7 +92,7 @@ def _variables(task: Task, agent: AgentSettings, tool_calling: bool) -> dict[str
     settings, tools = task.settings, list(agent.load_tools(task.device))
     default = settings.precision_spec.tolerance
     return {
-        "problem": shown(task.problem, settings),
+        "problem": task.problem.shown(settings.hold_back),
         "audit": task.audit,
         "device": task.device,
         "settings": {**asdict(settings), "seed": None},  # the final seed is not the model's to know

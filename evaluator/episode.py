@@ -78,13 +78,13 @@ class EpisodeEvaluator:
 
     async def _build_and_run(self, job: Job) -> Evaluation:
         if refusal := _refusal(job.source):
-            return _failed(job.action, Build(failure="compile_error", error=refusal, cause="other"))
+            return _failed(job, Build(failure="compile_error", error=refusal, cause="other"))
         late = self._late_requests.setdefault(job.source, [])
         spent = {"compiled": 0, "build_s": 0.0, "gpu_s": 0.0, "queue_s": 0.0}
         while True:
             build = await self._build(job.source, late)
             if build.failure:
-                answer = _failed(job.action, build)
+                answer = _failed(job, build)
             elif job.action == "compile":
                 answer = Evaluation(action="compile")
             else:
@@ -99,7 +99,7 @@ class EpisodeEvaluator:
                 raise HarnessError("the device asked twice for an extension that was already built")
             if len(late) == MAX_LATE_BUILDS:
                 error = f"The submission keeps compiling as it runs: over {MAX_LATE_BUILDS} extensions."
-                answer = _failed(job.action, Build(failure="compile_error", error=error, cause="other"))
+                answer = _failed(job, Build(failure="compile_error", error=error, cause="other"))
                 break
             late.append(request)
         return answer.model_copy(update={**spent, "build_path": build.build_path})
@@ -129,8 +129,14 @@ def _refusal(source: str) -> str | None:
     return None
 
 
-def _failed(action: Action, build: Build) -> Evaluation:
+def _failed(job: Job, build: Build) -> Evaluation:
     assert build.failure
     counts = None if build.failure == "bad_problem" else False
-    verdict = Verdict(status=build.failure, error=build.error, cause=build.cause, kernelbench_correct=counts)
-    return Evaluation(action=action, verdict=verdict)
+    verdict = Verdict(
+        status=build.failure,
+        error=build.error,
+        cause=build.cause,
+        source_correct=counts,
+        kernelbench_correct=None if job.problem.adapter else counts,
+    )
+    return Evaluation(action=job.action, verdict=verdict)

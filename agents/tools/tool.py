@@ -62,12 +62,16 @@ class Tool:
     description: str
     run: Callable[[ToolInput], Awaitable[ToolOutput]]
     takes_code: bool = True
-    options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the choices, the default first
+    # Each further argument's choices, the default first. With none, it is any text.
+    options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     needs_gpu: bool = False  # not offered on the CPU
 
     def parameters(self, takes_edits: bool) -> dict[str, Any]:
         code = {**_KERNEL_CODE, **_EDITS} if takes_edits else _KERNEL_CODE
-        options = {name: {"type": "string", "enum": list(choices)} for name, choices in self.options.items()}
+        options = {
+            name: {"type": "string", "enum": list(choices)} if choices else {"type": "string"}
+            for name, choices in self.options.items()
+        }
         return {**code, **options} if self.takes_code else options
 
     def schema(self, takes_edits: bool = False, entry_point: str = "ModelNew") -> dict[str, Any]:

@@ -14,6 +14,8 @@ from kernelsweep.analysis.reviews import Review
 from kernelsweep.analysis.tables.planned import PlannedEpisode
 from kernelsweep.analysis.tables.schema import FORMAT_VERSION
 from kernelsweep.evaluator.records.job import Evaluation
+from kernelsweep.evaluator.records.verdict import WorkloadResult
+from kernelsweep.problems.workloads import Workload
 
 Row = dict[str, Any]
 
@@ -33,21 +35,22 @@ def episode_rows(
         "format_version": FORMAT_VERSION,
     }
     history = History(events)
-    steps = history.steps_in_order()
+    steps, outcome = history.steps_in_order(), outcome_of(history)
     tables = {
-        "episodes": [_episode(planned, history, review)],
+        "episodes": [_episode(planned, history, outcome, review)],
         "turns": _turns(history, steps),
         "evaluations": _evaluations(planned, history, steps),
+        "workloads": _workloads(planned, outcome),
     }
     return {name: [row | identity for row in rows] for name, rows in tables.items()}
 
 
-def _episode(planned: PlannedEpisode, history: History, review: Review | None) -> Row:
+def _episode(planned: PlannedEpisode, history: History, outcome: Outcome, review: Review | None) -> Row:
     regrades = history.regrades
     settings = regrades[-1].settings if regrades else vars(planned.settings)
     findings = planned.audit.findings if planned.audit else []
     row = {
-        **_outcome(outcome_of(history)),
+        **_outcome(outcome),
         "backend": settings.get("backend", planned.settings.backend),
         "precision": settings.get("precision", planned.settings.precision),
         "settings": json.dumps(settings),
@@ -160,7 +163,8 @@ def _calls(reply: Reply, steps: list[Step]) -> list[Row]:
     for step in steps:
         if isinstance(step, Evaluated):
             done = step.evaluation
-            calls.append(call := {"name": done.action, "ok": done.ok, "output": clip(describe(done))})
+            call: Row = {"name": done.action, "ok": done.ok, "output": clip(describe(done))}
+            calls.append(call)
         else:
             asked = next(unanswered, None) if step.call_id is not None else None
             if asked is None:
@@ -228,3 +232,21 @@ def _evaluation(
         "settings": json.dumps(settings),
         "kernel_code": kernel_code,
     }
+
+
+def _workloads(planned: PlannedEpisode, outcome: Outcome) -> list[Row]:
+    verdict, problem = outcome.verdict, planned.problem
+    if not verdict or verdict.status == "bad_problem":
+        return []
+    results = {result.name: result.model_dump() for result in verdict.workloads}
+    # With no results of their own, there is a single workload, or a build that failed for them all.
+    whole = verdict.model_dump(include=set(WorkloadResult.model_fields))
+    whole["flags"] = verdict.flags
+    shown = {workload.name for workload in problem.shown(planned.settings.hold_back).workloads}
+    rows = []
+    for workload in problem.workloads or [Workload(name="default")]:
+        held_back = bool(problem.workloads) and workload.name not in shown
+        row: Row = {"workload": workload.name, "timed": workload.timed, "held_back": held_back}
+        row |= results.get(workload.name, {}) if results else whole
+        rows.append(row | {"sizes": json.dumps(workload.sizes)})
+    return rows

@@ -1,4 +1,4 @@
-"""The columns of the three tables. docs/results.md defines each. Columns are added, and never renamed."""
+"""The columns of the four tables. docs/results.md defines each. Columns are added, and never renamed."""
 
 import dataclasses
 import types
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from kernelsweep.agents.history import Usage
 from kernelsweep.evaluator.records.profile import Profile
-from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.evaluator.records.verdict import Verdict, WorkloadResult
 
 FORMAT_VERSION = 1
 
@@ -144,5 +144,11 @@ EVALUATIONS = _schema(
     _EVIDENCE,
 )
 
-SCHEMAS = {"episodes": EPISODES, "turns": TURNS, "evaluations": EVALUATIONS}
-DETAIL_TABLES = ("turns", "evaluations")
+WORKLOADS = _schema(
+    IDENTITY,
+    {"workload": _TEXT, "sizes": _TEXT},
+    {name: kind for name, kind in _columns_of(WorkloadResult).items() if name != "name"},
+)
+
+SCHEMAS = {"episodes": EPISODES, "turns": TURNS, "evaluations": EVALUATIONS, "workloads": WORKLOADS}
+DETAIL_TABLES = ("turns", "evaluations", "workloads")

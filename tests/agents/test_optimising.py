@@ -90,7 +90,7 @@ def test_with_no_correct_kernel_the_models_own_is_judged():
 def test_a_winner_that_fails_its_judgement_gives_way_to_the_next_and_the_row_says_so():
     kernels = [SLOW, timed(9, "fragile"), FAST, timed(8, "fragile")]
     played = play(playback([*map(measure, kernels)]), strategy="refine", max_turns=4)
-    (episode,), _, evaluations = tables(played).values()
+    (episode,), _, evaluations, _ = tables(played).values()
     assert (episode["status"], episode["speedup"], episode["fallbacks"]) == ("correct", 2.99, 2)
     judged = [(r["parent_id"], r["status"], r["final"]) for r in evaluations if r["action"] == "submit"]
     assert judged == [("2.1", "incorrect", False), ("4.1", "incorrect", False), ("3.1", "correct", True)]

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
@@ -7,7 +8,8 @@ from kernelsweep.agents.events import Failed, Finished, Imported, Regraded, Tool
 from kernelsweep.agents.outcome import bad_problem
 from kernelsweep.evaluator.records.audit import Audit, Finding
 from kernelsweep.evaluator.records.job import Evaluation
-from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.evaluator.records.verdict import Verdict, WorkloadResult
+from kernelsweep.problems.workloads import Workload
 from tests.analysis.journals import NO_KERNEL, TOO_FAST, Journals, correct, plan, played, reply, result
 
 
@@ -107,3 +109,25 @@ def test_a_format_1_verdict_that_holds_a_nan_is_still_the_final_one(rows):
     events = played(Verdict(status="incorrect", max_abs_err=float("nan")))
     _, _, evaluations = rows([load_event(dump_event(event)) for event in events])
     assert [row["final"] for row in evaluations] == [False, True]
+
+
+def test_each_workload_of_a_final_verdict_has_a_row(tmp_path):
+    def workloads(verdict, problem):
+        Journals((replace(plan("e"), problem=problem), played(verdict))).write(
+            run := tmp_path / str(verdict.speedup)
+        )
+        table = pq.read_table(run / "workloads.parquet").to_pylist()
+        return [pick(row, "workload sizes status speedup") for row in table]
+
+    plain = plan("e").problem
+    sized = plain.model_copy(update={"workloads": [Workload(name=f"n={n}", sizes={"n": n}) for n in (1, 2)]})
+    results = [
+        WorkloadResult(name=f"n={n}", timed=True, held_back=False, status="correct", speedup=n * n)
+        for n in (1, 2)
+    ]
+    assert workloads(correct(3.0), plain) == [("default", "{}", "correct", 3)]
+    assert workloads(correct(2.0, workloads=results), sized) == [
+        ("n=1", '{"n": 1}', "correct", 1),
+        ("n=2", '{"n": 2}', "correct", 4),
+    ]
+    assert [row[2] for row in workloads(Verdict(status="compile_error"), sized)] == ["compile_error"] * 2
