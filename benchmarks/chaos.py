@@ -272,6 +272,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--short", action="store_true", help="one kill of each kind, on seven episodes")
     args = parser.parse_args()
+    # A new node starts while every actor is starting again too, which can outlast Ray's patience.
+    os.environ.setdefault("RAY_raylet_start_wait_time_s", "300")
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     kills, problems = (len(KINDS), 1) if args.short else (args.kills, 3)
     began = time.monotonic()
