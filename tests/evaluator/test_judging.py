@@ -157,9 +157,11 @@ def test_a_kill_from_outside_is_not_the_models_fault(judge, workers, victim):
                     in_runner = (
                         os.path.exists(f"/proc/{process.pid}/cwd/here") and "kernelsweep-" in process.cwd()
                     )
-                    if in_runner and process.cwd().startswith(workers.station("cpu")._judge._folder):
+                    if in_runner and process.cwd().startswith(workers.station("cpu")._judge._process._folder):
                         killed.append(
-                            process.pid if victim == "runner" else workers.station("cpu")._judge._process.pid
+                            process.pid
+                            if victim == "runner"
+                            else workers.station("cpu")._judge._process._process.pid
                         )
                         return os.kill(killed[0], signal.SIGKILL)
                 except psutil.Error:
