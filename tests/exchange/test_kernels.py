@@ -20,19 +20,20 @@ from tests.formats.samples import BACKWARD, ENTRIES, sample
 
 PLAIN = Problem(name="1_double", source=DOUBLE, level=1)
 FLAG = Flag(name="side_stream", severity="review", evidence="It used another stream.")
+# Every script in one process, which saves importing torch for each.
 WITHOUT_KERNELSWEEP = """
-import runpy, sys
+import contextlib, io, json, pathlib, runpy, sys
 sys.modules.update(kernelsweep=None, pydantic=None)
-del sys.argv[0]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-# Many folders in one process, which saves importing torch for each.
-EACH_WITHOUT_KERNELSWEEP = """
-import runpy, sys
-sys.modules.update(kernelsweep=None, pydantic=None)
-for script in sys.argv[1:]:
-    sys.argv = [script, "--json", "--calls", "1", "--trials", "1"]
-    runpy.run_path(script)["main"]()
+results = {}
+for script in pathlib.Path(sys.argv[1]).glob("*/run.py"):
+    name = json.loads(script.with_name("result.json").read_text())["problem"]
+    sys.argv = [str(script), "--calls", "1", "--trials", "2", *([] if "popcorn" in name else ["--json"])]
+    with contextlib.redirect_stdout(io.StringIO()) as said:
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        except SystemExit as ending:
+            results[name] = ending.code, said.getvalue()
+print(json.dumps(results))
 """
 
 
@@ -60,11 +61,6 @@ def exported(root, *entries):
 
 def kernels(root):
     return {file.parent.name: file.read_text() for file in root.glob("out/*/kernel.py")}
-
-
-def run_script(folder, *options):
-    words = [sys.executable, "-I", "-c", WITHOUT_KERNELSWEEP, folder / "run.py", "--calls", "1", *options]
-    return subprocess.run(words, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -133,38 +129,7 @@ class ModelNew(torch.nn.Module):
         assert len(x) == len(index) and x.dtype == torch.bfloat16
         return self.layer(x) * 1e-6, {"index": 1 + index}
 """
-
-
-def test_the_script_checks_and_times_with_no_kernelsweep(tmp_path):
-    exported(tmp_path, entry(POPCORN_KERNEL, problem=Problem(name="déjà/vu", source=POPCORN), variant="bf16"))
-    folder = (tmp_path / "out/déjà-vu").rename(tmp_path / "moved")
-    done = run_script(folder)
-    assert done.returncode == 0, done.stderr
-    title, result = done.stdout.splitlines()
-    assert title == "déjà/vu, by careful (scripted)"
-    assert result.startswith("correct, reference ")
-    (folder / "kernel.py").write_text(POPCORN_KERNEL.replace("1e-6", "0"))
-    done = run_script(folder)
-    assert done.returncode == 1
-    assert "incorrect, trial 1: output[0] is wrong at" in done.stdout
-
-
-def test_the_script_covers_every_workload_in_the_variants_mode(tmp_path):
-    workloads = [Workload(name=f"size={size}", sizes={"size": size}) for size in (8, 9)]
-    problem = Problem(name="sized", source="size = 8\n" + DOUBLE.replace("64", "size"), workloads=workloads)
-    code = kernel("x * (2 if len(x) == 8 and not self.training else 3)")
-    exported(tmp_path, entry(code, problem=problem, variant="eval"))
-    done = run_script(tmp_path / "out/sized", "--json")
-    result = json.loads(done.stdout)
-    assert (done.returncode, result["correct"], result["speedup"]) == (1, False, None)
-    passed, failed = result["workloads"]
-    assert passed["speedup"] == pytest.approx(passed["ref_time_us"] / passed["kernel_time_us"])
-    assert (failed["workload"], failed["error"]) == (
-        "size=9",
-        "trial 1: output is wrong at 81 of 81 elements",
-    )
-
-
+ENDINGS = {**ENTRIES, BACKWARD: ""}
 SCALING = """\
 import torch, types
 def scaled(x, w):
@@ -175,20 +140,54 @@ extension = types.SimpleNamespace(scale=lambda x, w, y: y.copy_(scaled(x, w)))
 """
 
 
-def test_the_script_follows_each_formats_calling_convention_and_checks_gradients(tmp_path):
-    entries = [
-        entry(SCALING.format(factor=factor) + ending, problem=sample(kind).model_copy(update={"name": name}))
-        for kind, ending in {**ENTRIES, BACKWARD: ""}.items()
-        for factor, name in ((1, f"right {kind}"), (1.5, f"wrong {kind}"))
-    ]
-    exported(tmp_path, *entries)
-    scripts = sorted(tmp_path.glob("out/*/run.py"))
-    words = [sys.executable, "-I", "-c", EACH_WITHOUT_KERNELSWEEP, *scripts]
+@pytest.fixture(scope="module")
+def scripts(tmp_path_factory):
+    """By the problem's name, its script's exit code and output, in a folder that has been moved."""
+    root = tmp_path_factory.mktemp("kernels")
+    workloads = [Workload(name=f"size={size}", sizes={"size": size}) for size in (8, 9)]
+    sized = Problem(name="sized", source="size = 8\n" + DOUBLE.replace("64", "size"), workloads=workloads)
+    entries = [entry(kernel("x * (2 if len(x) == 8 and not self.training else 3)"), 1.0, sized, "eval")]
+    for name, code in (
+        ("déjà/popcorn", POPCORN_KERNEL),
+        ("zero popcorn", POPCORN_KERNEL.replace("1e-6", "0")),
+    ):
+        entries.append(entry(code, problem=Problem(name=name, source=POPCORN), variant="bf16"))
+    for kind, ending in ENDINGS.items():
+        for factor in (1, 1.5):
+            problem = sample(kind).model_copy(update={"name": f"{kind} {factor}"})
+            entries.append(entry(SCALING.format(factor=factor) + ending, problem=problem))
+    exported(root, *entries)
+    words = [sys.executable, "-I", "-c", WITHOUT_KERNELSWEEP, (root / "out").rename(root / "moved")]
     done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    results = list(map(json.loads, done.stdout.splitlines()))
-    assert [bool(result["speedup"]) for result in results] == [
-        "right-" in each.parent.name for each in scripts
-    ]
-    assert len(results) == 12
-    assert "the gradient of weight is wrong" in done.stdout
+    return json.loads(done.stdout)
+
+
+def test_the_script_checks_and_times_with_no_kernelsweep(scripts):
+    code, said = scripts["déjà/popcorn"]
+    title, result = said.splitlines()
+    assert (code, title) == (0, "déjà/popcorn, by careful (scripted)")
+    assert result.startswith("correct, reference ")
+    code, said = scripts["zero popcorn"]
+    assert code == 1
+    assert "incorrect, trial 1: output[0] is wrong at" in said
+
+
+def test_the_script_covers_every_workload_in_the_variants_mode(scripts):
+    code, said = scripts["sized"]
+    result = json.loads(said)
+    assert (code, result["correct"], result["speedup"]) == (1, False, None)
+    passed, failed = result["workloads"]
+    assert passed["speedup"] == pytest.approx(passed["ref_time_us"] / passed["kernel_time_us"])
+    assert (failed["workload"], failed["error"]) == (
+        "size=9",
+        "trial 1: output is wrong at 81 of 81 elements",
+    )
+
+
+@pytest.mark.parametrize("kind", ENDINGS)
+def test_the_script_follows_each_formats_calling_convention(scripts, kind):
+    (right_code, right), (wrong_code, wrong) = scripts[f"{kind} 1"], scripts[f"{kind} 1.5"]
+    assert (right_code, wrong_code) == (0, 1)
+    assert json.loads(right)["speedup"] > 0
+    assert kind != BACKWARD or "the gradient of weight is wrong" in wrong
