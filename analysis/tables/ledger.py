@@ -1,6 +1,6 @@
 """What a part of `episodes` was made from.
 
-It lies in that part's metadata. The part is written after its turns and evaluations, so it vouches for them.
+It lies in that part's metadata. The part is written after those of the other tables, and vouches for them.
 """
 
 import json

@@ -12,17 +12,13 @@ import pyarrow.parquet as pq
 from kernelsweep.analysis.errors import AnalysisError, UnreadableTable
 from kernelsweep.analysis.tables import parts
 from kernelsweep.analysis.tables.ledger import ledger_of
-from kernelsweep.analysis.tables.schema import FORMAT_VERSION, SCHEMAS
+from kernelsweep.analysis.tables.schema import DETAIL_TABLES, FORMAT_VERSION, SCHEMAS
 
 StrPath = str | os.PathLike[str]
 
 _TABLE_NAMES = {f"{name}.parquet" for name in SCHEMAS}
 _IN_MEMORY = Path("the table")  # stands where a message names the file
-_REQUIRED = {
-    "episodes": ("model", "problem", "status"),
-    "turns": ("episode_id",),
-    "evaluations": ("episode_id",),
-}
+_REQUIRED = {"episodes": ("model", "problem", "status"), **dict.fromkeys(DETAIL_TABLES, ("episode_id",))}
 
 
 @dataclass(frozen=True)

@@ -175,7 +175,7 @@ class TableWriter:
     def _refresh_details(
         self, number: int, ids: list[str], ledger: Ledger, stamps: dict[str, str], before: _Before
     ) -> list[Row]:
-        """Writes these episodes' turns and evaluations, and returns their rows of `episodes`."""
+        """Writes these episodes' rows of the other tables, and returns their rows of `episodes`."""
         old = {name: self._read_detail(name, number, ledger) for name in DETAIL_TABLES}
         if any(table is None for table in old.values()) and len(ids) < EPISODES_IN_DETAIL_PART:
             ids = self._members(number, EPISODES_IN_DETAIL_PART)
@@ -238,13 +238,11 @@ class TableWriter:
 
 
 def tables_readable(run_dir: Path) -> bool:
-    """Whether every part of every table is there and sound. It writes nothing, and reads no journal."""
+    """Whether every part that was written is there and sound. It writes nothing, and reads no journal."""
     rows = planned = 0
     for path in parts.list_parts(run_dir / "episodes.parquet").values():
         found = read_with_ledger(path)
         if found is None or found[1].check_details(run_dir)[1]:
             return False
         rows, planned = rows + len(found[0]), max(planned, found[1].planned)
-    return 0 < planned <= rows and all(
-        parts.list_parts(run_dir / f"{name}.parquet") for name in DETAIL_TABLES
-    )
+    return 0 < planned <= rows

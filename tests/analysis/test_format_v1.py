@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from kernelsweep.analysis.api import analyze
-from kernelsweep.analysis.tables.schema import SCHEMAS
 
 FIXTURE = Path(__file__).parent / "format_v1"
+TABLES = ("episodes", "turns", "evaluations")
 CORRECT = {"careful": 3, "cheating": 0, "repairing": 3}
 
 
@@ -60,10 +60,10 @@ def within(old, new):
 
 
 def test_its_journals_rebuild_the_same_tables(run, cli):
-    for table in SCHEMAS:
+    for table in TABLES:
         shutil.rmtree(run / f"{table}.parquet")
     assert correct_counts(cli, run) == CORRECT
-    for table in SCHEMAS:
+    for table in TABLES:
         old, new = (stored(each, table).to_pylist() for each in (FIXTURE, run))
         for row in (*old, *new):
             row["settings"] = json.loads(row.get("settings") or "{}")

@@ -9,7 +9,7 @@ from kernelsweep.analysis.tables import parts, writer
 from kernelsweep.analysis.tables.writer import tables_readable
 from tests.analysis.journals import Journals, correct, plan, played
 
-TABLES = ("episodes", "turns", "evaluations")
+TABLES = ("episodes", "turns", "evaluations", "workloads")
 EVENTS = played(correct(2.0))
 
 
@@ -28,7 +28,7 @@ def contents(run_dir):
     return {name: table.sort_by("episode_id").to_pylist() for name, table in tables.items()}
 
 
-def test_an_unstarted_sweep_has_three_tables_with_a_version_and_pending_rows(tmp_path):
+def test_an_unstarted_sweep_has_its_tables_with_a_version_and_pending_rows(tmp_path):
     sweep(20, []).write(tmp_path)
     episodes = pq.read_table(tmp_path / "episodes.parquet")
     assert episodes["episode_id"].to_pylist() == [f"e{index}" for index in range(20)]
