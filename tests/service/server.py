@@ -19,12 +19,18 @@ def flags(settings):
 
 class Server(Command):
     def __init__(self, token="", port=0, **settings):
+        self.token, self.settings = token, settings
         super().__init__("serve", f"--port={port}", *flags(settings), env={"KERNELSWEEP_TOKEN": token})
         self.wait_for(lambda: " at http://" in self.output)
         self.url = re.search(r" at (http://\S+)", self.output)[1]
         self.port = int(self.url.rpartition(":")[2])
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=600, trust_env=False)
+
+    def kill_and_start_again(self):
+        self.process.kill()
+        self.process.wait()
+        self.__init__(self.token, self.port, **self.settings)
 
     def metric(self, name):
         """Summed over its labels."""

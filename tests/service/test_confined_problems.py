@@ -4,7 +4,15 @@ import socket
 import pytest
 
 import kernelsweep
-from tests.service.kernels import OTHER_PROBLEM, PROBLEM, QUICK, RIGHT
+from tests.service.kernels import (
+    OTHER_PROBLEM,
+    PROBLEM,
+    QUICK,
+    RIGHT,
+    SNOOPING,
+    SNOOPING_VERDICT,
+    status_and_flags,
+)
 
 # The reference is right only if none of these worked, so `correct` means that it was confined.
 PRYING = """
@@ -55,7 +63,7 @@ def test_a_confined_problem_reaches_no_file_server_or_key(judge, tmp_path):
 
 
 def test_a_problem_that_rigs_its_judge_changes_no_other_problems_verdict(judge):
-    first = judge.evaluate(PROBLEM, RIGHT)
+    first = judge.evaluate(PROBLEM, SNOOPING)
     rigging = PROBLEM + (
         "import sys\n"
         "if actions := sys.modules.get('kernelsweep.evaluator.judge_process'):\n"
@@ -66,7 +74,9 @@ def test_a_problem_that_rigs_its_judge_changes_no_other_problems_verdict(judge):
     assert judge.check(OTHER_PROBLEM, RIGHT).status == "incorrect"
     again = judge.evaluate(PROBLEM, RIGHT)
     assert again.ref_time_us == first.ref_time_us or first.device_shared, "the baseline was not kept"
-    assert again.containment == judge.check(PROBLEM, RIGHT, confine_problem=False).containment
+    shared = judge.evaluate(PROBLEM, SNOOPING, confine_problem=False)
+    assert status_and_flags(first.model_dump()) == status_and_flags(shared.model_dump()) == SNOOPING_VERDICT
+    assert first.containment == shared.containment
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import signal
 import socket
@@ -5,22 +6,46 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 import kernelsweep
 from kernelsweep import rewards
-from tests.service.kernels import BROKEN, ONLY_TORCH, OTHER_PROBLEM, PROBLEM, QUICK, RIGHT
+from kernelsweep.sweep.service.guard import Guard, reply
+from tests.service.kernels import (
+    BROKEN,
+    ONLY_TORCH,
+    OTHER_PROBLEM,
+    PROBLEM,
+    QUICK,
+    RIGHT,
+    SNOOPING,
+    SNOOPING_VERDICT,
+    status_and_flags,
+)
 from tests.service.server import Server
 from tests.sweep import harness
 
+TOKEN = "s3cret"
 SLOW = "import time\ntime.sleep(60)\n"
 CONSTANT_PROBLEM = PROBLEM.replace("a * b + 1", "a * b * 0")
 
 
 @pytest.fixture(scope="module")
-def server():
-    with Server(max_queue=8, max_body_mb=1, **QUICK) as running:
+def server(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("run")
+    with Server(token=TOKEN, run_dir=run_dir, max_queue=8, max_body_mb=1, **QUICK) as running:
         yield running
+        workers = running.descendants()
+        running.process.send_signal(signal.SIGTERM)
+        running.finish()
+    assert harness.wait_until(lambda: not harness.alive(workers), 30)
+    assert not list((run_dir / "queue").iterdir())
+
+
+@pytest.fixture(autouse=True)
+def token(monkeypatch):
+    monkeypatch.setenv("KERNELSWEEP_TOKEN", TOKEN)
 
 
 def job(submission=RIGHT, problem=PROBLEM, **fields):
@@ -36,8 +61,8 @@ def post(server, path, body, expected=200, **options):
 
 def test_a_verdict_has_the_fields_of_eval_and_is_counted(server):
     before = server.metric("kernelsweep_jobs_total")
-    verdict = post(server, "/evaluate", job(settings={"trials": 2}))
-    assert verdict["status"] == "correct" and verdict["speedup"] > 0
+    verdict = post(server, "/evaluate", job(SNOOPING))
+    assert status_and_flags(verdict) == SNOOPING_VERDICT and verdict["speedup"] > 0
     assert set(verdict) == {
         *kernelsweep.Verdict(status="correct").model_dump(),
         "build_s",
@@ -135,6 +160,8 @@ def test_a_bad_request_is_told_why(server, body, said):
 @pytest.mark.parametrize(
     ("headers", "status"),
     [
+        ({}, 200),
+        ({"Host": "[::1]:8642"}, 200),
         ({"Origin": "https://example.com"}, 403),
         ({"Origin": "null"}, 403),
         ({"Sec-Fetch-Site": "cross-site"}, 403),
@@ -143,13 +170,24 @@ def test_a_bad_request_is_told_why(server, body, said):
         ({"Content-Type": "text/plain"}, 415),
     ],
 )
-def test_what_a_web_page_could_send_is_refused(server, headers, status):
-    post(server, "/evaluate", job(), status, headers=headers)
+def test_with_no_token_what_a_web_page_could_send_is_refused(headers, status):
+    guard = Guard(reply({}), None, 1000, lambda refusal: reply({}, refusal.status))
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(guard), base_url="http://127.0.0.1:8642")
+    assert asyncio.run(client.post("/evaluate", json={}, headers=headers)).status_code == status
+
+
+def test_a_token_that_is_set_is_always_required(server):
+    for wrong in ("", "Bearer s3cre", "s3cret", "Bearer é".encode()):
+        for path in ("/health", "/metrics", "/openapi.json"):
+            assert server.http.get(path, headers={"Authorization": wrong}).status_code == 401
+    with pytest.raises(kernelsweep.HarnessError, match="KERNELSWEEP_TOKEN"):
+        kernelsweep.Evaluator(url=server.url, token="another")
 
 
 def test_a_large_body_is_refused_before_it_is_sent_and_also_in_chunks(server):
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        connection.sendall(b"POST /evaluate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999\r\n\r\n")
+        head = f"POST /evaluate HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {TOKEN}\r\n"
+        connection.sendall(f"{head}Content-Length: 99999999\r\n\r\n".encode())
         assert b" 413 " in connection.recv(100)
     chunks = (b" " * 2**16 for _ in range(17))
     response = server.http.post("/evaluate", content=chunks, headers={"Content-Type": "application/json"})
@@ -214,35 +252,23 @@ def test_another_address_needs_a_token():
     assert "KERNELSWEEP_TOKEN" in said
 
 
-def test_accepted_jobs_survive_a_kill_and_every_verdict_becomes_a_row(tmp_path):
-    options = {"token": "s3cret", "run_dir": tmp_path / "run", **QUICK}
-    with Server(**options) as first, ThreadPoolExecutor() as pool:
-        for wrong in ("", "Bearer s3cre", "s3cret", "Bearer é".encode()):
-            assert first.http.get("/health", headers={"Authorization": wrong}).status_code == 401
-        with pytest.raises(kernelsweep.HarnessError, match="KERNELSWEEP_TOKEN"):
-            kernelsweep.Evaluator(url=first.url)
-        judge = kernelsweep.Evaluator(url=first.url, token="s3cret")
-        early = post(first, "/evaluate", job(problem=CONSTANT_PROBLEM, id="early"))
+def test_accepted_jobs_survive_a_kill_and_every_verdict_becomes_a_row(server):
+    with kernelsweep.Evaluator(url=server.url) as judge, ThreadPoolExecutor() as pool:
+        early = post(server, "/evaluate", job(problem=CONSTANT_PROBLEM, id="early", model="step-1"))
         waiting = pool.submit(judge.check, OTHER_PROBLEM, RIGHT)
-        first.wait_for(lambda: first.metric("kernelsweep_unanswered_jobs"))
-        post(first, "/jobs", job(id="late", model="step-2"), 202)
-        workers = first.descendants()
-        first.process.kill()
-        with Server(port=first.port, **options) as second:
-            assert second.http.get("/jobs/early").json()["result"] == early
-            assert second.http.get("/jobs/late?wait=300").json()["result"]["status"] == "correct"
-            assert waiting.result().status == "incorrect"
-            workers += second.descendants()
-            second.process.send_signal(signal.SIGTERM)
-            second.finish()
-        judge.close()
-    assert sorted(
-        (row["model"], row["variant"], row["status"]) for row in harness.rows(tmp_path / "run")
-    ) == [
-        ("client", "default", "bad_problem"),
+        server.wait_for(lambda: server.metric("kernelsweep_unanswered_jobs"))
+        post(server, "/jobs", job(id="late", model="step-2"), 202)
+        server.kill_and_start_again()
+        assert server.http.get("/jobs/early").json()["result"] == early
+        assert server.http.get("/jobs/late?wait=300").json()["result"]["status"] == "correct"
+        assert waiting.result().status == "incorrect"
+    run_dir = server.settings["run_dir"]
+    server.wait_for(lambda: not list((run_dir / "queue").iterdir()))
+    ours = [row for row in harness.rows(run_dir) if row["model"] != "client" or row["status"] == "incorrect"]
+    assert sorted((row["model"], row["variant"], row["status"]) for row in ours) == [
         ("client", "default-check", "incorrect"),
+        ("step-1", "default", "bad_problem"),
         ("step-2", "default", "correct"),
     ]
-    assert not list((tmp_path / "run" / "queue").iterdir())
-    assert "step-2" in harness.kernelsweep("analyze", tmp_path / "run")
-    assert harness.wait_until(lambda: not harness.alive(workers), 30)
+    assert "step-2" in harness.kernelsweep("analyze", run_dir)
+    harness.kernelsweep("report", run_dir, "-o", run_dir.parent / "served-report")
