@@ -126,6 +126,8 @@ def read_definition(path: Path) -> Definition:
         raise malformed(path, "inputs", f"they are passed in this order, and run takes {', '.join(taken)}")
     if maker := definition.custom_inputs_entrypoint:
         require_names(reference, f"{path}: custom_inputs_entrypoint", maker)
+    for number, constraint in enumerate(definition.constraints or []):
+        parse_python(constraint.strip(), f"{path}: constraints.{number}")
     for side, arguments in (("inputs", definition.inputs), ("outputs", definition.outputs)):
         for name, argument in arguments.items():
             for axis in map(str, argument.shape or []):
@@ -134,12 +136,14 @@ def read_definition(path: Path) -> Definition:
     return definition
 
 
-def read_cases(path: Path) -> list[tuple[Case, str]]:
-    """Each with the name of its line. A trace record holds its workload in a field."""
-    return [
-        (validated(Case, line.get("workload", line) if isinstance(line, dict) else line, where), where)
-        for line, where in read_json_lines(path)
-    ]
+def read_cases(path: Path, definition: str | None = None) -> list[tuple[Case, str]]:
+    """Each with the name of its line. A trace record holds its workload, and names its definition."""
+    cases = []
+    for line, where in read_json_lines(path):
+        is_trace = isinstance(line, dict) and "workload" in line
+        if not (is_trace and definition and line.get("definition", definition) != definition):
+            cases.append((validated(Case, line["workload"] if is_trace else line, where), where))
+    return cases
 
 
 def problem_of(

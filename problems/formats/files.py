@@ -12,6 +12,8 @@ from pydantic import BaseModel, ValidationError
 from kernelsweep.problems.formats.format import ProblemFormat
 from kernelsweep.problems.source import read_source
 
+MOST_RECORD_BYTES = 1 << 28  # a file of traces holds their logs too
+
 _Record = TypeVar("_Record", bound=BaseModel)
 
 
@@ -71,7 +73,7 @@ def read_json(kind: type[_Record], path: Path) -> _Record:
 
 def read_json_lines(path: Path) -> Iterator[tuple[Any, str]]:
     """Each line's value, and how to name the line in an error."""
-    for number, line in enumerate(read_source(path, most_bytes=1 << 28).split("\n"), 1):
+    for number, line in enumerate(read_source(path, MOST_RECORD_BYTES).split("\n"), 1):
         if line.strip():
             yield parse_json(line, f"{path}, line {number}"), f"{path}, line {number}"
 
@@ -80,9 +82,12 @@ def read_yaml(kind: type[_Record], path: Path) -> _Record:
     import yaml
 
     try:
-        return validated(kind, yaml.safe_load(read_source(path)), path)
+        data = yaml.safe_load(read_source(path))
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if isinstance(data, dict):  # a key with nothing after it is as good as absent
+        data = {key: value for key, value in data.items() if value is not None}
+    return validated(kind, data, path)
 
 
 def parse_python(source: str, where: Path | str) -> ast.Module:

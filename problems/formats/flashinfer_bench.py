@@ -1,6 +1,5 @@
 """flashinfer-bench's trace sets: `definitions/**/NAME.json`, with `workloads/**/NAME.jsonl`."""
 
-import glob
 from pathlib import Path
 
 from kernelsweep.problems.formats.definitions import (
@@ -12,7 +11,7 @@ from kernelsweep.problems.formats.definitions import (
     read_cases,
     read_definition,
 )
-from kernelsweep.problems.formats.files import walk
+from kernelsweep.problems.formats.files import MOST_RECORD_BYTES, walk
 from kernelsweep.problems.formats.format import ProblemFormat
 from kernelsweep.problems.record import Needs, Problem
 from kernelsweep.problems.source import read_source
@@ -52,10 +51,13 @@ def _is_definition(file: Path) -> bool:
 
 def _cases(location: Path, definition: Definition) -> list[tuple[Case, str]]:
     root = _root(location)
-    files = {file for file in [location.with_suffix(".jsonl")] if file.is_file()}
-    for stem in {location.stem, Path(definition.name).name} if root else ():
-        files |= set((root or Path()).glob(f"workloads/**/{glob.escape(stem)}.jsonl"))
-    cases = [case for file in sorted(files) for case in read_cases(file)]
+    kept = sorted(root.glob("workloads/**/*.jsonl")) if root else []
+    files = [file for file in (*kept, location.with_suffix(".jsonl")) if file.is_file()]
+    # Files are usually named after their definition, though the harness goes by what each line says.
+    own = [file for file in files if file.stem in (location.stem, definition.name)] or [
+        file for file in files if f'"{definition.name}"' in read_source(file, MOST_RECORD_BYTES)
+    ]
+    cases = [case for file in own for case in read_cases(file, definition.name)]
     if not cases and all(axis.type != "var" for axis in definition.axes.values()):
         return [(Case(axes={}), str(location))]
     return cases

@@ -43,8 +43,8 @@ def _named(value: object) -> object:
 class _Description(BaseModel):
     name: str | None = None
     display_name: str | None = None
-    tolerance: dict[str, Annotated[_Bounds, BeforeValidator(_named)]] | None = None
-    forbidden: list[str] | None = None
+    tolerance: dict[str, Annotated[_Bounds, BeforeValidator(_named)]] = {}
+    forbidden: list[str] = []
     world_size: int = 1
 
 
@@ -71,9 +71,7 @@ class KernelBenchCom(FolderFormat):
         }
         bounds = {dtype: _Bounds(atol=each, rtol=each) for dtype, each in _DEFAULTS.items()}
         bounds |= dict.fromkeys(_INTEGERS, _Bounds())
-        bounds |= {
-            dtype.removeprefix("torch."): each for dtype, each in (description.tolerance or {}).items()
-        }
+        bounds |= {dtype.removeprefix("torch."): each for dtype, each in description.tolerance.items()}
         tolerances = {dtype: Tolerance(**each.model_dump()) for dtype, each in bounds.items()}
         is_top_k = constants(tree).get("OP_TYPE") == "topk"
         return Problem(
@@ -85,7 +83,7 @@ class KernelBenchCom(FolderFormat):
             ),
             entry_points=("Model",),
             statement=_statement(description, is_top_k),
-            forbidden=tuple(description.forbidden or ()),
+            forbidden=tuple(description.forbidden),
             adapter=adapter_source("kernelbench_com"),
             spec={
                 "globals": places,

@@ -13,7 +13,7 @@ from kernelsweep.agents.events import Imported
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.evaluator.records.verdict import Status, Verdict
 from kernelsweep.problems.discovery import find_problems
-from kernelsweep.problems.formats.files import read_json_lines, validated, walk
+from kernelsweep.problems.formats.files import MOST_RECORD_BYTES, read_json_lines, validated, walk
 from kernelsweep.problems.record import Problem, file_name_text
 from kernelsweep.problems.selection import ProblemSelection
 from kernelsweep.problems.solutions import (
@@ -168,7 +168,7 @@ def import_solutions(paths: Sequence[Path], target: Path, options: ImportOptions
 
 
 def _is_record(file: Path) -> bool:
-    text = read_source(file, most_bytes=1 << 28)
+    text = read_source(file, MOST_RECORD_BYTES)
     return '"entry_point"' in text and '"sources"' in text
 
 

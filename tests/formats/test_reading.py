@@ -226,6 +226,14 @@ def test_a_definition_with_no_workloads(tmp_path):
     assert sample("flashinfer_bench", root).needs.obstacle[0] == "absent_file"
 
 
+def test_workloads_of_several_definitions_may_share_a_file(tmp_path):
+    root = copy_of_fixtures(tmp_path)
+    own = root / "trace/workloads/elementwise/scale_rows_c64.jsonl"
+    lines = own.read_text()
+    own.rename(own.with_stem("all")).write_text(lines.replace("scale_rows_c64", "other") + lines)
+    assert sample("flashinfer_bench", root) == sample("flashinfer_bench")
+
+
 def test_files_saved_on_windows_give_the_same_problems(tmp_path):
     root = copy_of_fixtures(tmp_path)
     for file in root.rglob("*.*"):

@@ -71,7 +71,11 @@ class Adapter:
         return functools.partial(Call, module.custom_kernel)
 
     def call_arguments(self, model: Call | None, inputs: list[Any]) -> list[Any]:
-        return _mapped(self._closed, dict, _mapped(_buffer, str, inputs))
+        # Inputs may have been drawn on the CPU and moved since.
+        devices: list[torch.device] = []
+        _mapped(lambda tensor: devices.append(tensor.device), torch.Tensor, inputs)
+        with_buffers = _mapped(functools.partial(_buffer, next(iter(devices), None)), str, inputs)
+        return _mapped(self._closed, dict, with_buffers)
 
     def check(
         self, inputs: list[Any], expected: Mapping[str, torch.Tensor], actual: Mapping[str, torch.Tensor]
@@ -128,11 +132,11 @@ def _nested(parts: list[tuple[list[Any], torch.Tensor]]) -> Any:
     return tuple(map(inner.get, range(max(inner) + 1))) if isinstance(parts[0][0][0], int) else inner
 
 
-def _buffer(text: str) -> torch.Tensor | str:
+def _buffer(device: torch.device | None, text: str) -> torch.Tensor | str:
     if not (found := _BUFFER.fullmatch(text)):
         return text
-    kind, dtype, shape, device = found.groups()
-    buffer = torch.empty(json.loads(shape), dtype=getattr(torch, dtype), device=device)
+    kind, dtype, shape, drawn_on = found.groups()
+    buffer = torch.empty(json.loads(shape), dtype=getattr(torch, dtype), device=device or drawn_on)
     # With every bit set, a float of any width is NaN.
     buffer.view(-1).view(torch.uint8).fill_(0 if kind == "zeros" else 255)
     return buffer
