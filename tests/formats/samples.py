@@ -40,7 +40,7 @@ def scaled(x, w):
 """
 ENTRIES = {
     "sol_execbench": "run = scaled\n",
-    "flashinfer_bench": "def run(x, w, y):\n    extension.scale(x, w, y)\n",
+    "flashinfer_bench": "run = extension.scale\n",
     "gpu_mode": "def custom_kernel(data):\n    extension.scale(*data)\n    return data[2]\n",
     "robust_kbench": "forward = scaled\n",
     "kernelbench_com": """\

@@ -38,14 +38,22 @@ _DISTRIBUTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 class Call(torch.nn.Module):
     """Gives a function's outputs by name, however it hands them over."""
 
-    def __init__(self, function: Callable[..., Any], outputs: Mapping[str, _Form], fills: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], outputs: Mapping[str, _Form], fills: bool | None
+    ) -> None:
         super().__init__()
-        self.fills = fills
+        self.fills = fills  # whether it takes the outputs as arguments; None until a call has shown it
         names = list(outputs)
 
         def forward(*arguments: Any) -> Any:
-            result = function(*arguments)
-            if fills:
+            if self.fills is None:
+                try:
+                    result, self.fills = function(*arguments[: -len(names)]), False
+                except TypeError:  # an extension refuses too few arguments before it does anything
+                    result, self.fills = function(*arguments), True
+            else:
+                result = function(*arguments)
+            if self.fills:
                 result = arguments[-len(names) :]
             elif isinstance(result, dict):
                 result = [dict.get(result, name) for name in names]
@@ -81,7 +89,7 @@ class Adapter:
         return functools.partial(Call, module.run, self._details["outputs"], fills)
 
     def call_arguments(self, model: Call, inputs: list[Any]) -> list[Any]:
-        if not model.fills:
+        if model.fills is False:
             return inputs
         device = next((each.device for each in inputs if isinstance(each, torch.Tensor)), None)
         outputs = [
@@ -178,11 +186,11 @@ def _as_tensor(value: Any, form: _Form) -> Any:
     return value.cpu() if form["shape"] is None and type(value) is torch.Tensor else value
 
 
-def _takes_outputs(function: Callable[..., Any], inputs: int) -> bool:
+def _takes_outputs(function: Callable[..., Any], inputs: int) -> bool | None:
     try:
         inspect.signature(function).bind(*range(inputs))
     except TypeError:
         return True
-    except ValueError:  # an extension's function has its signature only in its documentation
-        return (function.__doc__ or "").partition("\n")[0].endswith("-> None")
+    except ValueError:  # an extension's function has no signature
+        return None
     return False
