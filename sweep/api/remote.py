@@ -41,6 +41,8 @@ class RemoteJudge:
         self._url, self._through_proxy = url.rstrip("/"), not is_loopback(parts.hostname)
         self._token = (token or os.environ.get(TOKEN_VARIABLE, "")).strip()
         self._session: aiohttp.ClientSession | None = None
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._closed = False
 
     async def open(self) -> str:
         """Returns the type of the server's device."""
@@ -59,6 +61,12 @@ class RemoteJudge:
         return health["device_type"]
 
     async def close(self) -> None:
+        """The server is told to drop the jobs that nobody waits for any more."""
+        self._closed = True
+        for call in self._calls:
+            if not call.cancelling():
+                call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
         if self._session:
             await self._session.close()
 
@@ -70,11 +78,19 @@ class RemoteJudge:
             "submission": source,
             "settings": settings,
         }
+        if self._closed:
+            raise HarnessError("the Evaluator is closed")
+        task = asyncio.current_task()
+        assert task
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
         try:
             return Verdict.model_validate(await self._result(job))
         except asyncio.CancelledError:
-            with contextlib.suppress(ConnectionError, TimeoutError, RuntimeError):  # the session is closed
+            with contextlib.suppress(ConnectionError, TimeoutError):
                 await asyncio.wait_for(self._ask("DELETE", f"/jobs/{job['id']}"), _MOST_PAUSE_S)
+            if self._closed:
+                raise HarnessError("the Evaluator was closed during this call") from None
             raise
 
     async def _result(self, job: dict[str, Any]) -> dict[str, Any]:

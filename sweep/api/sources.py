@@ -15,7 +15,9 @@ Source = str | os.PathLike[str]
 
 
 def read_pair(problem: Source, submission: Source, device_type: str) -> tuple[Problem, str]:
-    source = as_module(str(submission)) if _is_text(submission) else read_submission(Path(submission))
+    source = (
+        submission_from_text(str(submission)) if _is_text(submission) else read_submission(Path(submission))
+    )
     if _is_text(problem):
         return problem_from_text(str(problem), device_type), source
     return read_problem(Path(problem), device_type, submission=source), source
@@ -28,6 +30,14 @@ def entry_points_of(problem: Source) -> tuple[str, ...]:
 def problem_from_text(text: str, device_type: str) -> Problem:
     source = specialise(text.removeprefix("\ufeff").replace("\r\n", "\n"), device_type, "original")
     return Problem(name=f"problem-{hashlib.sha256(source.encode()).hexdigest()[:8]}", source=source)
+
+
+def submission_from_text(text: str) -> str:
+    """A solution's JSON that cannot be read is judged as it stands, since a model may have written it."""
+    try:
+        return as_module(text)
+    except ValueError:
+        return text
 
 
 def _is_text(given: Source) -> bool:

@@ -1,6 +1,7 @@
 """The service's queue: each accepted job gets exactly one answer."""
 
 import asyncio
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -117,7 +118,7 @@ class Jobs:
             return self._open[job_id]
         if not (found := self._answered.get(job_id) or (self._store and self._store.answer(job_id))):
             return None
-        job = Job(found[0], JobStatus.model_validate_json(found[1]))
+        job = Job(found[0], JobStatus(**json.loads(found[1])))
         job.accepted.set()
         job.ended.set()
         return job
@@ -146,7 +147,7 @@ class Jobs:
             expected = isinstance(error, HarnessError | OSError)
             log.error("Job %s failed: %s", one_line(work.id), printable(str(error)), exc_info=not expected)
             status = JobStatus(id=work.id, state="error", detail=printable(str(error) or repr(error)))
-        answer = (job.fingerprint, status.model_dump_json().encode())
+        answer = (job.fingerprint, json.dumps(status.model_dump()).encode())
         latest = self._open.get(work.id) is job
         if self._store and not (self._stopping and status.state != "done"):
             await self._store.close_job(work, answer if latest else None, judged=status.state == "done")

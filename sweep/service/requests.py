@@ -13,8 +13,7 @@ from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Action
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.record import Problem
-from kernelsweep.problems.solutions import as_module
-from kernelsweep.sweep.api.sources import problem_from_text
+from kernelsweep.sweep.api.sources import problem_from_text, submission_from_text
 from kernelsweep.sweep.config.typed import build
 from kernelsweep.sweep.errors import UsageError
 
@@ -88,7 +87,7 @@ def admit(request: JobRequest, own: EvalSettings) -> Work:
         id=request.id or secrets.token_hex(16),
         action="check" if request.action == "check" else "submit",
         problem=_problem(request.problem, settings),
-        submission=_submission(request.submission),
+        submission=submission_from_text(request.submission),
         settings=settings,
         model=request.model,
     )
@@ -124,14 +123,6 @@ def _require_backend(settings: EvalSettings, own: EvalSettings) -> None:
         require_toolchain(settings.backend)
     except HarnessError as error:
         raise Refusal(400, f"this server cannot build for {settings.backend}: {error}") from None
-
-
-def _submission(text: str) -> str:
-    """A solution's JSON that cannot be read is judged as it stands, since a model may have written it."""
-    try:
-        return as_module(text)
-    except ValueError:
-        return text
 
 
 def _problem(given: str | Problem, settings: EvalSettings) -> Problem:

@@ -120,7 +120,7 @@ class JobStore:
             last, batch, self._judged, began = self._closing.is_set(), self._judged, [], time.monotonic()
             try:
                 await asyncio.to_thread(self._write_tables, batch)
-            except OSError as error:
+            except Exception as error:  # the journals hold every verdict, so the server goes on
                 log.error("Cannot write the tables in %s: %s", self.run.path, error)
                 if last:
                     return

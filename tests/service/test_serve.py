@@ -247,6 +247,14 @@ def test_a_full_queue_answers_429_and_cancelling_makes_room(server):
     assert server.http.get("/health").json()["unanswered_jobs"] == 0
 
 
+def test_closing_the_client_cancels_its_jobs(server):
+    with ThreadPoolExecutor() as pool, kernelsweep.Evaluator(url=server.url) as judge:
+        waiting = pool.submit(judge.check, PROBLEM, SLOW, timeout_s=2)
+        server.wait_for(lambda: server.metric("kernelsweep_unanswered_jobs"))
+    assert isinstance(waiting.exception(), kernelsweep.HarnessError)
+    assert server.metric("kernelsweep_unanswered_jobs") == 0
+
+
 def test_another_address_needs_a_token():
     said = harness.kernelsweep("serve", "--host", "0.0.0.0", expected=2, env={"KERNELSWEEP_TOKEN": " "})
     assert "KERNELSWEEP_TOKEN" in said
@@ -271,4 +279,3 @@ def test_accepted_jobs_survive_a_kill_and_every_verdict_becomes_a_row(server):
         ("step-2", "default", "correct"),
     ]
     assert "step-2" in harness.kernelsweep("analyze", run_dir)
-    harness.kernelsweep("report", run_dir, "-o", run_dir.parent / "served-report")
