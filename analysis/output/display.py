@@ -40,6 +40,8 @@ _FOR_A_PAPER = (
     *("correctness", "correctness_unflagged", "kernelbench_correctness", "fast_1", "fast_1_unflagged"),
     *("speedup_geomean", "speedup_geomean_unflagged", "speedup_median"),
 )
+# The first pair is equal on a CPU, and the second if every problem is in KernelBench's format.
+_OFTEN_THE_SAME = {"speedup_e2e_geomean": "speedup_geomean", "source_correctness": "kernelbench_correctness"}
 _PREVIEW_ROWS = 10
 _METRICS_IN_TABLE = 4
 
@@ -71,15 +73,12 @@ def device_note(groups: Groups) -> list[str]:
 
 
 def sections(board: pa.Table, most_samples: int) -> dict[str, list[str]]:
-    """Each section's metrics, without those that no group has a value for."""
+    """Each section's metrics, without those that no group has a value for, or that repeat another."""
+    repeats = {name for name, usual in _OFTEN_THE_SAME.items() if board[name].equals(board[usual])}
     known = {
-        title: [name for name in names if board[name].null_count < len(board)]
+        title: [name for name in names if board[name].null_count < len(board) and name not in repeats]
         for title, names in _named_sections(most_samples).items()
     }
-    if board["source_correctness_n"].equals(board["kernelbench_correctness_n"]):  # one and the same rule
-        known = {
-            title: [name for name in names if name != "source_correctness"] for title, names in known.items()
-        }
     return {title: names for title, names in known.items() if names}
 
 
