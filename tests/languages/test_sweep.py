@@ -1,5 +1,6 @@
 """One sweep, through Ray, compares three languages. The model is scripted."""
 
+import json
 import re
 
 import pytest
@@ -14,7 +15,8 @@ LOOKED_UP = {"tilelang": "T.Parallel", "cute": "cute.ceil_div", "gluon": "gl.ara
 def copy_the_example(request):
     prompt = "\n".join(str(message["content"]) for message in request.messages[:2])
     if request.turn == 1:
-        return call("lookup_api", name=LOOKED_UP[re.search(r"Backend: (\w+)", prompt)[1]])
+        name = LOOKED_UP[re.search(r"Backend: (\w+)", prompt)[1]]
+        return call("lookup_api", raw=json.dumps({"name": name}))
     return call("submit_kernel", kernel_code=re.findall(r"```python\n(.*?)```", prompt, re.DOTALL)[-1])
 
 
