@@ -14,6 +14,7 @@ from typing import Any
 from kernelsweep.agents.events import Message, Reply
 from kernelsweep.agents.wire.base import Json, arguments_object, arguments_text, as_object, as_objects
 
+_TOOL_SEARCH = "tool_search"  # an agent may keep its MCP tools back until the model looks for them
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -65,7 +66,8 @@ class Dialect(ABC):
     def _offer(self, name: object, description: object, parameters: object) -> None:
         schema = as_object(parameters) or {"type": "object", "properties": {}}
         function = {"name": str(name), "description": str(description or ""), "parameters": schema}
-        self.tools.append({"type": "function", "function": function})
+        if all(tool["function"]["name"] != function["name"] for tool in self.tools):
+            self.tools.append({"type": "function", "function": function})
 
 
 class Chat(Dialect):
@@ -131,6 +133,11 @@ class Responses(Dialect):
                     self._call(item["call_id"], _full_name(item), {"input": item["input"]})
                 case "function_call_output" | "custom_tool_call_output":
                     self._result(item["call_id"], item["output"])
+                case "tool_search_call":
+                    self._call(item["call_id"], _TOOL_SEARCH, item["arguments"])
+                case "tool_search_output":
+                    self._result(item["call_id"], json.dumps(item["tools"]))
+                    self._offer_all(item["tools"])
                 case "additional_tools":
                     self._offer_all(item["tools"])
 
@@ -138,6 +145,9 @@ class Responses(Dialect):
         for tool in as_objects(tools):
             if tool["type"] == "namespace":
                 self._offer_all(tool["tools"], tool["name"])
+            elif tool["type"] == _TOOL_SEARCH and tool.get("execution") == "client":
+                self._originals[_TOOL_SEARCH] = {"type": _TOOL_SEARCH, "execution": "client"}
+                self._offer(_TOOL_SEARCH, tool.get("description"), tool.get("parameters"))
             elif tool["type"] in ("function", "custom"):
                 named = {"name": tool["name"]} | ({"namespace": namespace} if namespace else {})
                 self._originals[name := _full_name(named)] = named | {"type": tool["type"]}
@@ -157,6 +167,8 @@ class Responses(Dialect):
             if original["type"] == "custom":
                 written = str(arguments_object(call.arguments).get("input", ""))
                 item = {"type": "custom_tool_call", "id": _id("ctc"), "input": written}
+            elif original["type"] == _TOOL_SEARCH:
+                item = {"type": "tool_search_call", "arguments": arguments_object(call.arguments)}
             else:
                 item = {"type": "function_call", "id": _id("fc"), "arguments": call.arguments}
             items.append(original | item | {"call_id": call.id})

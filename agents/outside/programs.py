@@ -15,6 +15,7 @@ from kernelsweep.evaluator.records.base import HarnessError
 
 _KEY = "kept-by-the-gateway"
 _DAY_S = 86_400  # the agent's own timeouts would only make it pay for a request twice
+_PARTS_OF_A_PREFIX = ("bin", "lib", "lib64", "libexec", "share", "pyvenv.cfg")
 _MCP_SERVER = {"command": NAME, "args": ["mcp"]}
 _ENVIRONMENT = {
     "OPENAI_BASE_URL": f"{GATEWAY}/v1",
@@ -133,7 +134,7 @@ def _installation(program: Path) -> Iterator[str]:
     yield from (str(folder) for folder in real.parents if folder.name == "node_modules")
     for prefix in {program.parent.parent, real.parent.parent}:
         if (prefix / "pyvenv.cfg").is_file() or (prefix / "conda-meta").is_dir():
-            yield str(prefix)
+            yield from (str(prefix / part) for part in _PARTS_OF_A_PREFIX)
     if real.name.startswith("python"):
         yield str(real.parent.parent / "lib")
     with open(real, "rb") as file:

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from kernelsweep.agents.events import Reply, ToolResult
+from kernelsweep.agents.events import Reply, Saved, ToolResult
 from tests.agents.episodes import GOOD, WRONG, play
 from tests.agents.provider import call, playback
 from tests.service.agents import needs_namespaces
@@ -48,3 +48,17 @@ def test_it_finishes_an_episode(agent):
     assert "7_double" in json.dumps(played.requests[0].messages)
     assert "Failed: incorrect" in played.of(ToolResult)[0].output
     assert [reply.follows for reply in played.of(Reply)] == [0, 1]
+
+
+@pytest.mark.skipif(not shutil.which("codex"), reason="codex is not on the PATH")
+def test_codex_with_a_model_that_it_knows_patches_files_and_searches_for_tools():
+    added = "".join(f"+{line}\n" for line in GOOD.splitlines())
+    replies = [
+        call("apply_patch", input=f"*** Begin Patch\n*** Add File: k.py\n{added}*** End Patch"),
+        call("tool_search", query="submit kernel"),
+        call("mcp__kernelsweep__submit_kernel", kernel_code=GOOD),
+    ]
+    played = play(playback(replies), {"agent": "codex", "id": "openai/served/gpt-5.5"}, max_turns=3)
+    assert played.outcome.status == "correct", played.of(ToolResult)
+    assert "k.py" in played.of(Saved)[-1].files
+    assert "mcp__kernelsweep__submit_kernel" in json.dumps(played.requests[-1].body["tools"])
