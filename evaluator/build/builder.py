@@ -150,14 +150,14 @@ class _Job:
         cache = self.context.cache
         late = [self._answer(request).extension for request in self.order.late_requests]
         with cache.scratch() as scratch, cache.scratch() as staged:
-            seed_jit_cache(self.order.problem, self.order.source, scratch)
+            seed_jit_cache(self.order, scratch)
             memory_bytes = int(self.order.settings.memory_limit_gb * 2**30)
             policy = Policy(scratch, readable=[staged], memory_bytes=memory_bytes)
             with self.context.timing("import"):
                 child = shared_server().spawn("kernelsweep.evaluator.build.importer:main", policy)
             with self.context.pool.watching(child):
                 failure = self._attend(child, staged)
-            keep_jit_cache(self.order.problem, self.order.source, scratch)
+            keep_jit_cache(self.order, scratch)
         built = any(answer.extension.library for answer in self.answers.values())
         if late and not (failure or built or self.has_jit_kernels):
             return failure_of(late[0])

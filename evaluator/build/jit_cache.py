@@ -14,7 +14,8 @@ from pathlib import Path
 
 from kernelsweep.evaluator.build.cache import Cache, digest
 from kernelsweep.evaluator.build.pool import read_output
-from kernelsweep.problems.record import Problem
+from kernelsweep.evaluator.records.build import BuildOrder
+from kernelsweep.evaluator.records.job import Job
 
 _MAX_BYTES = 128 << 20
 _MAX_FILES = 5000
@@ -27,11 +28,11 @@ def jit_folder(scratch: Path) -> Path:
     return scratch / "jit"
 
 
-def seed_jit_cache(problem: Problem, source: str, scratch: Path) -> None:
+def seed_jit_cache(job: Job | BuildOrder, scratch: Path) -> None:
     """Before the submission is loaded. The compilers' own keys tell GPUs and versions apart."""
     folder = jit_folder(scratch)
     folder.mkdir(parents=True, exist_ok=True)
-    if (packed := Cache().get(_key(problem, source))) is None:
+    if (packed := Cache().get(_key(job))) is None:
         return
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         for name in archive.namelist():
@@ -40,7 +41,7 @@ def seed_jit_cache(problem: Problem, source: str, scratch: Path) -> None:
             path.write_bytes(data.replace(_ANYWHERE, bytes(folder)) if _is_index(path) else data)
 
 
-def keep_jit_cache(problem: Problem, source: str, scratch: Path) -> None:
+def keep_jit_cache(job: Job | BuildOrder, scratch: Path) -> None:
     """Once its process is gone. A cache that cannot be kept only costs time."""
     folder, packed, room = jit_folder(scratch), io.BytesIO(), _MAX_BYTES
     with contextlib.suppress(OSError, UnicodeError, RecursionError):
@@ -54,12 +55,14 @@ def keep_jit_cache(problem: Problem, source: str, scratch: Path) -> None:
                     return
                 data = data.replace(bytes(folder), _ANYWHERE) if _is_index(path) else data
                 archive.writestr(str(path.relative_to(folder)), data)
-        Cache().put(_key(problem, source), packed.getvalue())
+        Cache().put(_key(job), packed.getvalue())
 
 
-def _key(problem: Problem, source: str) -> str:
-    """All of a problem's code, and none of its workloads, which share what was compiled."""
-    return digest("jit", problem.source, problem.modules, problem.adapter, source)
+def _key(job: Job | BuildOrder) -> str:
+    """Workloads share what was compiled. Precisions do not, or the disassembler would list both."""
+    problem = job.problem
+    precision = None if problem.keeps_dtypes else job.settings.precision
+    return digest("jit", problem.source, problem.modules, problem.adapter, precision, job.source)
 
 
 def _files(folder: Path) -> Iterator[Path]:

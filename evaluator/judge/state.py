@@ -84,10 +84,10 @@ class JudgeState:
         """With the submission's extensions and its earlier JIT kernels in place."""
         with self.session(reference) as session:
             stage_extensions(job.build, session.runner.scratch)
-            seed_jit_cache(job.problem, job.source, session.runner.scratch)
+            seed_jit_cache(job, session.runner.scratch)
             yield session
             session.runner.stop()
-            keep_jit_cache(job.problem, job.source, session.runner.scratch)
+            keep_jit_cache(job, session.runner.scratch)
 
     def watch_neighbours(self) -> Callable[[], bool | None]:
         """Comes before every measurement: it also waits until our own processes leave the device alone."""

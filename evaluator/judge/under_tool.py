@@ -40,7 +40,7 @@ def run_under(
     with tempfile.TemporaryDirectory(dir=state.folder, ignore_cleanup_errors=True) as name:
         scratch = Path(name)
         stage_extensions(job.build, scratch)
-        seed_jit_cache(job.problem, job.source, scratch)
+        seed_jit_cache(job, scratch)
         (scratch / target.JOB_FILE).write_text(job.model_dump_json(exclude={"build"}), encoding="utf-8")
         policy = Policy(
             scratch,

@@ -85,7 +85,9 @@ def read_launches(log: str) -> list[Launch]:
 def explain_failure(log: str) -> str:
     if "ERR_NVGPUCTRPERM" in log:
         return "this user may not read the GPU's counters (ERR_NVGPUCTRPERM)"
-    errors = re.findall(r"^==(?:ERROR|WARNING)== (.*)", log, re.MULTILINE)
+    errors = [
+        said for kind in ("ERROR", "WARNING") for said in re.findall(f"^=={kind}== (.*)", log, re.MULTILINE)
+    ]
     return f"ncu said: {errors[0][:300].rstrip('.')}" if errors else "ncu recorded no kernel"
 
 

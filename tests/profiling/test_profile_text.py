@@ -143,3 +143,7 @@ def test_power_needs_several_ticks_of_the_counter():
     ticks = [(10 + 0.1 * tick, 5000 + 30_000 * tick) for tick in range(6)]
     assert mean_power_w(ticks) == pytest.approx(300)
     assert mean_power_w(ticks[:3]) is None
+
+
+def test_ncus_error_is_not_hidden_by_an_earlier_warning():
+    assert ncu.explain_failure("==WARNING== Clocks are free.\n==ERROR== No driver.") == "ncu said: No driver"

@@ -11,6 +11,8 @@ from kernelsweep.evaluator.build.jit_cache import jit_folder, keep_jit_cache, se
 from kernelsweep.evaluator.build.pool import BuildContext, BuildPool
 from kernelsweep.evaluator.build.slots import Slots
 from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.job import Job
+from kernelsweep.evaluator.records.settings import EvalSettings
 from tests.evaluator.cases.case import RELU
 
 HOLDS_A_LOCK = """
@@ -78,6 +80,12 @@ def test_slots_are_never_overdrawn():
     assert (len(peaks), max(peaks)) == (24, 3)
 
 
+def _job(source, precision="fp32"):
+    return Job(
+        action="check", problem=RELU.problem, source=source, settings=EvalSettings(precision=precision)
+    )
+
+
 def test_tritons_kernels_return_to_their_own_source_alone(tmp_path):
     first, second, other = (jit_folder(tmp_path / name) for name in ("first", "second", "other"))
     (first / "HASH").mkdir(parents=True)
@@ -85,9 +93,10 @@ def test_tritons_kernels_return_to_their_own_source_alone(tmp_path):
     (first / "HASH" / "__grp__k.json").write_text(f'{{"k.cubin": "{first}/HASH/k.cubin"}}')
     (tmp_path / "secret").write_text("key")
     (first / "HASH" / "link").symlink_to(tmp_path / "secret")
-    keep_jit_cache(RELU.problem, "source", first.parent)
-    seed_jit_cache(RELU.problem, "source", second.parent)
-    seed_jit_cache(RELU.problem, "another source", other.parent)
+    keep_jit_cache(_job("source"), first.parent)
+    seed_jit_cache(_job("source"), second.parent)
+    seed_jit_cache(_job("another source"), other.parent)
+    seed_jit_cache(_job("source", "bf16"), other.parent)
     assert sorted(path.name for path in (second / "HASH").iterdir()) == ["__grp__k.json", "k.cubin"]
     assert str(second) in (second / "HASH" / "__grp__k.json").read_text()
     assert list(other.iterdir()) == []
