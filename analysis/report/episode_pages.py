@@ -13,6 +13,9 @@ from kernelsweep.analysis.report.folder import Folder
 from kernelsweep.analysis.report.reproduce import command, stands_alone
 from kernelsweep.analysis.tables.reader import Run, rows_of
 
+# A longer transcript is megabytes of text. It gets a page of its own, so that the tree opens quickly.
+MAX_TURNS_ON_PAGE = 100
+
 _TURN_COLUMNS = (
     *("episode_id", "turn", "prompt", "reasoning", "text", "calls", "notices", "finish_reason"),
     *("tokens_in", "tokens_out", "cost_usd", "wall_s", "llm_s", "build_s", "queue_s", "gpu_s", "follows"),
@@ -36,7 +39,12 @@ def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run], l
         fingerprint = _hash(
             repr((pages.design(), row, catalog.problem(index), row["episode_id"] in turns, reloads))
         )
-        if not folder.is_current(catalog.page(index), fingerprint):
+        names = {"whole": catalog.page(index)}
+        if (row["turns"] or 0) > MAX_TURNS_ON_PAGE and row["episode_id"] in turns:
+            names = {"results": catalog.page(index), "transcript": f"transcripts/{catalog.pages[index]}.html"}
+        for part, name in names.items():
+            if folder.is_current(name, fingerprint):
+                continue
             transcript = sorted(turns.rows(row["episode_id"]), key=lambda turn: turn["turn"] or 0)
             judged = evaluations.rows(row["episode_id"])
             nodes = tree.search_tree(judged)
@@ -46,6 +54,8 @@ def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run], l
             page = pages.render(
                 "episode.html",
                 root="../",
+                part=part,
+                turns_at=f"../{names['transcript']}" if part == "results" else "",
                 e=row,
                 problem=catalog.problem(index),
                 siblings=catalog.listing(problem_label=catalog.problem(index)),
@@ -53,12 +63,12 @@ def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run], l
                 command=command(row, problem_file, files["kernel"]) if len(files) == 2 else None,
                 standalone=standalone,
                 turns=list(zip(transcript, calls_by_turn(transcript, parents), strict=True)),
-                nodes=nodes,
+                nodes=[] if part == "transcript" else nodes,
                 diff=diff,
                 live=reloads,
                 **_verdicts(row, judged),
             )
-            folder.write(catalog.page(index), page, fingerprint)
+            folder.write(name, page, fingerprint)
 
 
 def _write_sources(folder: Folder, row: dict[str, Any], page_name: str) -> dict[str, str]:

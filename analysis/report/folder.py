@@ -16,6 +16,7 @@ _OURS = (
     "code",
     "episodes",
     "figures",
+    "transcripts",
 )
 
 

@@ -138,3 +138,15 @@ def test_the_report_compares_at_equal_cost_and_draws_the_tree(run, cli, visit, t
     changes = ["-tile = 2  # <b>\n", "+tile = 4  # <b>\n"]
     assert page.locator(".node:visible :is(.removed, .added)").all_text_contents() == changes
     assert visit(site, "episodes/plain-p.html").locator(".tree").count() == 0
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_long_transcript_has_its_own_page_that_the_tree_leads_to(run, cli, visit, tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelsweep.analysis.report.episode_pages.MAX_TURNS_ON_PAGE", 3)
+    for _ in range(2):  # the second keeps both pages
+        cli("report", run, "-o", tmp_path / "site", "--where", "episode_id=long-p")
+    page = visit(tmp_path / "site", "episodes/long-p.html#node-4")
+    assert page.locator(".turn").count() == 0
+    page.locator(".node:visible").get_by_role("link", name="turn 4").click()
+    page.wait_for_url("**/transcripts/long-p.html#turn-4")
+    assert "tile = 4" in page.text_content("#turn-4")
