@@ -72,15 +72,15 @@ def problem(tmp_path_factory):
     return read_problem(path, "cuda")
 
 
+def order(problem, backend, source):
+    return BuildOrder(problem=problem, source=source, settings=EvalSettings(backend=backend), arch="9.0")
+
+
 @pytest.fixture(scope="module")
 def build(problem):
     builder = Builder()
 
-    def build(backend, source):
-        settings = EvalSettings(backend=backend)
-        return builder.build(BuildOrder(problem=problem, source=source, settings=settings, arch="9.0"))
-
-    yield build
+    yield lambda backend, source: builder.build(order(problem, backend, source))
     builder.close()
 
 
@@ -90,7 +90,7 @@ def test_a_kernel_is_known_by_the_name_in_its_binary(language, build, problem, t
     source = cases.honest(language) + FIRST_CALL[language] + REPORT
     built = build("triton", source)
     assert built.failure is None, built.error
-    seed_jit_cache(problem, source, tmp_path)
+    seed_jit_cache(order(problem, "triton", source), tmp_path)
     own, languages = json.loads((jit_folder(tmp_path) / "report.json").read_text())
     listing = disassemble(sorted(jit_folder(tmp_path).rglob("*.cubin")), "sass", tmp_path)
     (name,) = own
