@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 _BLANKS = {torch.empty: "empty", torch.empty_like: "empty", torch.zeros: "zeros", torch.zeros_like: "zeros"}
 _BUFFER = re.compile(r"(empty|zeros) (\w+) (\[[\d, ]*\]) on (\w+)")
 _CLASS = "__class__"
+# As small as the tasks' own. Some add the seed to their values, where a large one would swamp the rest.
+_SEEDS = 1 << 14
 
 
 class Call(torch.nn.Module):
@@ -62,7 +64,7 @@ class Adapter:
         make, case = self._reference.generate_input, dict(self._case)
         parameters = inspect.signature(make).parameters.values()
         if any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters):
-            case["seed"] = int(torch.randint(1 << 31, (), device="cpu"))
+            case["seed"] = int(torch.randint(_SEEDS, (), device="cpu"))
         with _Blanks() as blanks:
             data = make(**case)
         return [_mapped(blanks.described, torch.Tensor, self._opened(data))]
