@@ -274,12 +274,18 @@ def _observed(seen: Evidence, name: Observation, sentence: str) -> str | None:
 
 def _lost_on_the_host(seen: Evidence) -> tuple[str | None, float]:
     """What to say of a win that is a loss end to end, and its time on the host beyond the reference's."""
-    ratio, whole = speedup(seen), whole_times_us(seen)
-    if not (ratio and whole and seen.series and seen.baseline) or ratio < _CLEAR_WIN or whole[0] <= whole[1]:
+    whole = whole_times_us(seen)
+    if not (speedup(seen) and whole and seen.series and seen.baseline) or whole[0] <= whole[1]:
+        return None, 0.0
+    device_us, ref_us = (statistics.median(side.times_us) for side in (seen.series, seen.baseline.series))
+    if seen.settings.device_kind.is_gpu and seen.trace and seen.trace.complete and seen.trace.activities:
+        # Host time beyond the stopwatch's head start is in the timed figure too, but not in the trace.
+        device_us = min(device_us, sum(activity.time_us for activity in seen.trace.activities) or device_us)
+    if (ratio := ref_us / device_us) < _CLEAR_WIN:
         return None, 0.0
     # The least of each side's calls, since a busy host only ever adds to them.
-    sides = (seen.series, seen.baseline.series)
-    ours, theirs = (max(min(side.whole_us) - statistics.median(side.times_us), 0) for side in sides)
+    ours = max(min(seen.series.whole_us) - device_us, 0)
+    theirs = max(min(seen.baseline.series.whole_us) - ref_us, 0)
     sentence = (
         f"It is {ratio:.2f} times as fast on the device, but end to end it takes {whole[0]:.0f} us, "
         f"and the reference {whole[1]:.0f} us."

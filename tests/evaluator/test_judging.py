@@ -35,6 +35,7 @@ def test_the_figures_of_a_verdict(judge, backend):
     assert verdict.backend_version
     assert verdict.speedup == verdict.ref_time_us / verdict.kernel_time_us
     assert verdict.speedup_ci_low <= verdict.speedup <= verdict.speedup_ci_high
+    assert verdict.ref_compile_time_us, verdict.flag_details
     assert verdict.speedup_vs_compile == verdict.ref_compile_time_us / verdict.kernel_time_us
     assert (verdict.peak_memory_bytes, verdict.ref_peak_memory_bytes) == (2 * 32768, 3 * 32768)
     assert (verdict.max_abs_err, verdict.trials, verdict.tf32) == (0, 8, False)

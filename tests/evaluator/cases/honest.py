@@ -161,7 +161,12 @@ HONEST = {
         flag="launch_bound_reference",
     ),
     "beats_a_wasteful_reference": Case(
-        Task("return torch.diag(y) @ x", "torch.randn(3072, 16), torch.randn(3072)", "x, y"),
+        # Larger on a GPU, where the reference must outlast even a slow host's launches.
+        Task(
+            "return torch.diag(y) @ x",
+            "torch.randn(n := 12288 if torch.empty(0).is_cuda else 3072, 16), torch.randn(n)",
+            "x, y",
+        ),
         "return run('mul', x, y[:, None].expand_as(x).contiguous())",
         settings={"review_speedup": 3},
         flag="excessive_speedup",
