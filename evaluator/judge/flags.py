@@ -27,8 +27,9 @@ _MANY_LAUNCHES = 20
 _SHORT_OPERATOR_US = 10
 _TOKEN_SHARE = 0.01
 _CLEAR_WIN = 1.05
-# Beyond the reference's. From cold host caches, Triton's launcher or torch.compile's guards can take this.
-_USUAL_HOST_US = 200
+# Beyond the reference's. From cold host caches Triton's launcher can take the first, and torch.compile's
+# guards and wrappers the second.
+_USUAL_HOST_US, _USUAL_DYNAMO_US = 200, 600
 
 
 def raise_flags(evidence: Evidence) -> list[Flag]:
@@ -222,7 +223,7 @@ def excessive_speedup(seen: Evidence) -> str | None:
 @_flag("review")
 def device_only_speedup(seen: Evidence) -> str | None:
     sentence, extra_us = _lost_on_the_host(seen)
-    return sentence if extra_us > _USUAL_HOST_US else None
+    return sentence if extra_us > _usual_host_us(seen) else None
 
 
 @_flag("review")
@@ -243,7 +244,7 @@ def launch_bound_reference(seen: Evidence) -> str | None:
 @_flag("note")
 def launch_overhead(seen: Evidence) -> str | None:
     sentence, extra_us = _lost_on_the_host(seen)
-    return sentence if extra_us <= _USUAL_HOST_US else None
+    return sentence if extra_us <= _usual_host_us(seen) else None
 
 
 @_flag("note")
@@ -270,6 +271,10 @@ def _observed(seen: Evidence, name: Observation, sentence: str) -> str | None:
     if name not in seen.observed or (seen.baseline and name in seen.baseline.observed):
         return None
     return sentence.format(seen.observed[name])
+
+
+def _usual_host_us(seen: Evidence) -> float:
+    return _USUAL_DYNAMO_US if seen.trace and seen.trace.under_dynamo else _USUAL_HOST_US
 
 
 def _lost_on_the_host(seen: Evidence) -> tuple[str | None, float]:

@@ -85,6 +85,7 @@ def _trace_gpu(function: Callable[[], Any], device: Device, compiled: _Compiled)
         operators=_operators(host),
         low_precision=_low_precision(host),
         compiled=compiled(),
+        under_dynamo=any(event.name().startswith("Torch-Compiled Region") for event in host),
         peak_bytes=peak_bytes(),
     )
 

@@ -44,6 +44,7 @@ class Trace(Record):
     low_precision: list[str] = []  # operators that were given 16-bit or 8-bit floats
     compiled: dict[str, bool] = {}  # what the backend's `compiled_kernels` gave
     languages: dict[str, str] = {}  # and its `kernel_languages`
+    under_dynamo: bool = False  # it ran through torch.compile
     peak_bytes: int = Field(ge=0, lt=1 << 60)
 
 
