@@ -91,6 +91,8 @@ class Runner:
         """Counts the buffers that were spared the cast, for not being among `known_names`."""
         self.settings = EvalSettings(**settings)
         apply_settings(self.settings)
+        # A reference has no backend to say this, and Triton's default is a home that is read-only here.
+        os.environ["TRITON_CACHE_DIR"] = str(Path.cwd() / "triton")
         self._backend = None if source is None else BACKENDS[self.settings.backend]
         self._problem = load_problem(Problem(**problem))
         self._watch = Watch(Path.cwd(), self._backend.packages if self._backend else ())
@@ -139,6 +141,8 @@ class Runner:
         assert self._watch and self.settings
         self._watch.look()
         apply_settings(self.settings)
+        # A reference has no backend to say this, and Triton's default is a home that is read-only here.
+        os.environ["TRITON_CACHE_DIR"] = str(Path.cwd() / "triton")
         self._forget_call()
         self._device.poison(self._released or output_sizes)
         self._released = []
