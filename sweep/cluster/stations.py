@@ -21,8 +21,8 @@ CORES_FOR_A_CPU_STATION = 4  # the rest are for builds, which would disturb its 
 MAX_CPU_STATIONS_ON_A_NODE = 8
 # A device is set aside at this many points with no success between. Actors die for many other reasons.
 FAULT_POINTS, DEATH_POINTS, SET_ASIDE_POINTS = 3, 1, 15
-# Turning to another confined problem takes a new judge, so this many calls in a row may jump the queue.
-MOST_JUMPS = 32
+# Turning to another confined problem takes a new judge, so its calls may jump the queue for this long.
+JUMPING_S = 60
 NOTICE_AFTER_S, GIVE_UP_AFTER_S = 60, 1800
 
 
@@ -54,7 +54,7 @@ class Member:
     state: str = "starting"  # then idle, leased, aside or gone
     seen: set[int] = field(default_factory=set)  # problems whose reference it has timed
     confined: int | None = None  # the problem that its judge is confined to
-    jumps: int = 0
+    in_turn_at: float = 0.0  # when it last took the call at the head of the queue
 
 
 @dataclass(eq=False)
@@ -124,7 +124,9 @@ class StationPool:
         try:
             answer: Evaluation = await call(member.actor.run, job)
         except HarnessError as error:
-            self._failed(member, error, hash((job.problem, job.source)))
+            # A stranger's problems can fail at will, so together they count as one job.
+            culprit = None if job.settings.confine_problem else hash((job.problem, job.source))
+            self._failed(member, error, culprit)
             raise
         self._failures.pop(member.place, None)
         member.seen.add(hash(job.problem))
@@ -230,9 +232,10 @@ class StationPool:
         self._waiters = deque(each for each in self._waiters if not each.future.done())
         waiting = [each for each in self._waiters if self._suits(member, each.avoid)]
         same = next((each for each in waiting if each.problem == member.confined), None)
-        chosen = same if same and member.jumps < MOST_JUMPS else next(iter(waiting), None)
-        member.jumps = member.jumps + 1 if chosen and chosen is not waiting[0] else 0
-        return chosen
+        if same and same is not waiting[0] and time.monotonic() - member.in_turn_at < JUMPING_S:
+            return same
+        member.in_turn_at = time.monotonic()
+        return next(iter(waiting), None)
 
     def _check_health(self, nodes: list[Node]) -> None:
         states = {each.state for each in self._members.values()}

@@ -1,22 +1,19 @@
 """`kernelsweep eval`: judges one submission, with no Ray and no model."""
 
 import argparse
-import dataclasses
 import json
-import typing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelsweep.evaluator.backends.backend import BACKENDS
-from kernelsweep.evaluator.records.settings import PRECISIONS, EvalSettings
+from kernelsweep.evaluator.answer import as_data
 from kernelsweep.evaluator.text import printable
+from kernelsweep.sweep.commands.settings_flags import add_settings_flags, given_settings
 from kernelsweep.sweep.errors import FINISHED, UsageError
 
 if TYPE_CHECKING:
     from kernelsweep.evaluator.records.job import Evaluation
     from kernelsweep.evaluator.records.verdict import WorkloadResult
 
-_NAMED_APART = ("backend", "precision", "profile_submission")
 _LINES = (
     ("time", "{kernel_time_us:,.1f} µs, against the reference's {ref_time_us:,.1f} µs"),
     ("speedup", "{speedup:,.2f} (95% interval {speedup_ci_low:,.2f} to {speedup_ci_high:,.2f})"),
@@ -50,29 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workloads", action="append", default=[], metavar="GLOB", help="only these, by name"
     )
     parser.add_argument("--max-workloads", type=int, metavar="N")
-    parser.add_argument(
-        "--backend", type=str.lower, choices=BACKENDS, help="cuda if there is a GPU, else cpp"
-    )
-    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="fp32")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     parser.add_argument("--profile", action="store_true", help="also profile it, as profile_kernel does")
-    group = parser.add_argument_group("evaluator settings", "docs/verdicts.md describes them")
-    for field in dataclasses.fields(EvalSettings):
-        flag, shown = "--" + field.name.replace("_", "-"), f"default: {field.default}"
-        if field.name in _NAMED_APART:
-            continue
-        if field.type is bool:
-            group.add_argument(flag, action=argparse.BooleanOptionalAction, default=field.default, help=shown)
-        elif typing.get_origin(field.type) is list:
-            group.add_argument(flag, type=_words, action="extend", default=argparse.SUPPRESS, metavar="A,B")
-        else:
-            kind = (typing.get_args(field.type) or (field.type,))[0]
-            metavar = "WORD" if kind is str else "N"
-            group.add_argument(flag, type=kind, default=field.default, metavar=metavar, help=shown)
-
-
-def _words(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",") if word.strip()]
+    add_settings_flags(parser, leave_out=["profile_submission"])
 
 
 def run(args: argparse.Namespace) -> int:
@@ -84,13 +61,8 @@ def run(args: argparse.Namespace) -> int:
     from kernelsweep.problems.discovery import ProblemSelection, read_problem
     from kernelsweep.problems.solutions import read_submission
 
-    given = {
-        field.name: getattr(args, field.name)
-        for field in dataclasses.fields(EvalSettings)
-        if field.name in args
-    }
     try:
-        settings = local_settings(**given, profile_submission=args.profile)
+        settings = local_settings(**given_settings(args), profile_submission=args.profile)
         selection = ProblemSelection(workloads=args.workloads, max_workloads=args.max_workloads)
         source = read_submission(args.submission)
         whole = read_problem(args.problem, settings.device_type, submission=source)
@@ -103,16 +75,8 @@ def run(args: argparse.Namespace) -> int:
         workers.station(settings.device_type)
         warn_if_weak()
         answer = asyncio.run(AuditedEvaluator(workers).call("submit", problem, source, settings))
-    print(json.dumps(_as_data(answer), indent=2) if args.json else _as_text(answer))
+    print(json.dumps(as_data(answer), indent=2) if args.json else _as_text(answer))
     return FINISHED
-
-
-def _as_data(answer: "Evaluation") -> dict[str, object]:
-    assert answer.verdict
-    beside = {"build_s", "build_path", "gpu_s"} | ({"profile"} if answer.profile else set())
-    # Through pydantic's JSON, which writes null where `json` would write an invalid Infinity.
-    text = answer.verdict.model_dump_json()
-    return json.loads(text, parse_constant=lambda _: None) | answer.model_dump(mode="json", include=beside)
 
 
 def _workload_line(result: "WorkloadResult") -> str:
@@ -126,7 +90,7 @@ def _workload_line(result: "WorkloadResult") -> str:
 
 def _as_text(answer: "Evaluation") -> str:
     assert answer.verdict
-    known = {name: value for name, value in _as_data(answer).items() if value is not None}
+    known = {name: value for name, value in as_data(answer).items() if value is not None}
     lines: list[str] = [answer.verdict.status]
     if answer.verdict.error and answer.verdict.status != "rejected":
         lines.append(answer.verdict.error)
