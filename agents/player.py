@@ -57,6 +57,8 @@ class Player:
 
     async def journal(self, event: _Event) -> _Event:
         """Returns the event as a resume will read it, so that both go on from the same text."""
+        if self.history.started_at is None:  # so that a row's started_at and wall_s add up to its end
+            self._origin = time.monotonic()
         stored: Any = load_event(
             dump_event(event.model_copy(update={"elapsed_s": time.monotonic() - self._origin}))
         )
