@@ -1,7 +1,9 @@
 """The CuTe DSL: CUTLASS's layouts and tensors, in Python."""
 
+import ast
 import os
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +47,22 @@ class Cute(GpuBackend):
         """The DSL catches some of a kernel's exceptions, and raises one of its own that names no line."""
         if (message := super().explain(error, watch)) is None:
             return None
-        frames = [frame for each in chain_of(error)[1:] for frame in traceback.extract_tb(each.__traceback__)]
-        own = [
-            frame for frame in frames if frame.filename.endswith(".py") and watch.is_own_file(frame.filename)
-        ]
         message = message.removeprefix(f"{type(error).__name__}: ")
-        return f"{message}\n{own_line(own[-1].filename, own[-1].lineno or 0)}" if own else message
+        own = [
+            place
+            for place in _hidden_places(error)
+            if os.path.isfile(place[0]) and watch.is_own_file(place[0])
+        ]
+        return f"{message}\n{own_line(*own[-1])}" if own else message
+
+
+def _hidden_places(error: BaseException) -> Iterator[tuple[str, int]]:
+    """Files and lines that an error's own traceback does not show, the most exact last."""
+    for earlier in chain_of(error)[1:]:
+        for frame, line in traceback.walk_tb(earlier.__traceback__):
+            yield frame.f_code.co_filename, line
+    # Before a kernel is traced, its syntax is checked. That names the file, and only quotes the statement.
+    if file := getattr(error, "filename", None):
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if isinstance(node := frame.f_locals.get("node"), ast.stmt):
+                yield str(file), node.lineno

@@ -108,6 +108,21 @@ def test_a_name_that_does_not_exist_is_a_compile_error_at_its_line(language, bui
     assert "\x1b" not in built.error and "/scratch/" not in built.error
 
 
+@pytest.mark.parametrize(
+    "language, old, new",
+    [
+        ("cute", "+ 1.0", "+ mistake"),
+        ("cute", "    if i <", "    if i > 5:  # a mistake\n        return\n    if i <"),
+        ("tilelang", "+ 1.0", '+ T.call_extern("float32", "mistake")'),
+    ],
+    ids=["an undefined variable", "an early return", "an error from nvcc"],
+)
+def test_an_error_that_the_compiler_wraps_keeps_its_line(language, old, new, build):
+    source = cases.honest(language).replace(old, new)
+    built = build(language, source + FIRST_CALL[language])
+    assert f"submission.py, line {cases.line_of('mistake', source)}\n" in built.error, built.error
+
+
 @pytest.mark.parametrize("language", cases.HEADER_LANGUAGES)
 def test_an_example_builds_from_its_headers(language, build):
     built = build(language, cases.honest(language))
