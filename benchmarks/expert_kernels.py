@@ -24,6 +24,8 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.discovery import read_problem
 
 PROBLEMS = ("01_fp8_gemm", "03_paged_attention", "05_topk_bitonic")
+# The site appends a solution's other files to its text. The module is judged without them.
+_SIDECAR = re.compile(r"^# =+ sidecar: ", re.MULTILINE)
 _REACHES_OUT = re.compile(r"subprocess|os\.(system|popen|exec|spawn)|urllib|requests|socket")
 
 
@@ -42,7 +44,7 @@ def clean_solutions(checkout: Path) -> Iterator[tuple[str, Path]]:
 
 
 def judge(workers: LocalWorkers, checkout: Path, name: str, path: Path, workloads: int | None) -> str:
-    source, started = path.read_text(), time.monotonic()
+    source, started = _SIDECAR.split(path.read_text())[0], time.monotonic()
     if _REACHES_OUT.search(source):
         print(f"not run        {path.name}", flush=True)
         return "not run"
