@@ -10,9 +10,8 @@ Two comments mark a file, which stays an ordinary KernelBench problem:
 
 import re
 
-_CPU_SIZE = re.compile(
-    r"^(?P<target>\w+ *= *)(?P<gpu>[^#\n]+?)[ \t]*# on a CPU: *(?P<cpu>[^#\n]+?)[ \t]*$", re.M
-)
+# Nothing in it backtracks, since a service runs it on its clients' text.
+_CPU_SIZE = re.compile(r"^(?P<target>\w++ *+= *+)(?P<gpu>[^#\n]++)# on a CPU: *+(?P<cpu>[^#\n]++)$", re.M)
 _JITTERED = re.compile(
     r"^(?P<target>[ \t]+\w+ *= *)(?P<size>\w+)[ \t]*# jittered(?P<align>, align=\d+)?[ \t]*$", re.M
 )
@@ -30,7 +29,7 @@ def specialise(source: str, device_type: str, problem_set: str) -> str:
     """Line numbers are kept, so errors still point into the file."""
     side = "cpu" if device_type == "cpu" else "gpu"
     draw = _DRAWS.get(problem_set, "{size}")
-    source = _CPU_SIZE.sub(lambda mark: mark["target"] + mark[side], source)
+    source = _CPU_SIZE.sub(lambda mark: mark["target"] + mark[side].rstrip(" \t"), source)
     return _JITTERED.sub(
         lambda mark: mark["target"] + draw.format(size=mark["size"], align=mark["align"] or ""), source
     )
