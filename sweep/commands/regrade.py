@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from kernelsweep.evaluator.records.device import GPU
 from kernelsweep.sweep.errors import FINISHED, UNFINISHED, UsageError
 
 
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     overrides = dict(map(_setting, args.overrides))
     with open_run(args.run_dir) as directory:
         tasks = plan_regrade(directory, overrides)
-        if any(task.settings.device_type == "cuda" for task in tasks) and default_device_type() != "cuda":
+        if any(task.settings.device_kind.is_gpu for task in tasks) and default_device_type() != GPU.type:
             raise UsageError("these submissions need an NVIDIA GPU, and this machine has none")
         changes = regrade(directory, tasks, lambda *step: print(progress_line(*step), file=sys.stderr))
     if args.json:
