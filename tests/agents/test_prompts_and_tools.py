@@ -74,6 +74,7 @@ def test_variants_pick_tools_by_set_and_by_name():
         "disassemble_kernel",
         "sanitize_kernel",
         "measure_kernel",
+        "lookup_api",
     }
 
 

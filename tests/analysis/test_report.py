@@ -21,6 +21,7 @@ from kernelsweep.evaluator.records.verdict import Flag, Verdict, WorkloadResult
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.cli import main
 from kernelsweep.sweep.commands.eval import add_arguments as add_eval_arguments
+from kernelsweep.sweep.commands.settings_flags import given_settings
 from tests.analysis.journals import NO_KERNEL, TOO_FAST, Journals, correct, plan, played, reply
 
 HOSTILE = '</pre></script><img src=x onerror="window.ran=1"><script>window.ran=1</script> $\\frac{ & \'#'
@@ -317,6 +318,6 @@ def test_the_command_that_reproduces_a_verdict_parses_to_its_settings():
     row = {"settings": json.dumps(vars(settings)), "backend": "cpp", "precision": "fp32", "seed": 2**62}
     parser = argparse.ArgumentParser()
     add_eval_arguments(parser)
-    args = vars(parser.parse_args(shlex.split(command(row, "a b.py", "k.py"))[2:]))
-    parsed = EvalSettings(**{name: args[name] for name in vars(settings) if name in args})
-    assert (args["problem"].name, parsed) == ("a b.py", dataclasses.replace(settings, seed=2**62))
+    args = parser.parse_args(shlex.split(command(row, "a b.py", "k.py"))[2:])
+    parsed = EvalSettings(**given_settings(args))
+    assert (args.problem.name, parsed) == ("a b.py", dataclasses.replace(settings, seed=2**62))
