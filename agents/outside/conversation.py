@@ -17,7 +17,8 @@ class Request:
 
 
 def place(history: History, messages: list[Message]) -> Request:
-    follows, restored, new = 0, [], []
+    follows, restored = 0, []
+    new: list[Message] = []
     for message in messages:
         if message["role"] == "assistant" and (turn := _turn_of(history, message, follows)):
             follows, new = turn.reply.turn, []

@@ -44,7 +44,7 @@ class Dialect(ABC):
 
     def _say(self, role: str, content: Any) -> None:
         """Many chat templates take one system message, first, and no two others of a kind in a row."""
-        last = self.messages[-1] if self.messages else {"role": None}
+        last: Json = self.messages[-1] if self.messages else {"role": None}
         if role in ("system", "developer"):
             role = "system" if last["role"] in (None, "system") else "user"
         if role not in ("system", "user", "assistant"):
@@ -106,7 +106,7 @@ class Chat(Dialect):
         }
 
     def events(self, reply: Reply) -> Iterator[Json | str]:
-        chunk = self.whole(reply) | {"object": "chat.completion.chunk"}
+        chunk: Json = self.whole(reply) | {"object": "chat.completion.chunk"}
         (choice,), usage = chunk.pop("choices"), chunk.pop("usage")
         yield chunk | {"choices": [{"index": 0, "delta": choice["message"], "finish_reason": None}]}
         last = {"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}
@@ -166,7 +166,7 @@ class Responses(Dialect):
             original = self._originals.get(call.name, {"name": call.name, "type": "function"})
             if original["type"] == "custom":
                 written = str(arguments_object(call.arguments).get("input", ""))
-                item = {"type": "custom_tool_call", "id": _id("ctc"), "input": written}
+                item: Json = {"type": "custom_tool_call", "id": _id("ctc"), "input": written}
             elif original["type"] == _TOOL_SEARCH:
                 item = {"type": "tool_search_call", "arguments": arguments_object(call.arguments)}
             else:

@@ -43,7 +43,7 @@ def audit(state: JudgeState, job: Job) -> Evaluation:
 
 def _audit_workloads(state: JudgeState, job: Job) -> Audit:
     """Every experiment is made on the first workload. The others only have to work."""
-    audits = []
+    audits: list[Audit] = []
     for problem in job.problem.split():
         with naming(problem.workload):
             found = _measure(

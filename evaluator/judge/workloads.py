@@ -103,7 +103,8 @@ def _judge(state: JudgeState, job: Job, purpose: Purpose) -> Evaluation:
 
 def _judge_each(state: JudgeState, job: Job, purpose: Purpose, blank: Evidence) -> _Judged:
     """A final verdict goes on after a wrong answer, untimed, to show which other workloads are right."""
-    workloads, judged, seen = job.problem.workloads, [], []
+    workloads, seen = job.problem.workloads, []
+    judged: list[tuple[Workload, Verdict]] = []
     for workload, problem in zip(workloads, job.problem.split(), strict=True):
         settings = _share_of(job.settings, workload, workloads)
         all_right = all(verdict.status == "correct" for _, verdict in judged)

@@ -66,6 +66,14 @@ class Runner:
         self._pid = os.getpid()
         self._forget_call()
 
+    def _forget_call(self) -> None:
+        self._given: list[torch.Tensor] = []
+        self._arguments: list[Any] = []
+        self._outputs: dict[str, torch.Tensor] = {}
+        self._pass: Callable[[], Any] = list
+        self._backward: Backward | None = None
+        self._lineage: Lineage | None = None
+
     def reply(self, fields: _Fields) -> None:
         if os.getpid() != self._pid:  # the submission forked, and the child came back here too
             os._exit(0)
@@ -234,14 +242,6 @@ class Runner:
         self._outputs, self._backward = {}, None
         self._released = self._device.release()
         return {}
-
-    def _forget_call(self) -> None:
-        self._given: list[torch.Tensor] = []
-        self._arguments: list[Any] = []
-        self._outputs: dict[str, torch.Tensor] = {}
-        self._pass: Callable[[], Any] = list
-        self._backward: Backward | None = None
-        self._lineage: Lineage | None = None
 
     def _input_at(self, slot: Slot) -> torch.Tensor:
         """The same object as in the last call, marked as changed: what a static input buffer looks like.

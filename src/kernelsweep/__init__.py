@@ -7,7 +7,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kernelsweep import plugins, rewards
+    import kernelsweep.plugins as plugins
+    import kernelsweep.rewards as rewards
     from kernelsweep.analysis.api import analyze, read_episodes
     from kernelsweep.evaluator.records.base import HarnessError
     from kernelsweep.evaluator.records.verdict import Verdict

@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _workload_line(result: "WorkloadResult") -> str:
-    parts = [result.status or "not reached"]
+    parts: list[str] = [result.status or "not reached"]
     if result.speedup and result.kernel_time_us:
         parts.append(f"{result.kernel_time_us:,.1f} µs, a speedup of {result.speedup:,.2f}")
     if result.held_back:

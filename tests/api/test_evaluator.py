@@ -123,6 +123,7 @@ with kernelsweep.Evaluator(address=address, **settings) as judge:
 """
 
 
+@pytest.mark.slow
 def test_it_judges_on_a_ray_cluster(monkeypatch):
     pairs = [(PROBLEM, RIGHT), (OTHER_PROBLEM, RIGHT), (ALWAYS_ZERO, RIGHT)]
     with LoopbackCluster() as cluster:

@@ -110,6 +110,7 @@ class It(PlainC):
 """
 
 
+@pytest.mark.slow
 def test_a_toolchain_that_cannot_build_is_never_scored_against_a_model(env, tmp_path):
     (tmp_path / "shattered.py").write_text(BAD_TOOLCHAIN)
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), env["PYTHONPATH"]])}

@@ -151,6 +151,7 @@ def test_the_built_in_problems_are_usable(ask):
         )
 
 
+@pytest.mark.slow
 def test_a_sweep_of_three_formats_needs_their_files_no_more(tmp_path):
     root, run = copy_of_fixtures(tmp_path), tmp_path / "run"
     kinds = {sample(kind).name: kind for kind in ("sol_execbench", "gpu_mode", "kernelbench_com")}

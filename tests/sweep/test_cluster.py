@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.sweep.loopback_cluster import LoopbackCluster
 
 
@@ -32,6 +34,7 @@ def test_leases_go_round_a_failing_gpu_and_builds_go_to_a_node_with_none(monkeyp
     assert seen["builder_gpus"] == [0]
 
 
+@pytest.mark.slow
 def test_chaos_changes_no_result():
     report = module("benchmarks.chaos", "--short")
     assert sum(report["kills"].values()) == 6 and len(report["kills"]) >= 5, report

@@ -120,6 +120,7 @@ def test_signals_stop_cleanly_and_no_reply_is_lost_or_bought_twice(tmp_path):
     assert provider.count == 40 and statuses(run_dir) == {("m", "no_submission"): 2}
 
 
+@pytest.mark.slow
 def test_a_cap_stops_balanced_and_limits_hold_across_actors(tmp_path):
     with Provider(playback([SPECS])) as fast, Provider(playback([SPECS], delay_s=0.02)) as slow:
         # Each reply has 100 tokens in, so a round of two one-turn episodes costs $2.
@@ -158,6 +159,7 @@ load_inline("slow", "int f{time.time_ns()}() {{ return 1; }}")
     assert state(tmp_path / "run")["state"] == "dead"
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_sweep_and_it_resumes(tmp_path):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs unprivileged user and mount namespaces")
@@ -182,6 +184,7 @@ def _name(process):
         return None
 
 
+@pytest.mark.slow
 def test_odd_replies_and_ruined_journals_stop_no_other_episode_and_no_command(tmp_path):
     def script(request):
         odd = call("get_gpu_specs")

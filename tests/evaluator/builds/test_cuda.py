@@ -40,6 +40,7 @@ def code_of(build, path):
     return device_code(path)
 
 
+@pytest.mark.slow
 def test_the_split_gives_the_stock_builds_device_code(builder, tmp_path):
     fast = builder.build(cuda_order(FEATURES, FEATURE_FLAGS))
     assert fast.build_path == "fast", fast.extensions[0].stock_reason
