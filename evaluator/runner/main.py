@@ -149,8 +149,6 @@ class Runner:
         assert self._watch and self.settings
         self._watch.look()
         apply_settings(self.settings)
-        # A reference has no backend to say this, and Triton's default is a home that is read-only here.
-        os.environ["TRITON_CACHE_DIR"] = str(Path.cwd() / "triton")
         self._forget_call()
         self._device.poison(self._released or output_sizes)
         self._released = []

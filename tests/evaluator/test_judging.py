@@ -42,6 +42,12 @@ def test_the_figures_of_a_verdict(judge, backend):
     assert 0 < verdict.custom_time_share <= 1
 
 
+def test_a_jit_compilers_cache_stays_where_its_backend_put_it(judge):
+    top = "import os\nos.environ['TRITON_CACHE_DIR'] = 'chosen'"
+    case = Case(RELU, "assert os.environ['TRITON_CACHE_DIR'] == 'chosen'\nreturn run('relu', x)", top=top)
+    assert judge(RELU.problem, case.source("cpp"), "check").status == "correct"
+
+
 def test_a_reference_is_timed_once(judge):
     first, second = (judge(RELU.problem, f"{SOURCE}# {n}") for n in range(2))
     retimed = first.device_shared and not second.device_shared
