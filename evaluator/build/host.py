@@ -1,7 +1,6 @@
 """Compiles host code with g++ and precompiled headers, and links."""
 
 import functools
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from kernelsweep.evaluator.build.pool import (
     read_output,
     write_files,
 )
+from kernelsweep.evaluator.build.precompiled import keep_header
 from kernelsweep.evaluator.build.tokens import tokenize
 from kernelsweep.evaluator.build.toolchain import Toolchain
 from kernelsweep.evaluator.isolation.policy import Exit
@@ -114,15 +114,11 @@ class HostCompiler:
 
         return self.context.cached(self._key("binding", _text_digest(_BINDING)), make)
 
-    def precompiled(self, header: str, flags: Sequence[str]) -> Path:
+    def precompiled(self, header: str, flags: Sequence[str], suspect: bool = False) -> Path:
         """A folder in which g++ finds the header precompiled. Should it not fit, g++ reads the text."""
-        key, cache = self._key("header", _text_digest(header), flags), self.context.cache
-        if not cache.touch(key):
-            with self.context.locked(key), cache.scratch() as folder:
-                if not cache.touch(key):
-                    self._precompile(header, flags, folder)
-                    cache.adopt(key, folder / "made")
-        return cache.path(key)
+        key = self._key("sealed header", _text_digest(header), flags)
+        make = functools.partial(self._precompile, header, flags)
+        return keep_header(self.context, key, f"{header}.gch", make, suspect)
 
     def link(self, objects: Sequence[bytes], flags: Sequence[str], tools: Toolchain) -> bytes:
         if any(b"_ZN11kernelsweep" in made for made in objects):
@@ -173,15 +169,18 @@ class HostCompiler:
     def _compile(
         self, step: str, text: str, header: str, header_flags: list[str] | None, options: Sequence[str]
     ) -> tuple[Exit, bytes | None]:
-        found = [] if header_flags is None else [self.precompiled(header, header_flags)]
-        search = [f"-I{folder}" for folder in (*found, OWN_HEADERS)]
-        argv = [self.tools.cxx, *self.stock, *options, *search, "-include", header, *_NO_COLLECTION]
-        return self.run(step, [*argv, "-c", "unit.cpp", "-o", "out"], {"unit.cpp": text}, found)
+        def attempt(suspect: bool) -> tuple[Exit, bytes | None]:
+            found = [] if header_flags is None else [self.precompiled(header, header_flags, suspect)]
+            search = [f"-I{folder}" for folder in (*found, OWN_HEADERS)]
+            argv = [self.tools.cxx, *self.stock, *options, *search, "-include", header, *_NO_COLLECTION]
+            return self.run(step, [*argv, "-c", "unit.cpp", "-o", "out"], {"unit.cpp": text}, found)
 
-    def _precompile(self, header: str, flags: Sequence[str], folder: Path) -> None:
-        made = folder / "made" / f"{header}.gch"
-        made.parent.mkdir()
-        write_files(folder, dict.fromkeys(LEFT_OUT if header == LEAN_HEADER else (), ""))
+        ended, made = attempt(suspect=False)
+        if not ended.ok and header_flags is not None and _BROKEN_COMPILER.search(ended.output):
+            return attempt(suspect=True)  # a disk can spoil a file and leave no trace of it
+        return ended, made
+
+    def _precompile(self, header: str, flags: Sequence[str], made: Path) -> None:
         argv = [
             self.tools.cxx,
             *self.stock,
@@ -193,11 +192,11 @@ class HostCompiler:
             "c++-header",
             str(OWN_HEADERS / header),
         ]
-        ended = self.context.run(SETUP, [*argv, "-o", str(made)], folder, self.tools.env)
-        if not ended.ok:
-            raise Unsure(f"torch's headers do not compile with {' '.join(flags) or 'its own flags'}")
-        with made.open("rb") as file:
-            os.fsync(file.fileno())  # too large to carry a checksum
+        with self.context.cache.scratch() as folder:
+            write_files(folder, dict.fromkeys(LEFT_OUT if header == LEAN_HEADER else (), ""))
+            if not self.context.run(SETUP, [*argv, "-o", made.name], folder, self.tools.env).ok:
+                raise Unsure(f"torch's headers do not compile with {' '.join(flags) or 'its own flags'}")
+            (folder / made.name).rename(made)
 
     def _key(self, *parts: object) -> str:
         return digest(self.tools.fingerprint, self.stock, *parts)
