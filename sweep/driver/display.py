@@ -2,6 +2,8 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
@@ -35,6 +37,7 @@ class Display:
         self._ended: dict[str, str] = {}
         self._began: float | None = None
         self._shown_at = time.monotonic()
+        self._waiting: Callable[[], str] | None = None
 
     def __enter__(self) -> Self:
         if self._live:
@@ -48,6 +51,17 @@ class Display:
 
     def notify(self, message: str) -> None:
         self._console.print(printable(message))
+
+    @contextmanager
+    def waiting(self, doing: str, why_slow: str) -> Iterator[None]:
+        """Meanwhile no episode can end, so this is shown in place of their count."""
+        began = time.monotonic()
+        self.notify(f"{doing}.")
+        self._waiting = lambda: f"{doing}, for {duration(time.monotonic() - began)} now: {why_slow}."
+        try:
+            yield
+        finally:
+            self._waiting = None
 
     def episode_ended(self, episode: Episode, standing: Standing) -> None:
         if standing.status in ("pending", "in_progress"):
@@ -65,11 +79,12 @@ class Display:
         if now - self._shown_at < (LIVE_EVERY_S if self._live else LINE_EVERY_S):
             return
         self._shown_at = now
+        line = self._waiting() if self._waiting else self._line(running)
         if self._live:
             bar = ProgressBar(total=self._todo, completed=len(self._ended))
-            self._live.update(Group(bar, Text("\n" + self._line(running))), refresh=True)
+            self._live.update(Group(bar, Text("\n" + line)), refresh=True)
         else:
-            self.notify(self._line(running))
+            self.notify(line)
 
     def _line(self, running: int) -> str:
         total, left = len(self._state.standings), self._todo - len(self._ended)

@@ -106,10 +106,10 @@ class Sweep:
                 self.recorder.mark_all_changed()
             self._run.save_device(device)
             self._display.notify(f"Measuring on {device.name}.")
-        self._display.notify(
-            "Trying the toolchain. A machine's first time takes a minute or two, for headers."
-        )
-        await self._audits.prove({self._config.variants[each.variant].backend for each in self._todo})
+        with self._display.waiting(
+            "Trying the toolchain", "torch's headers are precompiled once on each machine"
+        ):
+            await self._audits.prove({self._config.variants[each.variant].backend for each in self._todo})
 
     def _closed(self, model: str) -> bool:
         return bool(self._state.stop_reason or self._spending.reached() or model not in self._providers.ready)
