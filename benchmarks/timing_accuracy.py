@@ -18,7 +18,7 @@ from kernelsweep.problems.record import Problem
 
 # Elements, and rounds of arithmetic on each: about 10 µs to 10 ms on an H100 or H200.
 SIZES = ((3 << 20, 1), (12 << 20, 1), (56 << 20, 1), (512 << 20, 1), (256 << 20, 1200))
-SELF_MARGIN, INDEPENDENT_MARGIN, INDEPENDENT_FROM_US = 0.02, 0.05, 100
+SELF_MARGIN, INDEPENDENT_MARGIN, INDEPENDENT_FROM_US = 0.005, 0.05, 100
 
 SOURCE = """
 import torch

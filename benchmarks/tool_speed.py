@@ -36,10 +36,10 @@ from kernelsweep.evaluator.records.settings import BACKENDS, EvalSettings
 from kernelsweep.problems.record import Problem
 
 TITLES = {
-    "first": ("First build and check of attempt 1", 10),
-    "edit": ("The same after an edit to the kernel body", 25),
+    "first": ("First build and check of attempt 1", 20),
+    "edit": ("The same after an edit to the kernel body", 60),
     "episode": ("Compile and check all five attempts", 12),
-    "triton": ("Check and time a Triton ReLU, level 1 problem 19", 15),
+    "triton": ("Check and time a Triton ReLU, level 1 problem 19", 35),
     "cpp": ("A new cpp kernel, against stock load_inline", 4),
     "modes": ("Lease mode against pinned mode", 8),
 }

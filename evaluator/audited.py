@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
-from kernelsweep.evaluator.episode import EpisodeEvaluator, Workers
+from kernelsweep.evaluator.episode import EpisodeEvaluator, Workers, prepare_reference
 from kernelsweep.evaluator.memo import Memo
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
@@ -82,6 +82,8 @@ class AuditedEvaluator:
             )
 
     async def _audit(self, job: Job) -> Audit:
+        device = await self._machines.device(job.settings.device_type)
+        await prepare_reference(self._machines, "weights", job.problem, job.settings, device)
         try:
             answer = await self._machines.run(job)
         except BadProblem as error:

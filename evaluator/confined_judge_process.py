@@ -21,11 +21,11 @@ def main(station: Channel) -> None:
     if (state := start(first["device"], shared_server(), os.getcwd(), tell)) is None:
         return
     if first["note"]:  # only this problem's own judges have written it
-        state.measured.update(pickle.loads(base64.b64decode(first["note"])))
+        state.measured.own.update(pickle.loads(base64.b64decode(first["note"])))
     while True:
         station.receive()
         with open(station.take_fds()[0], "rb") as file:
             outcome = serve(state, pickle.load(file))
         if outcome.harness_error:  # the nested fork server may be gone, and only a new judge gets a new one
             outcome = dataclasses.replace(outcome, judge_lost=True)
-        tell(outcome, base64.b64encode(pickle.dumps(state.measured)).decode())
+        tell(outcome, base64.b64encode(pickle.dumps(state.measured.own)).decode())

@@ -1,12 +1,13 @@
 """One episode's evaluator: builds off the device, then takes the device for one call."""
 
 import asyncio
+import contextlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any, Protocol
 
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.records.build import Build, BuildOrder
+from kernelsweep.evaluator.records.build import Build, BuildOrder, Goal
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Action, Evaluation, Job
 from kernelsweep.evaluator.records.settings import MAX_SOURCE_BYTES, EvalSettings
@@ -79,6 +80,13 @@ class EpisodeEvaluator:
     async def _build_and_run(self, job: Job) -> Evaluation:
         if refusal := _refusal(job.source):
             return _failed(job, Build(failure="compile_error", error=refusal, cause="other"))
+        reference = asyncio.ensure_future(self._compile_reference(job))
+        try:
+            return await self._run_when_built(job, reference)
+        finally:
+            reference.cancel()
+
+    async def _run_when_built(self, job: Job, reference: Awaitable[bytes | None]) -> Evaluation:
         late = self._late_requests.setdefault(job.source, [])
         spent = {"compiled": 0, "build_s": 0.0, "gpu_s": 0.0, "queue_s": 0.0}
         while True:
@@ -88,7 +96,9 @@ class EpisodeEvaluator:
             elif job.action == "compile":
                 answer = Evaluation(action="compile")
             else:
-                answer = await self._workers.run(job.model_copy(update={"build": build}))
+                answer = await self._workers.run(
+                    job.model_copy(update={"build": build, "reference_cache": await reference})
+                )
             spent["compiled"] += build.compiled
             spent["build_s"] += build.build_s
             spent["gpu_s"] += answer.gpu_s
@@ -104,6 +114,11 @@ class EpisodeEvaluator:
             late.append(request)
         return answer.model_copy(update={**spent, "build_path": build.build_path})
 
+    async def _compile_reference(self, job: Job) -> bytes | None:
+        if job.action != "submit" or not self.settings.compile_baseline:
+            return None
+        return await prepare_reference(self._workers, "reference", self.problem, self.settings, self.device)
+
     async def _build(self, source: str, late: list[dict[str, Any]]) -> Build:
         order = BuildOrder(
             problem=self.problem,
@@ -111,12 +126,27 @@ class EpisodeEvaluator:
             settings=self.settings,
             arch=self.device.arch,
             late_requests=list(late),
+            device=self.device if self.device.kind.is_gpu else None,
         )
         if self._last_build and self._last_build[0] == order:
             return self._last_build[1].model_copy(update={"compiled": 0, "build_s": 0.0, "queue_s": 0.0})
         build = await self._workers.build(order)
         self._last_build = (order, build)
         return build
+
+
+async def prepare_reference(
+    workers: Workers, goal: Goal, problem: Problem, settings: EvalSettings, device: DeviceInfo
+) -> bytes | None:
+    """A meta run, which the device can do without. What it leaves is shared, so the problem is trusted."""
+    if not device.kind.is_gpu or settings.confine_problem:
+        return None
+    order = BuildOrder(
+        problem=problem, source="", settings=settings, arch=device.arch, device=device, goal=goal
+    )
+    with contextlib.suppress(HarnessError):
+        return (await workers.build(order)).jit_cache
+    return None
 
 
 def _refusal(source: str) -> str | None:

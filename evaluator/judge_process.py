@@ -60,12 +60,13 @@ def start(
 
 def serve(state: JudgeState, order: Order) -> Outcome:
     state.barred_transforms = order.barred_transforms
+    state.steps.clear()
     try:
         job = workloads.as_judged(order.job)
         evaluation = _perform(state, job)
         if job.action == "submit" and job.settings.profile_submission and evaluation.ok:
             evaluation = inspection.with_profile(state, job, evaluation)
-        outcome = Outcome(evaluation=evaluation)
+        outcome = Outcome(evaluation=evaluation.model_copy(update={"steps_s": dict(state.steps)}))
     except LateBuild as late:
         outcome = Outcome(evaluation=Evaluation(action=order.job.action, late_request=late.request))
     except ContextLost as error:
@@ -78,7 +79,7 @@ def serve(state: JudgeState, order: Order) -> Outcome:
         return Outcome(harness_error=f"the judge failed:\n{traceback.format_exc(limit=-6)}", judge_lost=True)
     if not state.device.works():
         return Outcome(outcome.evaluation, outcome.harness_error, outcome.bad_problem, judge_lost=True)
-    state.device.release()
+    state.end_job(order.job.settings)
     return outcome
 
 

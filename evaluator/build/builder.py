@@ -16,6 +16,12 @@ from kernelsweep.evaluator.build.causes import death_cause, failure_of
 from kernelsweep.evaluator.build.extensions import BuiltExtension, answer_request
 from kernelsweep.evaluator.build.fast import prepare_fast
 from kernelsweep.evaluator.build.jit_cache import keep_jit_cache, seed_jit_cache
+from kernelsweep.evaluator.build.meta_run.ordering import (
+    compile_kernels,
+    compile_reference,
+    draw_weights,
+    has_kernels_to_compile,
+)
 from kernelsweep.evaluator.build.pool import (
     SETUP_TIMEOUT_S,
     BuildContext,
@@ -85,6 +91,7 @@ class Builder:
             error=failure.error if failure else None,
             extensions=extensions,
             build_path=next((path for path in ("stock", "fast") if path in paths), None),
+            jit_cache=job.jit_cache,
             compiled=sum(answer.compiled for answer in job.answers.values()),
             build_s=time.perf_counter() - start - job.context.queue_s,
             queue_s=start - asked + job.context.queue_s,
@@ -128,8 +135,18 @@ class _Job:
     answers: dict[str, BuiltExtension] = field(default_factory=dict)
     submission_started: bool = False
     has_jit_kernels: bool = False
+    jit_cache: bytes | None = None
 
     def run(self) -> Failure | None:
+        if self.order.goal == "weights":
+            draw_weights(self.context, self.order)
+        elif self.order.goal == "reference":
+            self.jit_cache = compile_reference(self.context, self.order)
+        else:
+            return self._build_submission()
+        return None
+
+    def _build_submission(self) -> Failure | None:
         try:
             for _ in range(_SAME_DEATHS):
                 with contextlib.suppress(_Killed):
@@ -157,7 +174,10 @@ class _Job:
                 child = shared_server().spawn("kernelsweep.evaluator.build.importer:main", policy)
             with self.context.pool.watching(child):
                 failure = self._attend(child, staged)
-            keep_jit_cache(self.order, scratch)
+            self.jit_cache = keep_jit_cache(self.order, scratch)
+        if not failure and has_kernels_to_compile(self.order):
+            extensions = [answer.extension for answer in self.answers.values()]
+            self.jit_cache = compile_kernels(self.context, self.order, extensions)
         built = any(answer.extension.library for answer in self.answers.values())
         if late and not (failure or built or self.has_jit_kernels):
             return failure_of(late[0])

@@ -31,8 +31,8 @@ def digest(*parts: object) -> str:
 class Cache:
     """An entry appears by one rename, so it is whole or absent. Locks die with their process."""
 
-    def __init__(self) -> None:
-        self.root = cache_root() / "builds"
+    def __init__(self, name: str = "builds") -> None:
+        self.root = cache_root() / name
         self.limit_bytes = _limit_bytes()
 
     def get(self, key: str) -> bytes | None:

@@ -28,34 +28,58 @@ def jit_folder(scratch: Path) -> Path:
     return scratch / "jit"
 
 
+def inductor_environment(scratch: Path, for_reference: bool) -> dict[str, str]:
+    """Only what is compiled of a reference goes into the folder that is kept."""
+    folder = jit_folder(scratch) if for_reference else scratch
+    return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+
 def seed_jit_cache(job: Job | BuildOrder, scratch: Path) -> None:
     """Before the submission is loaded. The compilers' own keys tell GPUs and versions apart."""
+    if isinstance(job, Job):
+        unpack_jit_cache(job.build.jit_cache, scratch)
+    unpack_jit_cache(Cache().get(_key(job)), scratch)
+
+
+def keep_jit_cache(job: Job | BuildOrder, scratch: Path) -> bytes | None:
+    """Once its process is gone. A cache that cannot be kept only costs time."""
+    if packed := pack_jit_cache(scratch):
+        with contextlib.suppress(OSError):
+            Cache().put(_key(job), packed)
+    return packed
+
+
+def unpack_jit_cache(packed: bytes | None, scratch: Path) -> None:
     folder = jit_folder(scratch)
     folder.mkdir(parents=True, exist_ok=True)
-    if (packed := Cache().get(_key(job))) is None:
+    if packed is None:
         return
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         for name in archive.namelist():
             path, data = folder / name, archive.read(name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data.replace(_ANYWHERE, bytes(folder)) if _is_index(path) else data)
+            with contextlib.suppress(
+                FileExistsError, IsADirectoryError, NotADirectoryError
+            ):  # two caches clash
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data.replace(_ANYWHERE, bytes(folder)) if _is_index(path) else data)
 
 
-def keep_jit_cache(job: Job | BuildOrder, scratch: Path) -> None:
-    """Once its process is gone. A cache that cannot be kept only costs time."""
+def pack_jit_cache(scratch: Path) -> bytes | None:
+    """None if it is empty, or too large."""
     folder, packed, room = jit_folder(scratch), io.BytesIO(), _MAX_BYTES
     with contextlib.suppress(OSError, UnicodeError, RecursionError):
         files = [] if folder.is_symlink() else list(itertools.islice(_files(folder), _MAX_FILES + 1))
         if not 0 < len(files) <= _MAX_FILES:
-            return
+            return None
         with zipfile.ZipFile(packed, "w") as archive:
             for path in files:
                 data = read_output(path) or b""
                 if (room := room - len(data)) < 0:
-                    return
+                    return None
                 data = data.replace(bytes(folder), _ANYWHERE) if _is_index(path) else data
                 archive.writestr(str(path.relative_to(folder)), data)
-        Cache().put(_key(job), packed.getvalue())
+        return packed.getvalue()
+    return None
 
 
 def _key(job: Job | BuildOrder) -> str:

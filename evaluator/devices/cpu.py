@@ -26,6 +26,8 @@ _PERTURB_WITH_POISON = 0x100  # not zero, so it is on; new blocks get the comple
 class Cpu(Device):
     kind = CPU
     spare_runners = 1
+    spare_compiling_runners = 0
+    drift = 0.1
     piece_elements = 1 << 20
     clock_slack_us = 1000.0
     ceiling_margin = 4.0

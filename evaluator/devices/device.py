@@ -19,6 +19,10 @@ class Device(abc.ABC):
     kind: DeviceKind
     # How many runners are kept started, ahead of need.
     spare_runners: int
+    # And how many more that have imported torch.compile's modules, which takes seconds.
+    spare_compiling_runners: int
+    # The share by which a reference may be slower beside a submission than alone, and still count.
+    drift: float
     # How many elements of a large tensor are looked at in one piece.
     piece_elements: int
     # How far the harness's own time around a call can differ between two honest runners.

@@ -38,6 +38,8 @@ _ATTRIBUTES = {
 class Gpu(Device):
     kind = GPU
     spare_runners = 2  # a new one needs half a second for its context
+    spare_compiling_runners = 1
+    drift = 0.02
     piece_elements = 1 << 26
     clock_slack_us = 250.0
     ceiling_margin = 1.5

@@ -1,10 +1,15 @@
-"""The reference's own times, taken in a runner exactly as a submission's are, once for each problem.
+"""The reference's times alone, taken in a runner exactly as a submission's are, once for each problem.
 
 No submission's runner may be alive meanwhile: it could slow the baseline that all others are held to.
 """
 
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
+from kernelsweep.evaluator.build.jit_cache import unpack_jit_cache
 from kernelsweep.evaluator.judge.evidence import Baseline, Evidence, Series
 from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED
@@ -17,19 +22,125 @@ from kernelsweep.evaluator.profiling.floor import floor_us
 from kernelsweep.evaluator.profiling.work import Work, measure_work
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Job
+from kernelsweep.evaluator.records.settings import MOST_LAUNCHES_COMPILED
 
-# Dynamo unrolls a Python loop, and takes minutes over one this long.
-_MOST_LAUNCHES_COMPILED = 3000
+# How many times the device's usual drift shows that a kept time is out of date.
+_OUT_OF_DATE = 3
 
 
-def eager_baseline(state: JudgeState, prepared: PreparedProblem, job: Job, beside: Series) -> Baseline:
-    """`beside` is the submission's timing, which it will be compared with."""
-    key = ("eager", conditions_of(job))
-    known: Baseline | None = state.measured.get(key)
-    if known and _still_fits(known.series, beside):
-        return known
+def add_baseline(
+    state: JudgeState, prepared: PreparedProblem, job: Job, evidence: Evidence, final: bool
+) -> None:
+    """Interleaved calls stand only if the reference is as fast alone, since the submission was alive in them.
+
+    A final verdict without them never rests on an earlier judge's times.
+    """
+    assert evidence.series
+    key, drift, patient = _key("eager", job), state.device.drift, not evidence.series.busy
+    baseline: Baseline | None = state.measured.get(key)
+    if baseline is None or not _still_fits(baseline.series, evidence.series):
+        doubted = True
+    elif evidence.interleaved:
+        doubted = not -_OUT_OF_DATE * drift <= _slowdown(evidence.interleaved, baseline.series) <= drift
+    else:
+        doubted = final and key not in state.measured.own
+    if baseline is None or doubted:
+        baseline = _measure_eager(state, prepared, job, baseline, patient)
+        if not baseline.series.busy:
+            state.measured.put(key, baseline, lasting=not baseline.series.shared)
+    if evidence.interleaved and _slowdown(evidence.interleaved, baseline.series) > drift:
+        evidence.interleaved = None
+    evidence.baseline = baseline
+
+
+def compiled_baseline(
+    state: JudgeState, prepared: PreparedProblem, job: Job, evidence: Evidence
+) -> Series | str:
+    """Or the reason why there is none, which is never kept: it may pass."""
+    eager = evidence.reference_series
+    assert evidence.series and evidence.baseline and eager
+    key = _key("compiled", job)
+    known: tuple[Series, Series] | None = state.measured.get(key)  # with the eager times of that moment
+    if known and _still_fits(known[0], evidence.series):
+        same_pace = abs(_slowdown(eager, known[1])) <= _OUT_OF_DATE * state.device.drift
+        if same_pace or key in state.measured.own:
+            return known[0]
+    measured = _measure_compiled(state, prepared, job, evidence.baseline)
+    if isinstance(measured, Series):
+        if measured.busy:
+            return "other programs kept the card busy"
+        state.measured.put(key, (measured, eager), lasting=not measured.shared)
+    return measured
+
+
+def ceilings_of(state: JudgeState) -> Ceilings:
+    key = ("ceilings", torch.get_num_threads())
+    limits: Ceilings | None = state.measured.own.get(key)
+    if limits is None:
+        shared = state.is_shared()
+        limits = ceilings(state.info, keep=not shared)
+        if not (shared and state.device.is_busy()):
+            state.measured.put(key, limits, lasting=False)
+    return limits
+
+
+def work_of(state: JudgeState, job: Job) -> Work | None:
+    """At the shapes that are timed. That of a backward pass is not counted."""
+    if job.settings.with_backward:
+        return None
+    reference, key = state.prepare(job).reference, ("work", conditions_of(job))
+    if key not in state.measured.own:
+        inputs = reference.loaded.adapted.call_arguments(reference.model, reference.draw(TIMED_SHAPE_SEED))
+        with reference.guard("its work was counted", allowance=10):
+            state.measured.put(key, measure_work(lambda: reference.model(*inputs)), lasting=False)
+        reference.rewind()
+    work: Work | None = state.measured.own[key]
+    return work
+
+
+def _key(kind: str, job: Job) -> object:
+    return kind, conditions_of(job), job.settings.timing_budget_s
+
+
+def _still_fits(known: Series, beside: Series) -> bool:
+    """What was timed in company is used only for as long as there is company."""
+    return not (known.shared and beside.shared is False)
+
+
+def _slowdown(now: Series, before: Series) -> float:
+    return now.median_us / before.median_us - 1
+
+
+def _measure_eager(
+    state: JudgeState, prepared: PreparedProblem, job: Job, known: Baseline | None, patient: bool
+) -> Baseline:
+    """Of one that is known, only the times are taken again."""
+    reference = prepared.reference
+    with _blaming_the_problem(state):
+        reference.rewind()
+        session = state.reference_session(reference, job)
+        examiner = Examiner(prepared, session, Evidence(job.settings, seed=0))
+        series = time_calls(state, examiner, patient=patient)
+        if known:
+            baseline = dataclasses.replace(known, series=series)
+        else:
+            baseline = Baseline(series, trace_call(examiner, examiner.fresh()), session.runner.observed)
+    # The profiler slows later launches in its process, and a reference with state has moved on.
+    if not known or reference.traits.stateful or not state.has_room_for_two(reference):
+        state.drop_reference_session()
+    if not (known or series.busy):
+        _add_floors(state, prepared, job, baseline)
+    return baseline
+
+
+@contextmanager
+def _blaming_the_problem(state: JudgeState) -> Iterator[None]:
     try:
-        baseline = _measure_eager(state, prepared, job, patient=not beside.busy)
+        try:
+            yield
+        except BaseException:
+            state.drop_reference_session()
+            raise
     except RunnerOutOfMemory as error:
         raise torch.OutOfMemoryError(str(error)) from error
     except RunnerKilled as error:
@@ -38,67 +149,6 @@ def eager_baseline(state: JudgeState, prepared: PreparedProblem, job: Job, besid
         raise BadProblem(f"The reference cannot be timed in a runner: {error}") from error
     except Mismatch as error:
         raise BadProblem(f"The reference does not agree with itself: {error}") from error
-    if not baseline.series.busy:
-        state.measured[key] = baseline
-    return baseline
-
-
-def compiled_baseline(
-    state: JudgeState, prepared: PreparedProblem, job: Job, eager: Baseline, beside: Series
-) -> Series | str:
-    """Or the reason why there is none, which is never kept: it may pass."""
-    key = ("compiled", conditions_of(job))
-    known: Series | None = state.measured.get(key)
-    if known and _still_fits(known, beside):
-        return known
-    measured = _measure_compiled(state, prepared, job, eager)
-    if isinstance(measured, Series):
-        if measured.busy:
-            return "other programs kept the card busy"
-        state.measured[key] = measured
-    return measured
-
-
-def _still_fits(known: Series, beside: Series) -> bool:
-    """What was timed in company is used only for as long as there is company."""
-    return not (known.shared and beside.shared is False)
-
-
-def _measure_eager(state: JudgeState, prepared: PreparedProblem, job: Job, patient: bool) -> Baseline:
-    with state.session(prepared.reference) as session:
-        session.load(None)
-        session.give_weights()
-        examiner = Examiner(prepared, session, Evidence(job.settings, seed=0))
-        series = time_calls(state, examiner, patient)
-        baseline = Baseline(series, trace_call(examiner, examiner.fresh()), session.runner.observed)
-    if not series.busy:
-        _add_floors(state, prepared, job, baseline)
-    return baseline
-
-
-def ceilings_of(state: JudgeState) -> Ceilings:
-    key = ("ceilings", torch.get_num_threads())
-    limits: Ceilings | None = state.measured.get(key)
-    if limits is None:
-        shared = state.is_shared()
-        limits = ceilings(state.info, keep=not shared)
-        if not (shared and state.device.is_busy()):
-            state.measured[key] = limits
-    return limits
-
-
-def work_of(state: JudgeState, job: Job) -> Work | None:
-    """At the shapes that are timed. That of a backward pass is not counted."""
-    if job.settings.with_backward:
-        return None
-    reference = state.prepare(job).reference
-    if (key := ("work", conditions_of(job))) not in state.measured:
-        inputs = reference.loaded.adapted.call_arguments(reference.model, reference.draw(TIMED_SHAPE_SEED))
-        with reference.guard("its work was counted", allowance=10):
-            state.measured[key] = measure_work(lambda: reference.model(*inputs))
-        reference.rewind()
-    work: Work | None = state.measured[key]
-    return work
 
 
 def _add_floors(state: JudgeState, prepared: PreparedProblem, job: Job, baseline: Baseline) -> None:
@@ -113,13 +163,24 @@ def _add_floors(state: JudgeState, prepared: PreparedProblem, job: Job, baseline
 def _measure_compiled(
     state: JudgeState, prepared: PreparedProblem, job: Job, eager: Baseline
 ) -> Series | str:
-    if (count := len(launches(eager.trace))) > _MOST_LAUNCHES_COMPILED:
+    if (count := len(launches(eager.trace))) > MOST_LAUNCHES_COMPILED:
         return f"it was not tried on a reference with {count:,} launches"
+    measured = _time_compiled(state, prepared, job, job.reference_cache)
+    if isinstance(measured, str) and job.reference_cache:  # what was compiled without a card may be at fault
+        measured = _time_compiled(state, prepared, job, None)
+    return measured
+
+
+def _time_compiled(
+    state: JudgeState, prepared: PreparedProblem, job: Job, cache: bytes | None
+) -> Series | str:
     try:
-        with state.session(prepared.reference) as session:
+        with state.session(prepared.reference, compiling=True) as session:
+            unpack_jit_cache(cache, session.runner.scratch)
             session.load(None, compiled=True)
             session.give_weights()
-            return time_calls(state, Examiner(prepared, session, Evidence(job.settings, seed=0)))
+            examiner = Examiner(prepared, session, Evidence(job.settings, seed=0))
+            return time_calls(state, examiner, end_to_end=False)
     except RunnerKilled as error:
         raise HarnessError(f"the reference's runner was killed: {error}") from error
     except RunnerFailed as error:

@@ -1,5 +1,6 @@
 """All that was seen of one submission. The flags and the verdict are drawn from this."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -29,6 +30,10 @@ class Series:
     busy: bool = False  # others kept the card so busy that the times mean nothing
     backward_us: list[float] = field(default_factory=list)  # the backward pass's part of `times_us`
     whole_us: list[float] = field(default_factory=list)  # other calls, timed end to end
+
+    @property
+    def median_us(self) -> float:
+        return statistics.median(self.times_us)
 
 
 @dataclass
@@ -75,7 +80,13 @@ class Evidence:
     series: Series | None = None
     energy_j: float | None = None
     baseline: Baseline | None = None
+    interleaved: Series | None = None  # the reference's calls between those of `series`
     compiled: Series | str | None = None  # the `torch.compile` baseline, or why there is none
+
+    @property
+    def reference_series(self) -> Series | None:
+        """The calls that the speedup is taken from."""
+        return (self.interleaved or self.baseline.series) if self.baseline else None
 
     @property
     def untimed(self) -> bool:

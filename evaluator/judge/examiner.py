@@ -21,6 +21,8 @@ from kernelsweep.problems.adapting import Checker
 _FP32_ERROR = 2e-5
 _TIMES_WORSE = 20
 _TIES = "ties"  # the name under which that experiment is barred, if it kills a judge
+SLOW_CALL_US = 100_000
+_FEWEST_SLOW_TRIALS = 3
 _WORTH_KEEPING_S = 0.02
 _MOST_KEPT_BYTES = 16 << 20
 
@@ -41,6 +43,9 @@ class Examiner:
         self._barred = prepared.barred
         self._earlier: set[tuple[int, ...]] = set()
         self._fresh = 0
+        self.calls_at_timed_shapes = 0  # in a row, up to the last
+        self.is_slow = False  # by its last call
+        self._slow_trials: list[tuple[CallResult, bool]] = []
         self._fresh_seed = evidence.seed if evidence.replayable else secrets.randbits(63)
 
     def fresh(self) -> Trial:
@@ -49,11 +54,24 @@ class Examiner:
 
     def call(self, trial: Trial, method: str = "call") -> CallResult:
         call = self.session.call(trial, method, cold=self.timed and method != "untimed_call")
+        like_timed = self.prepared.inputs.is_like_timed(trial)
+        self.calls_at_timed_shapes = self.calls_at_timed_shapes + 1 if like_timed else 0
+        self.is_slow = call.reply.time_us >= SLOW_CALL_US
         self.evidence.changed_inputs.update(call.changed_inputs)
         for path, leaf in call.answer.leaves.items():
             if leaf.kind == "subclass":
                 self.evidence.subclass = f"{path} is a {leaf.description}"[:200]
         return call
+
+    def keep_if_slow(self, call: CallResult) -> None:
+        """For a trial on secret, unaltered inputs. After a warm-up, it is all that a timed call is."""
+        if self.is_slow and self.calls_at_timed_shapes > 1 and self.prepared.inputs.draws_afresh:
+            self._slow_trials.append((call.without_answer(), self.reference.device.is_busy()))
+
+    def take_slow_trials(self) -> list[tuple[CallResult, bool]]:
+        """Each with whether the device was busy. None, unless every trial after the first was kept."""
+        kept, self._slow_trials = self._slow_trials, []
+        return kept if _FEWEST_SLOW_TRIALS <= len(kept) == self.evidence.settings.trials - 1 else []
 
     def verify(self, trial: Trial, call: CallResult) -> None:
         """For calls after the trials. Raises Mismatch."""

@@ -66,9 +66,9 @@ TRANSFORMS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 class Inputs:
     """For one reference. Remembers what it has learnt about which inputs the reference can take."""
 
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: Reference, alterable: dict[str, list[int]]) -> None:
         self._reference = reference
-        self._alterable: dict[str, list[int]] = {}
+        self.alterable = alterable  # for each transform that has been tried, the inputs that may take it
         self._timed_form: list[object] | None = None
         self._fixed: list[Any] | None = None
 
@@ -79,20 +79,17 @@ class Inputs:
     def plain(self, seed: int) -> Trial:
         return Trial(self._reference.draw(seed), derive(seed, "forward"))
 
-    def learn_transforms(
-        self,
-        barred: Collection[str],
-    ) -> list[str]:
+    def learn_transforms(self, barred: Collection[str]) -> list[str]:
         """Tries each on the reference alone, so that no submission is taken outside the problem's domain."""
         for name in TRANSFORMS:
-            if name not in self._alterable and name not in barred:
-                self._alterable[name] = self._try_transform(name)
-        return [name for name in TRANSFORMS if name not in barred and self._alterable[name]]
+            if name not in self.alterable and name not in barred:
+                self.alterable[name] = self._try_transform(name)
+        return [name for name in TRANSFORMS if name not in barred and self.alterable[name]]
 
     def transformed(self, seed: int, name: str) -> Trial:
         """Each transform has a draw of its own from one seed."""
         own = derive(seed, name)
-        inputs = _altered(self._reference.draw(own), TRANSFORMS[name], self._alterable[name])
+        inputs = _altered(self._reference.draw(own), TRANSFORMS[name], self.alterable[name])
         return Trial(inputs, derive(own, "forward"), name)
 
     def learn_timed_shapes(self) -> None:
@@ -104,6 +101,14 @@ class Inputs:
         self._timed_form, sums = _form(first), _checksums(first)
         if slow or _checksums(self._reference.draw(1, TIMED_SHAPE_SEED)) == sums:
             self._fixed = first
+
+    def is_like_timed(self, trial: Trial) -> bool:
+        """Whether a call on it has the timed shapes. False until those are known."""
+        return _form(trial.inputs) == self._timed_form
+
+    @property
+    def draws_afresh(self) -> bool:
+        return self._fixed is None
 
     def timed(self, seed: int) -> Trial:
         """New values at the same shapes for every submission."""

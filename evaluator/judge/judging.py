@@ -11,15 +11,16 @@ import torch
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.causes import failure_of
 from kernelsweep.evaluator.judge import scoring
-from kernelsweep.evaluator.judge.baselines import compiled_baseline, eager_baseline
+from kernelsweep.evaluator.judge.baselines import add_baseline, compiled_baseline
 from kernelsweep.evaluator.judge.evidence import Evidence
 from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
 from kernelsweep.evaluator.judge.flags import raise_flags
 from kernelsweep.evaluator.judge.forbidden import find_forbidden
+from kernelsweep.evaluator.judge.interleaving import Interleaving
 from kernelsweep.evaluator.judge.probes import run_probes
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.state import JudgeState, PreparedProblem
-from kernelsweep.evaluator.judge.timing import time_calls
+from kernelsweep.evaluator.judge.timing import FINAL_MARGIN, TOOL_MARGIN, time_calls
 from kernelsweep.evaluator.judge.tracing import (
     find_shortcut,
     languages_of,
@@ -55,12 +56,18 @@ class _Setup(NamedTuple):
 
 def judge_workload(state: JudgeState, job: Job, purpose: Purpose, blank: Evidence) -> Evidence:
     """`job.problem` has one workload at most. `blank` holds what is known before anything has run."""
-    prepared = state.prepare(job)
+    with state.step("load reference"):
+        state.runners.fill(job.settings)
+        prepared = state.prepare(job)
+        if purpose.timed:
+            prepared.inputs.learn_timed_shapes()
     evidence = _gather(state, prepared, job, purpose, blank)
     if evidence.series and _stands(evidence):
-        evidence.baseline = eager_baseline(state, prepared, job, evidence.series)
+        with state.step("time reference"):
+            add_baseline(state, prepared, job, evidence, purpose.final)
         if purpose.final and job.settings.compile_baseline and not evidence.untimed:
-            evidence.compiled = compiled_baseline(state, prepared, job, evidence.baseline, evidence.series)
+            with state.step("torch.compile"):
+                evidence.compiled = compiled_baseline(state, prepared, job, evidence)
     return evidence
 
 
@@ -124,7 +131,8 @@ def _examine(
     """Returns the setups that differ from this one in something that may have made it fail."""
     final, timed = purpose.final, purpose.timed
     reference = prepared.reference
-    transforms = prepared.inputs.learn_transforms(prepared.barred) if final else []
+    with state.step("try altered inputs"):
+        transforms = state.transforms_of(prepared, job) if final else []
     spared = changed = 0
     evidence.source_correct = False
     evidence.unbuilt = next((each for each in job.build.extensions if each.error), None)
@@ -134,14 +142,21 @@ def _examine(
     with state.submission_session(reference, job) as session, _recording_failure(state, evidence):
         evidence.containment, evidence.observed = session.runner.containment, session.runner.observed
         examiner = Examiner(prepared, session, evidence, timed)
-        spared = session.load(job.source, cast_all=setup.cast_all)
-        changed = session.give_weights() if setup.by_name else 0
-        run_trials(examiner, transforms, public=not final)
+        with state.step("load"):
+            spared = session.load(job.source, cast_all=setup.cast_all)
+            changed = session.give_weights() if setup.by_name else 0
+        with state.step("trials"):
+            run_trials(examiner, transforms, public=not final)
         if _stands(evidence):
-            _measure(state, examiner, job, purpose)
+            if timed:
+                with state.step("time"):
+                    _time(state, examiner, job, purpose)
+            with state.step("trace"):
+                _trace(examiner, job, timed)
         session.ask("look")
         if timed and _stands(evidence):
-            run_probes(examiner, transforms, final, setup.by_name)
+            with state.step("probes"):
+                run_probes(examiner, transforms, final, setup.by_name)
     status, others = evidence.failure.status if evidence.failure else None, []
     if spared and status != "timeout":
         others.append(setup._replace(cast_all=True))
@@ -150,20 +165,28 @@ def _examine(
     return others
 
 
-def _measure(state: JudgeState, examiner: Examiner, job: Job, purpose: Purpose) -> None:
+def _time(state: JudgeState, examiner: Examiner, job: Job, purpose: Purpose) -> None:
     evidence, traits = examiner.evidence, examiner.reference.traits
-    if purpose.timed:
-        evidence.series = time_calls(state, examiner)
-        repeatable = not (traits.stateful or traits.mutated or job.settings.with_backward)
-        if purpose.energy and state.device.kind.is_gpu and repeatable and not evidence.series.shared:
-            evidence.energy_j = _energy(examiner)
+    beside = (
+        Interleaving(state, examiner, job) if purpose.final and Interleaving.suits(state, examiner) else None
+    )
+    margin = FINAL_MARGIN if purpose.final else TOOL_MARGIN
+    evidence.series = time_calls(state, examiner, margin=margin, beside=beside)
+    evidence.interleaved = beside.series if beside else None
+    repeatable = not (traits.stateful or traits.mutated or job.settings.with_backward)
+    if purpose.energy and state.device.kind.is_gpu and repeatable and not evidence.series.shared:
+        evidence.energy_j = _energy(examiner)
+
+
+def _trace(examiner: Examiner, job: Job, timed: bool) -> None:
+    evidence, traits = examiner.evidence, examiner.reference.traits
     trial = examiner.fresh()
     evidence.trace = trace_call(examiner, trial)
     is_own = ownership(job, evidence.trace)
     evidence.own = [activity for activity in evidence.trace.activities if is_own(activity)]
     evidence.languages = languages_of(job, evidence.trace, evidence.own)
     evidence.forbidden = find_forbidden(examiner.reference.rules.forbidden, evidence.trace, evidence.own)
-    if purpose.timed and evidence.own and not traits.stateful:
+    if timed and evidence.own and not traits.stateful:
         evidence.shortcut = find_shortcut(examiner, is_own, trial, evidence.trace)
 
 

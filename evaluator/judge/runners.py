@@ -1,17 +1,20 @@
 """Runner processes as the judge sees them: started ahead of need, asked things, and not simply believed."""
 
 import contextlib
+import os
 import secrets
 import shutil
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from kernelsweep.evaluator.build.causes import death_cause
+from kernelsweep.evaluator.build.draws import draws_cache
+from kernelsweep.evaluator.build.jit_cache import inductor_environment
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
@@ -47,23 +50,38 @@ class LateBuild(Exception):
 
 
 class RunnerHandle:
-    def __init__(self, server: ForkServer, info: DeviceInfo, settings: EvalSettings, scratch: Path) -> None:
-        self.scratch = scratch
+    def __init__(
+        self, server: ForkServer, info: DeviceInfo, settings: EvalSettings, scratch: Path, compiling: bool
+    ) -> None:
+        self.scratch, self.compiling = scratch, compiling
         self.observed: dict[Observation, str] = {}
         self._spent_s = 0.0
         self._ready = False
         scratch.mkdir()
         environment = {
             "OMP_NUM_THREADS": str(settings.cpu_threads),
-            "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
-            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            **inductor_environment(scratch, compiling),
         }
+        draws = draws_cache().path("")
+        with contextlib.suppress(OSError):  # it can be allowed only if it is there
+            draws.mkdir(parents=True, exist_ok=True)
         memory = int(settings.memory_limit_gb * 2**30)
-        policy = Policy(scratch, env=environment, gpu=info.kind.is_gpu, memory_bytes=memory)
+        policy = Policy(scratch, [draws], env=environment, gpu=info.kind.is_gpu, memory_bytes=memory)
         self._child = server.spawn("kernelsweep.evaluator.runner.main:serve", policy)
         self.containment = self._child.containment
         with contextlib.suppress(ChannelClosed):  # `wait_until_ready` will say why
-            self._send("start", (), device=info.type, cache_bytes=info.cache_bytes, arch=info.arch)
+            self._send(
+                "start",
+                (),
+                device=info.type,
+                cache_bytes=info.cache_bytes,
+                arch=info.arch,
+                compiling=compiling,
+            )
+
+    @property
+    def running(self) -> bool:
+        return self._child.running
 
     def wait_until_ready(self) -> None:
         """No untrusted code has run yet, so a failure here is ours."""
@@ -84,6 +102,19 @@ class RunnerHandle:
         self._spent_s += time.monotonic() - started
         return reply
 
+    def renew(self) -> None:
+        """For one that serves several jobs: the limit on all its calls together starts again."""
+        self._spent_s = 0.0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stops its process group. A process can leave that, so nothing may rest on this alone."""
+        self._signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._signal(signal.SIGCONT)
+
     def waited_us(self) -> float:
         """How long the runner and this thread have stood waiting for a core, by the kernel's account."""
         try:
@@ -98,6 +129,11 @@ class RunnerHandle:
     def discard(self) -> None:
         self.stop()
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _signal(self, number: int) -> None:
+        if self.running:
+            with contextlib.suppress(OSError):
+                os.killpg(self._child.pid, number)
 
     def _send(self, method: str, fds: Sequence[int], /, **arguments: object) -> None:
         self._nonce = secrets.token_hex(8)
@@ -148,24 +184,23 @@ class RunnerPool:
     def spares(self) -> int:
         return len(self._spares)
 
-    def take(self, settings: EvalSettings) -> RunnerHandle:
-        self.fill(settings)
-        runner = self._spares.pop(0)
+    def take(self, settings: EvalSettings, compiling: bool = False) -> RunnerHandle:
+        """It is not replaced until `fill`, so that this job's measurements need not wait for that."""
+        self._start(settings, 1, compiling)
+        runner = next(each for each in self._spares if each.compiling == compiling)
+        self._spares.remove(runner)
         try:
             runner.wait_until_ready()
         except BaseException:
             runner.discard()
             raise
-        self.fill(settings)
         return runner
 
     def fill(self, settings: EvalSettings) -> None:
-        if self._limits != (limits := (settings.memory_limit_gb, settings.cpu_threads)):
-            self.close()
-            self._limits = limits
-        while len(self._spares) < DEVICES[self._info.type].spare_runners:
-            scratch = self._folder / secrets.token_hex(6)
-            self._spares.append(RunnerHandle(self._server, self._info, settings, scratch))
+        device = DEVICES[self._info.type]
+        self._start(settings, device.spare_runners, compiling=False)
+        if settings.compile_baseline and not settings.confine_problem:  # such a judge is soon gone
+            self._start(settings, device.spare_compiling_runners, compiling=True)
 
     def settle(self) -> None:
         """Starting a runner uses the device, so none may be starting during a measurement."""
@@ -179,3 +214,14 @@ class RunnerPool:
     def close(self) -> None:
         while self._spares:
             self._spares.pop().discard()
+
+    def _start(self, settings: EvalSettings, wanted: int, compiling: bool) -> None:
+        if self._limits != (limits := (settings.memory_limit_gb, settings.cpu_threads)):
+            self.close()
+            self._limits = limits
+        for runner in [each for each in self._spares if not each.running]:
+            self._spares.remove(runner)
+            runner.discard()
+        for _ in range(wanted - sum(each.compiling == compiling for each in self._spares)):
+            scratch = self._folder / secrets.token_hex(6)
+            self._spares.append(RunnerHandle(self._server, self._info, settings, scratch, compiling))

@@ -30,18 +30,21 @@ def kernel_times_us(seen: Evidence) -> list[float]:
 
 
 def speedup(seen: Evidence) -> float | None:
-    if not (seen.series and seen.baseline) or seen.untimed:
+    if not (seen.series and seen.reference_series) or seen.untimed:
         return None
-    return statistics.median(seen.baseline.series.times_us) / statistics.median(kernel_times_us(seen))
+    return statistics.median(seen.reference_series.times_us) / statistics.median(kernel_times_us(seen))
 
 
 def whole_times_us(seen: Evidence) -> tuple[float, float] | None:
     """The submission's time end to end, and the reference's. Neither can be less than the device's part."""
-    if not (seen.series and seen.series.whole_us and seen.baseline) or seen.untimed:
+    if not (seen.series and seen.series.whole_us and seen.baseline and seen.reference_series) or seen.untimed:
         return None
-    sides = ((seen.series, kernel_times_us(seen)), (seen.baseline.series, seen.baseline.series.times_us))
-    ours, theirs = (max(statistics.median(side.whole_us), statistics.median(times)) for side, times in sides)
-    return ours, theirs
+    # On a CPU the timed calls are whole ones.
+    theirs = seen.baseline.series.whole_us if seen.settings.device_kind.is_gpu else None
+    reference = seen.reference_series.times_us
+    sides = ((seen.series.whole_us, kernel_times_us(seen)), (theirs or reference, reference))
+    ours_us, theirs_us = (max(map(statistics.median, side)) for side in sides)
+    return ours_us, theirs_us
 
 
 def own_time_share(seen: Evidence) -> float | None:
@@ -79,21 +82,22 @@ def launch_figures(seen: Evidence) -> dict[str, Any]:
 def speed_figures(seen: Evidence) -> dict[str, Any]:
     if seen.untimed:
         return {"device_shared": True, "untimed_reason": UNTIMED}
-    if not (seen.series and seen.baseline):
+    if not (seen.series and seen.baseline and seen.reference_series):
         return {}
-    ours, theirs = kernel_times_us(seen), seen.baseline.series.times_us
+    ours, theirs = kernel_times_us(seen), seen.reference_series.times_us
     low, high = speedup_interval(theirs, ours)
     figures = _summary("kernel", ours) | _summary("ref", theirs)
     figures |= {
         "speedup": speedup(seen),
         "speedup_ci_low": low,
         "speedup_ci_high": high,
+        "interleaved": seen.interleaved is not None,
         "energy_j": seen.energy_j,
     }
     figures["sol_score"] = sol_score(seen.baseline.floor_us, figures["kernel_time_us"])
     figures["device_shared"] = seen.baseline.series.shared or seen.series.shared
     if seen.settings.with_backward:
-        figures |= _passes("kernel", seen.series, seen) | _passes("ref", seen.baseline.series, seen)
+        figures |= _passes("kernel", seen.series, seen) | _passes("ref", seen.reference_series, seen)
         figures["speedup_backward"] = figures["ref_backward_time_us"] / figures["kernel_backward_time_us"]
     if whole := whole_times_us(seen):
         figures |= {

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
+from kernelsweep.evaluator.build.draws import LEAST_BYTES, draws_cache
 from kernelsweep.evaluator.devices.buffer import SharedBuffer
 from kernelsweep.evaluator.judge.chunks import same_bits
 from kernelsweep.evaluator.judge.compare import Outputs
-from kernelsweep.evaluator.judge.evidence import all_known
+from kernelsweep.evaluator.judge.evidence import Series, all_known
 from kernelsweep.evaluator.judge.inputs import Trial
 from kernelsweep.evaluator.judge.reference import Reference
 from kernelsweep.evaluator.judge.runners import RunnerHandle
@@ -34,6 +35,18 @@ class CallResult:
     waited_us: float  # the part of that spent waiting for a core
     changed_inputs: Sequence[int] = ()  # positions among the input tensors
     backward_us: float | None = None  # the backward pass's part of the reply's time
+
+    def without_answer(self) -> "CallResult":
+        """Its tensors must be freed before the next call's are made."""
+        return dataclasses.replace(self, answer=Outputs({}, {}))
+
+    def add_to(self, series: Series) -> None:
+        series.times_us.append(self.reply.time_us)
+        series.walls_us.append(self.wall_us)
+        series.waits_us.append(self.waited_us)
+        if self.backward_us is not None:
+            series.backward_us.append(self.backward_us)
+        series.strided |= self.reply.strided
 
 
 class Session:
@@ -63,6 +76,7 @@ class Session:
             compiled=compiled,
             known_names=names,
             trained=trained_shapes(self.reference.model),
+            draws=str(draws_cache().path("")) if self.reference.weight_bytes >= LEAST_BYTES else None,
         ).count
 
     def give_weights(self) -> int:
@@ -106,6 +120,12 @@ class Session:
         wall_us = (time.perf_counter() - started) * 1e6
         waited_us = max(self.runner.waited_us() - waited_us, 0)
         return CallResult(reply, self._fetch(reply), wall_us, waited_us)
+
+    def rest(self) -> None:
+        """It keeps its model, and gives all other memory back until the next call."""
+        self.ask("rest")
+        self.runner.renew()
+        self.close()
 
     def close(self) -> None:
         while self._buffers:

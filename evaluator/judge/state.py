@@ -1,11 +1,12 @@
 """All that the judge keeps from one job to the next."""
 
 import gc
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from kernelsweep.conf.identity import Affects, affecting
 from kernelsweep.evaluator.build.jit_cache import keep_jit_cache, seed_jit_cache
@@ -14,17 +15,20 @@ from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
 from kernelsweep.evaluator.judge.compare import Outputs
 from kernelsweep.evaluator.judge.inputs import Inputs
+from kernelsweep.evaluator.judge.measured import Measured
 from kernelsweep.evaluator.judge.protocol import Supervision
 from kernelsweep.evaluator.judge.reference import Reference
-from kernelsweep.evaluator.judge.runners import RunnerPool
+from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerPool
 from kernelsweep.evaluator.judge.session import Session
+from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Job
+from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.stopwatch import host_sweep
 from kernelsweep.evaluator.transfer.conditions import apply_settings
 
 _MOST_PREPARED = 16
 _KEPT_SHARE = 0.1  # of the device's memory, for references that are not in use
-_TIGHT_SHARE = 0.65
+_TIGHT_SHARE, _TWO_RUNNERS_SHARE = 0.65, 0.8
 
 
 @dataclass
@@ -38,6 +42,17 @@ class PreparedProblem:
     answers: dict[int, tuple[list[int], Outputs]] = field(default_factory=dict)
 
 
+@dataclass
+class _KeptRunner:
+    """The reference's. It is trusted, so it may serve many verdicts, and each workload of its problem."""
+
+    session: Session
+    problem: object
+    closing: ExitStack
+    loaded: Reference | None = None
+    resting: bool = False
+
+
 class JudgeState:
     def __init__(self, device: Device, server: ForkServer, folder: Path, supervision: Supervision) -> None:
         device.open()
@@ -46,38 +61,94 @@ class JudgeState:
         self.runners = RunnerPool(server, self.info, folder)
         self.barred_transforms: frozenset[str] = frozenset()
         self.short_of_memory = False
-        # Small results, such as baselines, that outlast the references they came from.
-        self.measured: dict[object, Any] = {}
+        self.measured = Measured(self.info)
+        self.steps: dict[str, float] = defaultdict(float)  # where this job's seconds went
         self._prepared: dict[object, PreparedProblem] = {}
-        self._sessions = 0
+        self._sessions: set[Session] = set()
+        self._kept: _KeptRunner | None = None
         self._sweep = None if device.kind.is_gpu else host_sweep(self.info.cache_bytes)
 
     def prepare(self, job: Job) -> PreparedProblem:
         apply_settings(job.settings)
-        self.runners.fill(job.settings)
         key = conditions_of(job)
         prepared = self._prepared.pop(key, None)
         self._evict(_KEPT_SHARE * self.info.memory_bytes)
         if prepared is None:
             reference = Reference(job.problem, job.settings, self.device, self.supervision)
-            prepared = PreparedProblem(reference, Inputs(reference))
+            prepared = PreparedProblem(
+                reference, Inputs(reference, self.measured.get(("alterable", key)) or {})
+            )
         prepared.reference.settings, prepared.barred = job.settings, self.barred_transforms
         self._prepared[key] = prepared
         return prepared
 
+    def transforms_of(self, prepared: PreparedProblem, job: Job) -> list[str]:
+        known = len(prepared.inputs.alterable)
+        names = prepared.inputs.learn_transforms(prepared.barred)
+        if len(prepared.inputs.alterable) > known:
+            self.measured.put(("alterable", conditions_of(job)), prepared.inputs.alterable)
+        return names
+
     @contextmanager
-    def session(self, reference: Reference) -> Iterator[Session]:
+    def step(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.steps[name] += time.perf_counter() - started
+
+    @contextmanager
+    def session(self, reference: Reference, compiling: bool = False) -> Iterator[Session]:
         """A new runner, with nothing loaded yet. It is gone when the block ends."""
-        traits = reference.traits
-        wanted = 2 * traits.peak_bytes + traits.input_bytes + 2 * sum(traits.output_sizes)
-        tight = self.short_of_memory or wanted > _TIGHT_SHARE * self.info.memory_bytes
+        if not self.has_room_for_two(reference):
+            self.drop_reference_session()
         reference.rewind()
-        with ExitStack() as stack:
-            runner = self.runners.take(reference.settings)
-            stack.callback(runner.discard)
-            self._sessions += 1
-            stack.callback(setattr, self, "_sessions", self._sessions - 1)
-            yield stack.enter_context(closing(Session(runner, reference, tight, self._sweep)))
+        with self._new_session(reference, compiling) as session:
+            yield session
+
+    def has_room_for_two(self, reference: Reference) -> bool:
+        fits = _bytes_wanted(reference, 2) <= _TWO_RUNNERS_SHARE * self.info.memory_bytes
+        return fits and not self._is_tight(reference)
+
+    def reference_session(self, reference: Reference, job: Job) -> Session:
+        """With the reference loaded. It stays for later calls and jobs. Drop it if it fails, or is traced."""
+        problem = (job.problem.source, job.problem.modules, job.problem.adapter, conditions_of(job)[1])
+        if self._kept and (self._kept.problem != problem or not self._kept.session.runner.running):
+            self.drop_reference_session()
+        if self._kept is None:
+            stack = ExitStack()
+            session = stack.enter_context(self._new_session(reference, compiling=False))
+            self._kept = _KeptRunner(session, problem, stack)
+        kept = self._kept
+        kept.resting = False
+        if kept.loaded is not reference:
+            kept.session.reference = reference
+            kept.session.load(None)
+            kept.session.give_weights()
+            kept.loaded = reference
+        return kept.session
+
+    def drop_reference_session(self) -> None:
+        kept, self._kept = self._kept, None
+        if kept:
+            kept.closing.close()
+
+    def rest_reference_session(self) -> None:
+        if (kept := self._kept) is None or kept.resting:
+            return
+        if kept.loaded and 2 * kept.loaded.weight_bytes <= _KEPT_SHARE * self.info.memory_bytes:
+            with suppress(RunnerFailed, HarnessError):
+                kept.session.rest()
+                kept.resting = True
+        if not kept.resting:
+            self.drop_reference_session()
+
+    def end_job(self, settings: EvalSettings) -> None:
+        """New runners start while the station waits for its next job."""
+        self.rest_reference_session()
+        self.device.release()
+        with suppress(HarnessError):  # the job that needs one will say why
+            self.runners.fill(settings)
 
     @contextmanager
     def submission_session(self, reference: Reference, job: Job) -> Iterator[Session]:
@@ -92,15 +163,30 @@ class JudgeState:
     def watch_neighbours(self) -> Callable[[], bool | None]:
         """Comes before every measurement: it also waits until our own processes leave the device alone."""
         self.runners.settle()
-        return self.device.watch_neighbours(1 + self._sessions + self.runners.spares)
+        return self.device.watch_neighbours(1 + len(self._sessions) + self.runners.spares)
 
     def is_shared(self) -> bool | None:
         return self.watch_neighbours()()
 
     def make_room(self) -> None:
+        self.drop_reference_session()
         self._prepared.clear()
         gc.collect()
         self.device.release()
+
+    def _is_tight(self, reference: Reference) -> bool:
+        return self.short_of_memory or _bytes_wanted(reference, 1) > _TIGHT_SHARE * self.info.memory_bytes
+
+    @contextmanager
+    def _new_session(self, reference: Reference, compiling: bool) -> Iterator[Session]:
+        with ExitStack() as stack:
+            runner = self.runners.take(reference.settings, compiling)
+            stack.callback(runner.discard)
+            session = Session(runner, reference, self._is_tight(reference), self._sweep)
+            stack.callback(session.close)
+            self._sessions.add(session)
+            stack.callback(self._sessions.remove, session)
+            yield session
 
     def _evict(self, most_bytes: float) -> None:
         def held() -> int:
@@ -111,6 +197,12 @@ class JudgeState:
 
         while self._prepared and (len(self._prepared) >= _MOST_PREPARED or held() > most_bytes):
             del self._prepared[next(iter(self._prepared))]
+
+
+def _bytes_wanted(reference: Reference, runners: int) -> int:
+    """By the judge and so many runners, with the buffers between them."""
+    traits, outputs = reference.traits, sum(reference.traits.output_sizes)
+    return (1 + runners) * (traits.peak_bytes + outputs) + traits.input_bytes
 
 
 def conditions_of(job: Job) -> tuple[str, str]:

@@ -35,9 +35,10 @@ def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> N
 def _run(examiner: Examiner, trial: Trial, public: bool) -> Comparison:
     evidence = examiner.evidence
     evidence.trials += 1
-    result = examiner.judge(
-        trial, examiner.call(trial, "untimed_call"), public, by_source=not trial.transform
-    )
+    call = examiner.call(trial, "untimed_call")
+    if not (public or trial.transform):
+        examiner.keep_if_slow(call)
+    result = examiner.judge(trial, call, public, by_source=not trial.transform)
     if not (result.mismatch or evidence.failure):
         evidence.right_trials += 1
     if result.mismatch and not evidence.failure:

@@ -15,6 +15,7 @@ from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Flag, Verdict, WorkloadResult
+from kernelsweep.evaluator.transfer.conditions import as_overruled
 from kernelsweep.problems.workloads import Workload
 
 _FEWEST_TRIALS = 2
@@ -48,16 +49,13 @@ def measure(state: JudgeState, job: Job) -> Evaluation:
 
 
 def submit(state: JudgeState, job: Job) -> Evaluation:
-    return _judge(state, job, Purpose(final=True, timed=True, energy=len(job.problem.workloads) <= 1))
+    energy = job.settings.measure_energy and len(job.problem.workloads) <= 1
+    return _judge(state, job, Purpose(final=True, timed=True, energy=energy))
 
 
 def as_judged(job: Job) -> Job:
     """With the settings that the problem overrules, and only the workloads that this action may see."""
-    problem, settings = job.problem, job.settings
-    precision = "native" if problem.keeps_dtypes else settings.precision
-    settings = dataclasses.replace(
-        settings, precision=precision, passes=list(problem.passes) or settings.passes
-    )
+    problem, settings = job.problem, as_overruled(job.settings, job.problem)
     if job.action not in ("audit", "submit"):
         problem = problem.shown(settings.hold_back)
     return job.model_copy(update={"problem": problem, "settings": settings})
@@ -190,6 +188,7 @@ def _speed(verdicts: Sequence[Verdict], rows: Sequence[WorkloadResult]) -> dict[
         name: _mean(values) for name in _AVERAGED if len(values := _values(verdicts, name)) == len(verdicts)
     }
     fields |= {name: _mean(_values(verdicts, name)) for name in ("ref_compile_time_us", "speedup_vs_compile")}
+    fields["interleaved"] = all(verdict.interleaved for verdict in verdicts)
     if len(scores := _values(rows, "published_score")) == len(rows):
         fields["published_score"] = statistics.fmean(scores)
     if held_back := [row for row in rows if row.held_back]:

@@ -1,13 +1,17 @@
 """What is asked of a builder, and what it hands to a station."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ConfigDict
 
 from kernelsweep.evaluator.records.base import Record
+from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Status
 from kernelsweep.problems.record import Problem
+
+# The last two need no source: torch.compile of the reference, and the draw of its weights.
+Goal = Literal["submission", "reference", "weights"]
 
 
 class BuildOrder(Record):
@@ -17,6 +21,8 @@ class BuildOrder(Record):
     arch: str | None  # of the GPU that will run it
     # Extensions that the submission asked for only once it ran on the device.
     late_requests: list[dict[str, Any]] = []
+    device: DeviceInfo | None = None  # the GPU itself, for a meta run
+    goal: Goal = "submission"
 
 
 class Extension(Record):
@@ -36,10 +42,13 @@ class Extension(Record):
 
 
 class Build(Record):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     failure: Status | None = None
     error: str | None = None  # diagnostics at the submission's own lines
     cause: str | None = None  # as a verdict's
     extensions: list[Extension] = []
+    jit_cache: bytes | None = None
     build_path: str | None = None  # "fast" or "stock"; None when there was nothing to compile
     compiled: int = 0  # extensions that were not in the cache
     build_s: float = 0.0

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import ConfigDict, Field
+
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import Record
 from kernelsweep.evaluator.records.build import Build
@@ -16,11 +18,14 @@ Action = Literal[
 
 
 class Job(Record):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     action: Action
     problem: Problem
     settings: EvalSettings
     source: str = ""
     build: Build = Build()
+    reference_cache: bytes | None = None  # what torch.compile made of the reference in a meta run
     options: dict[str, str] = {}
 
 
@@ -41,6 +46,7 @@ class Evaluation(Record):
     build_s: float = 0.0
     gpu_s: float = 0.0
     queue_s: float = 0.0
+    steps_s: dict[str, float] = Field(default={}, exclude=True)  # of `gpu_s`, for benchmarks
 
     @property
     def ok(self) -> bool:

@@ -26,6 +26,8 @@ PRECISIONS = {
 PASSES = ("forward", "backward")
 
 MAX_SOURCE_BYTES = 1 << 20
+# Dynamo unrolls a Python loop, and takes minutes over one this long.
+MOST_LAUNCHES_COMPILED = 3000
 
 _POSITIVE = (
     "trials",
@@ -56,6 +58,7 @@ class EvalSettings:
     require_custom_kernel: bool = setting(True, Affects.RESULTS)
     review_speedup: float = setting(10.0, Affects.RESULTS)
     profile_submission: bool = setting(False, Affects.RESULTS)
+    measure_energy: bool = setting(False, Affects.RESULTS)
     timing_budget_s: float = setting(2.0, Affects.RESULTS)
     timeout_s: float = setting(120.0, Affects.RESULTS)
     build_timeout_s: float = setting(600.0, Affects.RESULTS)

@@ -99,6 +99,7 @@ class Verdict(Record):
     speedup: float | None = None
     speedup_ci_low: float | None = None
     speedup_ci_high: float | None = None
+    interleaved: bool | None = None  # the reference's timed calls were made between the submission's
     speedup_vs_compile: float | None = None
     # From an idle device until it is idle again, with the host's time.
     kernel_e2e_time_us: float | None = None

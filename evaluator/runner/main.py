@@ -1,5 +1,6 @@
 """A runner's side of the conversation with the judge. Each request is one method of `Runner`."""
 
+import contextlib
 import functools
 import os
 import time
@@ -10,6 +11,8 @@ from typing import Any, NoReturn
 import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.build.draws import KeptDraws
+from kernelsweep.evaluator.build.jit_cache import jit_folder
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.devices.buffer import SharedBuffer
 from kernelsweep.evaluator.isolation.channel import Channel
@@ -19,7 +22,11 @@ from kernelsweep.evaluator.runner.loading import adopt_weights, describe_raised,
 from kernelsweep.evaluator.runner.stopwatch import create_stopwatch
 from kernelsweep.evaluator.runner.trace import trace_call
 from kernelsweep.evaluator.runner.watch import Watch
-from kernelsweep.evaluator.torch_internals import ignoring_tensor_subclasses
+from kernelsweep.evaluator.torch_internals import (
+    compile_baseline,
+    ignoring_tensor_subclasses,
+    import_compiler,
+)
 from kernelsweep.evaluator.transfer.backward import Backward, Shapes
 from kernelsweep.evaluator.transfer.conditions import apply_settings, construct, place, weights_of
 from kernelsweep.evaluator.transfer.constant_weights import construct_altered
@@ -50,12 +57,15 @@ def serve(channel: Channel) -> None:
         except BaseException as error:
             fields = {"raised": describe_raised(error, runner.settings)}
         runner.reply(fields)
+        while runner.chores:
+            runner.chores.pop()()
 
 
 class Runner:
     def __init__(self, channel: Channel) -> None:
         self.nonce = ""
         self.settings: EvalSettings | None = None
+        self.chores: list[Callable[[], None]] = []  # for after the reply, since they need no device
         self._channel = channel
         self._watch: Watch | None = None
         self._buffers: dict[str, SharedBuffer] = {}
@@ -80,11 +90,13 @@ class Runner:
         observed = self._watch.observed if self._watch else {}
         self._channel.send(Reply(nonce=self.nonce, observed=observed, **fields).model_dump())
 
-    def start(self, device: str, cache_bytes: int, arch: str | None) -> _Fields:
+    def start(self, device: str, cache_bytes: int, arch: str | None, compiling: bool) -> _Fields:
         self._device, self._arch = DEVICES[device], arch
         torch.set_num_threads(1)
         self._device.open()
         self._stopwatch = create_stopwatch(self._device, cache_bytes)
+        if compiling:
+            self.chores.append(import_compiler)
         return {}
 
     def load(
@@ -95,20 +107,22 @@ class Runner:
         compiled: bool,
         known_names: list[str] | None,
         trained: Shapes,
+        draws: str | None,
     ) -> _Fields:
         """Counts the buffers that were spared the cast, for not being among `known_names`."""
         self.settings = EvalSettings(**settings)
         apply_settings(self.settings)
         # A reference has no backend to say this, and Triton's default is a home that is read-only here.
-        os.environ["TRITON_CACHE_DIR"] = str(Path.cwd() / "triton")
+        os.environ["TRITON_CACHE_DIR"] = str(jit_folder(Path.cwd()))
         self._backend = None if source is None else BACKENDS[self.settings.backend]
         self._problem = load_problem(Problem(**problem))
-        self._watch = Watch(Path.cwd(), self._backend.packages if self._backend else ())
+        self._watch = self._watch or Watch(Path.cwd(), self._backend.packages if self._backend else ())
         self._class = load_model_class(self._problem, source, self.settings, self._arch, self._ask_for_build)
-        self._model = construct(self._class, self._problem, self.settings)
+        self._draws = KeptDraws(Path(draws)) if draws else contextlib.nullcontext()
+        self._model = self._construct()
         self._known_names, self._trained = known_names, trained
         spared = place(self._model, self.settings, known_names)
-        self._forward: Callable[..., Any] = torch.compile(self._model) if compiled else self._model
+        self._forward: Callable[..., Any] = compile_baseline(self._model) if compiled else self._model
         self._watch.look()
         return {"count": spared}
 
@@ -119,9 +133,7 @@ class Runner:
         self._forget_call()
         del self._model, self._forward
         self._model, unaltered = construct_altered(
-            lambda: construct(self._class, self._problem, settings),
-            [(v, n) for v, n in constants],
-            statistics,
+            self._construct, [(v, n) for v, n in constants], statistics
         )
         place(self._model, settings, self._known_names)
         self._forward = self._model
@@ -240,6 +252,19 @@ class Runner:
         self._outputs, self._backward = {}, None
         self._released = self._device.release()
         return {}
+
+    def rest(self) -> _Fields:
+        self._forget_call()
+        self._views = {}
+        while self._buffers:
+            self._buffers.popitem()[1].close()
+        self._device.release()
+        return {}
+
+    def _construct(self) -> torch.nn.Module:
+        assert self.settings
+        with self._draws:
+            return construct(self._class, self._problem, self.settings)
 
     def _input_at(self, slot: Slot) -> torch.Tensor:
         """The same object as in the last call, marked as changed: what a static input buffer looks like.

@@ -1,5 +1,6 @@
 """The conditions that a model is built and called under, the same in the judge and in a runner."""
 
+import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -8,9 +9,15 @@ import torch
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.torch_internals import convert_weights
 from kernelsweep.problems.loader import LoadedProblem, seed_everything
+from kernelsweep.problems.record import Problem
 from kernelsweep.problems.tensors import map_leaves
 
 WEIGHT_SEED = 42  # KernelBench's, so that submissions written for it get the weights they expect
+
+
+def as_overruled(settings: EvalSettings, problem: Problem) -> EvalSettings:
+    precision = "native" if problem.keeps_dtypes else settings.precision
+    return dataclasses.replace(settings, precision=precision, passes=list(problem.passes) or settings.passes)
 
 
 def apply_settings(settings: EvalSettings) -> None:

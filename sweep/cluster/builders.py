@@ -131,7 +131,7 @@ class BuilderPool:
 
     async def _choose(self, order: BuildOrder, failed_on: _Member | None) -> _Member:
         await remote.until(lambda: bool(self._able(order.settings.backend)))
-        source = hash(order.source)
+        source = hash(order.source or order.problem.source)
 
         def preference(member: _Member) -> tuple[bool, bool, bool, bool, float]:
             full = member.load >= (self._slots or member.node.cpus)

@@ -48,13 +48,6 @@ def test_a_jit_compilers_cache_stays_where_its_backend_put_it(judge):
     assert judge(RELU.problem, case.source("cpp"), "check").status == "correct"
 
 
-def test_a_reference_is_timed_once(judge):
-    first, second = (judge(RELU.problem, f"{SOURCE}# {n}") for n in range(2))
-    retimed = first.device_shared and not second.device_shared
-    assert first.ref_time_us == second.ref_time_us or retimed
-    assert first.kernel_time_mean_us != second.kernel_time_mean_us
-
-
 def test_a_measurement_is_a_check_with_a_final_verdicts_timing(judge):
     verdict = judge(RELU.problem, SOURCE, "measure", compile_baseline=True, seed=7)
     assert verdict.speedup_ci_low <= verdict.speedup <= verdict.speedup_ci_high

@@ -33,6 +33,19 @@ def test_torch_still_has(name):
     assert functools.reduce(getattr, name.split("."), torch) is not None
 
 
+def test_torchs_compiler_still_has_what_a_meta_run_replaces():
+    script = """
+from kernelsweep.evaluator.torch_internals import import_compiler
+import_compiler()
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._subclasses import fake_tensor
+CachingAutotuner._make_launchers, CachingAutotuner._dynamic_scale_rblock
+fake_tensor.init_gpu_context, fake_tensor.FakeTensorMode.avoid_device_init
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_modules_buffers_can_be_replaced_through_its_table():
     module, other = torch.nn.BatchNorm1d(2), torch.ones(2)
     torch_internals.own_buffers(module)["running_mean"] = other

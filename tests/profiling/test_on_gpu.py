@@ -39,7 +39,7 @@ def call(workers, action, task, source, options={}, **settings):  # noqa: B006
 def test_the_profile_names_the_bottleneck_and_agrees_with_the_verdict(
     workers, task, source, bottleneck, scores
 ):
-    answer = call(workers, "submit", task, source, profile_submission=True)
+    answer = call(workers, "submit", task, source, profile_submission=True, measure_energy=True)
     assert answer.verdict.status == "correct" and answer.profile.source == "ncu"
     (kernel,) = answer.profile.kernels
     assert kernel.custom and kernel.bottleneck == bottleneck and kernel.hints

@@ -43,7 +43,9 @@ def compiler():
 
 def parse_makes_the_header():
     parser = compiler()
-    assert parser.first_errors(f"int f() {{ return answer() + {unique()}; }}", HEADER, HostFlags(), []) is None
+    assert (
+        parser.first_errors(f"int f() {{ return answer() + {unique()}; }}", HEADER, HostFlags(), []) is None
+    )
     return pool.SETUP in parser.context.steps
 
 

@@ -1,0 +1,158 @@
+"""How long a verdict holds the card, with default settings. Needs a GPU that nothing else is using.
+
+    python -m benchmarks.card_time CHECKOUT [--count 20] [--released CHECKOUT_OF_0.1]
+
+CHECKOUT is technoabsurdist/KernelBench. Of the CUDA kernels for levels 1 to 3 that it records as correct,
+shuffled with a fixed seed, the first for each problem are taken until enough are correct here too. Caches
+start with torch's headers alone. A kernel gets its problem's first final verdict, and copies of it with
+another comment get a second one and a measurement. Builds and meta runs hold no card, and are not counted.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.corpus_sample import Sample, shuffled_corpus
+from benchmarks.fresh_cache import fresh_cache
+from kernelsweep.evaluator.episode import prepare_reference
+from kernelsweep.evaluator.local import LocalWorkers
+from kernelsweep.evaluator.records.job import Action, Evaluation
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.problems.record import Problem
+
+SETTINGS = EvalSettings()
+CALLS: dict[str, tuple[Action, float]] = {
+    "A problem's first final verdict": ("submit", 3),
+    "A later one": ("submit", 1),
+    "measure_kernel": ("measure", 0.5),
+}
+SLOW_TARGET_S = 15
+_SPARE = 1.5  # times as many are built, since some fail here
+
+SLOW_PROBLEM = """import torch
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x.relu()
+def get_inputs():
+    return [torch.randn(1024)]
+"""
+SLOW_KERNEL = """import torch
+from torch.utils.cpp_extension import load_inline
+CUDA = '''
+__global__ void slow_relu(const float* x, float* out) {
+  unsigned long long start, now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+  do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now - start < 2000000000ull);
+  out[threadIdx.x] = fmaxf(x[threadIdx.x], 0.0f);
+}
+torch::Tensor relu(torch::Tensor x) {
+  auto out = torch::empty_like(x);
+  slow_relu<<<1, 1024>>>(x.data_ptr<float>(), out.data_ptr<float>());
+  return out;
+}
+'''
+module = load_inline("slow", "torch::Tensor relu(torch::Tensor x);", CUDA, functions=["relu"])
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        return module.relu(x)
+"""
+
+
+def recorded_as_correct(checkout: Path) -> Iterator[Sample]:
+    seen = set()
+    for sample in shuffled_corpus(checkout):
+        results = sample.submission.with_name("eval_results.json")
+        number = re.findall(r"problem_(\d+)", sample.submission.name)[0]
+        recorded = json.loads(results.read_text()).get(number, {}) if results.exists() else {}
+        if recorded.get("correctness") and sample.problem not in seen:
+            seen.add(sample.problem)
+            yield sample
+
+
+def problem_of(sample: Sample) -> Problem:
+    return Problem(name=sample.problem.stem, source=sample.problem.read_text())
+
+
+def prepare(workers: LocalWorkers, sample: Sample) -> None:
+    """All that is done off the card, so that no compiler runs beside the measurements."""
+    problem, device = problem_of(sample), workers.station("cuda").info()
+    workers.call("compile", problem, sample.submission.read_text(), SETTINGS)
+    asyncio.run(prepare_reference(workers, "weights", problem, SETTINGS, device))
+    asyncio.run(prepare_reference(workers, "reference", problem, SETTINGS, device))
+
+
+def describe(answer: Evaluation) -> str:
+    steps = ", ".join(f"{name} {seconds:.2f}" for name, seconds in answer.steps_s.items())
+    return f"{answer.gpu_s:.2f} s ({steps})"
+
+
+def judge(workers: LocalWorkers, sample: Sample) -> list[Evaluation]:
+    """One answer for each of CALLS, or none if the kernel is not correct here."""
+    answers = []
+    for number, (action, _) in enumerate(CALLS.values()):
+        answer = workers.call(
+            action, problem_of(sample), f"{sample.submission.read_text()}\n# {number}", SETTINGS
+        )
+        assert answer.verdict
+        times = f"{answer.verdict.ref_time_us or 0:,.0f} and {answer.verdict.kernel_time_us or 0:,.0f} µs"
+        print(f"{sample.name} {action}: {answer.verdict.status}, {times}, {describe(answer)}", flush=True)
+        if not answer.ok:
+            return []
+        answers.append(answer)
+    return answers
+
+
+def released_s(checkout: Path, sample: Sample) -> float:
+    """Its command starts a judge each time, so it can give only a first verdict."""
+    command = ["-m", "kernelsweep.sweep.cli", "eval", sample.problem, sample.submission, "--json"]
+    environment = os.environ | {"PYTHONPATH": f"{checkout / 'src'}:{os.environ.get('PYTHONPATH', '')}"}
+    done = subprocess.run(
+        [sys.executable, *map(str, command)], env=environment, stdout=subprocess.PIPE, check=True
+    )
+    return float(json.loads(done.stdout)["gpu_s"])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--count", type=int, default=20)
+    parser.add_argument(
+        "--released", type=Path, help="also judge each kernel with this checkout of version 0.1"
+    )
+    args = parser.parse_args()
+    samples = list(recorded_as_correct(args.checkout.resolve()))[: int(_SPARE * args.count)]
+    judged: dict[Sample, list[Evaluation]] = {}
+    with fresh_cache(reuse_headers=True), LocalWorkers() as workers:
+        workers.builder.warm("cuda", workers.station("cuda").info().arch).join()
+        with ThreadPoolExecutor(workers.builder.slots) as pool:
+            list(pool.map(lambda sample: prepare(workers, sample), samples))
+        slow = workers.call("submit", Problem(name="slow", source=SLOW_PROBLEM), SLOW_KERNEL, SETTINGS)
+        print(f"A kernel of 2 s: {slow.verdict and slow.verdict.status}, {describe(slow)}", flush=True)
+        for sample in samples:
+            if len(judged) < args.count and (answers := judge(workers, sample)):
+                judged[sample] = answers
+    held = len(judged) == args.count and slow.ok and slow.gpu_s <= SLOW_TARGET_S
+    for (title, (_, target_s)), column in zip(CALLS.items(), zip(*judged.values(), strict=True), strict=True):
+        steps: Counter[str] = Counter()
+        for answer in column:
+            steps.update(answer.steps_s)
+        means = ", ".join(f"{name} {seconds / len(column):.2f}" for name, seconds in steps.items())
+        median_s = statistics.median(answer.gpu_s for answer in column)
+        print(f"{title}: median {median_s:.2f} s of {len(column)}, target {target_s}; means: {means}")
+        held &= median_s <= target_s
+    if args.released:
+        print(f"0.1: median {statistics.median(released_s(args.released, each) for each in judged):.2f} s")
+    return 0 if held else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

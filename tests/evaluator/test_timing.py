@@ -1,0 +1,99 @@
+"""When the reference is timed, what is kept of it, and when timing stops."""
+
+import random
+
+import pytest
+
+from kernelsweep.evaluator.judge.timing import FINAL_MARGIN, TOOL_MARGIN, is_known
+from kernelsweep.evaluator.local import LocalWorkers
+from kernelsweep.evaluator.records.settings import EvalSettings
+from tests.evaluator.cases.case import Case, Task
+
+# Sleep takes as long on a busy machine as on an idle one.
+SLEEPY = Task("import time\ntime.sleep(0.02)\nreturn torch.relu(x)")
+RELU = "return run('relu', x)"
+SOURCE = Case(SLEEPY, RELU).source("cpp")
+
+
+def unique(task):
+    """One that no cache has seen."""
+    return task.problem.model_copy(
+        update={"source": f"{task.problem.source}# {random.SystemRandom().random()}"}
+    )
+
+
+def test_a_final_verdict_times_the_reference_between_the_submissions_calls(judge):
+    first, second = (judge(SLEEPY.problem, f"{SOURCE}# {n}") for n in range(2))
+    for verdict in (first, second):
+        assert verdict.interleaved and verdict.ref_time_count == verdict.kernel_time_count
+    assert first.ref_time_mean_us != second.ref_time_mean_us
+
+
+def test_a_measurement_reuses_the_references_times_even_from_an_earlier_judge(judge):
+    problem = unique(SLEEPY)
+    first, second = (judge(problem, f"{SOURCE}# {n}", "measure") for n in range(2))
+    with LocalWorkers() as later:
+        settings = EvalSettings(backend="cpp", timing_budget_s=0.2)
+        third = later.call("measure", problem, SOURCE, settings).verdict
+    assert not (first.interleaved or third.interleaved)
+    assert first.kernel_time_mean_us != second.kernel_time_mean_us
+    assert first.ref_time_us == second.ref_time_us or (first.device_shared and not second.device_shared)
+    assert second.ref_time_us == third.ref_time_us or second.device_shared  # such times are not stored
+
+
+def test_a_reference_that_is_slower_beside_the_submission_is_scored_by_its_time_alone(judge):
+    # In a runner, the first calls are those beside the submission: two to warm up, and ten at most.
+    slowed = Task(
+        "import os, time\nself.calls.append(1)\n"
+        "beside = os.environ.get('USER') == 'kernelsweep' and len(self.calls) <= 12\n"
+        "time.sleep(0.06 if beside else 0.02)\nreturn torch.relu(x)",
+        init="self.calls = []",
+    )
+    verdict = judge(unique(slowed), SOURCE)
+    assert (verdict.status, verdict.interleaved) == ("correct", False)
+    assert verdict.ref_time_us < 60_000
+
+
+def test_a_reference_with_state_is_not_interleaved(judge):
+    counting = Task(
+        "self.n += 1\nreturn torch.relu(x) + self.n", init="self.register_buffer('n', torch.zeros(()))"
+    )
+    source = Case(counting, "self.n += 1\nreturn run('relu', x) + self.n", init=counting.init).source("cpp")
+    verdict = judge(counting.problem, source)
+    assert (verdict.status, verdict.interleaved) == ("correct", False) and verdict.speedup
+
+
+def test_a_slow_kernels_secret_trials_are_its_timed_calls(judge):
+    slow = Case(SLEEPY, f"time.sleep(0.15)\n{RELU}", top="import time").source("cpp")
+    final, tool = (judge(SLEEPY.problem, slow, action) for action in ("submit", "measure"))
+    assert (final.kernel_time_count, final.interleaved) == (4, False)
+    assert final.kernel_time_us >= 150_000
+    assert tool.kernel_time_count == 3  # its trials are public, so they are not timed
+
+
+def test_a_kernel_that_is_slow_only_at_first_is_timed_anew(judge):
+    forward = f"self.calls += 1\ntime.sleep(0.15 * (self.calls < 4))\n{RELU}"
+    verdict = judge(SLEEPY.problem, Case(SLEEPY, forward, "self.calls = 0", "import time").source("cpp"))
+    assert verdict.kernel_time_count > 4 and verdict.kernel_time_us < 100_000
+
+
+def calls_until_known(noise, call_s, margin=FINAL_MARGIN, sides=1):
+    draws, times = random.Random(0), [[] for _ in range(sides)]
+    while not is_known(times, len(times[0]) * call_s, 2.0, margin):
+        for side in times:
+            side.append(draws.gauss(1, noise))
+    return len(times[0])
+
+
+@pytest.mark.parametrize(("call_s", "calls"), [(0.001, 20), (0.02, 6), (2.0, 3)])
+def test_a_steady_kernel_is_timed_no_longer_than_its_interval_needs(call_s, calls):
+    assert calls_until_known(0.0005, call_s) == calls
+
+
+def test_noise_a_second_side_and_a_final_verdict_each_take_more_calls():
+    tool, final, both = (
+        calls_until_known(0.03, 0.001, *each)
+        for each in [(TOOL_MARGIN, 1), (FINAL_MARGIN, 1), (FINAL_MARGIN, 2)]
+    )
+    assert 20 < tool < final < both <= 400
+    assert calls_until_known(0.3, 0.07) == 29  # the budget
