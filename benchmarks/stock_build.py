@@ -7,8 +7,11 @@ submission runs unconfined, as it does in KernelBench.
 """
 
 import contextlib
+import importlib.util
+import inspect
 import json
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -28,7 +31,9 @@ def main(problem: Path, submission: Path, out: Path) -> None:
         calls.append(call)
         start, before = time.perf_counter(), os.times()
         try:
-            result = stock(name, *args, **kwargs)
+            bound = inspect.signature(stock).bind(name, *args, **kwargs)
+            _add_cutlass(bound.arguments)
+            result = stock(*bound.args, **bound.kwargs)
             call["library"] = getattr(result, "__file__", result)
             return result
         except Exception as error:
@@ -52,6 +57,17 @@ def main(problem: Path, submission: Path, out: Path) -> None:
         with contextlib.suppress(Exception), torch.device("meta"):
             model_class(*namespace["get_init_inputs"]())
     (out / "stock.json").write_text(json.dumps({"error": error, "calls": calls}, indent=1))
+
+
+def _add_cutlass(call: dict[str, Any]) -> None:
+    """Code that includes CUTLASS gets the installed copy, without its assertions, as it does from us."""
+    spec = importlib.util.find_spec("cutlass_library")
+    text = "".join(Path(source).read_text() for source in call["sources"])
+    if spec and spec.origin and re.search(r'#\s*include\s*[<"](cutlass|cute)/', text):
+        source = Path(spec.origin).resolve().parent / "source"
+        folders = [str(source / "include"), str(source / "tools/util/include")]
+        call["extra_include_paths"] = [*(call["extra_include_paths"] or []), *folders]
+        call["extra_cuda_cflags"] = [*(call["extra_cuda_cflags"] or []), "-DNDEBUG"]
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.certainty import Certainty
+from kernelsweep.evaluator.build.diagnostics import first_error
 from kernelsweep.evaluator.build.flags import nvcc_flags
 from kernelsweep.evaluator.build.host import TYPES_HEADER, WHOLE_HEADER, HostCompiler, starts_with_header
 from kernelsweep.evaluator.build.pool import OWN_HEADERS, Rejected, Unsure, together
@@ -63,7 +64,7 @@ class CudaUnit:
         ]
         if errors := self._parse("\n".join(clashes)):
             sure = self._certainty.of_host(errors)
-            raise Rejected(sure) if sure else Unsure(f"g++ doubts the host code: {_first_error(errors)}")
+            raise Rejected(sure) if sure else Unsure(f"g++ doubts the host code: {first_error(errors)}")
 
     def check_device(self) -> None:
         self._device_object([])
@@ -115,7 +116,7 @@ class CudaUnit:
                 output = str(rejection)
             if sure := self._certainty.of_device(output, has_all_of_std=level == "all"):
                 raise Rejected(sure)
-        raise Unsure(f"nvcc doubts the device code: {_first_error(output)}")
+        raise Unsure(f"nvcc doubts the device code: {first_error(output)}")
 
     def _device_text(self, words: set[str], instances: Sequence[str], level: str) -> str:
         headers = [*_ALWAYS, *_WITH_STD * ("std" in words), *_half_headers(words)]
@@ -152,7 +153,3 @@ def _half_headers(words: set[str]) -> list[str]:
 
 def _includes(headers: Sequence[str]) -> str:
     return "".join(f"#include <{header}>\n" for header in dict.fromkeys(headers))
-
-
-def _first_error(output: str) -> str:
-    return next((line for line in output.splitlines() if "error" in line), output)[:300]

@@ -140,3 +140,7 @@ def _source_lines(source: str) -> list[str]:
 
 def _plain(line: str) -> str:
     return re.sub(r"[\s\\]", "", line).replace("{{", "{").replace("}}", "}")
+
+
+def first_error(output: str) -> str:
+    return next((line for line in output.splitlines() if "error" in line), output)[:300]

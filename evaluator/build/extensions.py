@@ -67,15 +67,15 @@ def _compile(
     headers: list[HeaderLibrary],
 ) -> bytes:
     facts, library = {"build_path": "fast"}, b""
+    readable = [folder for each in headers for folder in each.folders]
     try:
         try:
             if stock_only:
                 raise Unsure("the stock_build setting")
-            library = build_fast(context, tools, request, arch_list)
+            library = build_fast(context, tools, request, arch_list, readable)
         except Unsure as doubt:
             log.debug("stock build, because of %s", doubt)
             facts = {"build_path": "stock", "stock_reason": str(doubt)}
-            readable = [folder for each in headers for folder in each.folders]
             library = build_stock(context, tools, request, arch_list, readable)
     except Rejected as rejection:
         facts["output"] = str(rejection)

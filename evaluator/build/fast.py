@@ -1,42 +1,76 @@
 """The fast build: each source in parts that are compiled side by side and cached by content."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 from kernelsweep.evaluator.build.cuda import CudaUnit
+from kernelsweep.evaluator.build.diagnostics import first_error
 from kernelsweep.evaluator.build.flags import HostFlags, cxx_flags, link_flags
 from kernelsweep.evaluator.build.host import WHOLE_HEADER, HostCompiler, starts_with_header
 from kernelsweep.evaluator.build.lean import LEAN_HEADER
+from kernelsweep.evaluator.build.own_headers import flattened, uses_folders
 from kernelsweep.evaluator.build.pool import BuildContext, Rejected, Unsure, together
 from kernelsweep.evaluator.build.request import ExtensionRequest, is_cuda
 from kernelsweep.evaluator.build.stock import StockFlags, stock_flags
 from kernelsweep.evaluator.build.survey import survey_headers
 from kernelsweep.evaluator.build.toolchain import Toolchain, find_toolchain
+from kernelsweep.evaluator.build.whole import WholeUnit
 
 T = TypeVar("T")
 
 _MAX_SOURCES = 8
 
 
-def build_fast(context: BuildContext, tools: Toolchain, request: ExtensionRequest, arch_list: str) -> bytes:
+def build_fast(
+    context: BuildContext,
+    tools: Toolchain,
+    request: ExtensionRequest,
+    arch_list: str,
+    readable: Sequence[Path] = (),
+) -> bytes:
     """Raises Rejected only for an error that the stock build has too, and Unsure for any other trouble."""
-    if request.include_paths or not len(request.files) == len(request.sources) <= _MAX_SOURCES:
-        raise Unsure("files of its own")
+    flat = flattened(request)
+    try:
+        return _build(context, tools, flat, arch_list, readable)
+    except Rejected as rejection:
+        if request.include_paths or flat != request:
+            raise Unsure(f"an error beside headers of its own: {first_error(str(rejection))}") from None
+        raise
+
+
+def _build(
+    context: BuildContext,
+    tools: Toolchain,
+    request: ExtensionRequest,
+    arch_list: str,
+    readable: Sequence[Path],
+) -> bytes:
+    if len(request.sources) > _MAX_SOURCES:
+        raise Unsure("many sources")
     if not re.fullmatch(r"\w+", request.name, re.ASCII):
         raise Unsure("a name that is not an identifier")
     host = _host_compiler(context)
     stock = stock_flags(context, tools, arch_list)
     linking = [*link_flags(request.ldflags), *stock.link]
-    units: list[CppUnit | CudaUnit] = []
+    units: list[Unit] = []
+
+    def unit_of(name: str) -> Unit:
+        needs_library = uses_folders(request.files[name], request.include_paths)
+        if not (is_cuda(name) and request.with_cuda):
+            if needs_library:
+                raise Unsure(f"{name} includes a library's headers")
+            return CppUnit(host, stock, request, name)
+        if not needs_library:
+            with contextlib.suppress(Unsure):
+                return CudaUnit(host, tools, stock, request, name)
+        return WholeUnit(host, tools, stock, request, name, readable)
 
     def check(name: str) -> Callable[[], None]:
         def run() -> None:
-            cuda = is_cuda(name) and request.with_cuda
-            unit = (
-                CudaUnit(host, tools, stock, request, name) if cuda else CppUnit(host, stock, request, name)
-            )
-            units.append(unit)
+            units.append(unit := unit_of(name))
             unit.check()
 
         return run
@@ -83,6 +117,9 @@ class CppUnit:
         return [self._host.compile(self._text, WHOLE_HEADER, self._flags, self._extra, is_whole_file=True)]
 
 
+Unit = CppUnit | CudaUnit | WholeUnit
+
+
 def _host_compiler(context: BuildContext) -> HostCompiler:
     tools = find_toolchain(with_cuda=False)
     if not tools.is_gcc:
@@ -112,7 +149,7 @@ def _gather(tasks: Sequence[Callable[[], T]]) -> list[T]:
     return [result for (result,) in results]
 
 
-def _with_device_errors(rejection: Rejected, units: Sequence[CppUnit | CudaUnit]) -> Rejected:
+def _with_device_errors(rejection: Rejected, units: Sequence[Unit]) -> Rejected:
     """A second of nvcc may save the model a turn."""
     outputs = [str(rejection)]
     for unit in units:

@@ -20,7 +20,7 @@ _DEFINE = r"-[DU]\w+(=[\w.+-]*)?"
 _STANDARD = r"--?std=c\+\+(17|20)"
 _LIBRARY = r"-l[\w+.-]+|-L/[\w/+.-]+"
 _DEVICE_ONLY = (
-    r"--?(use_fast_math|lineinfo|generate-line-info|expt-relaxed-constexpr|(expt-)?extended-lambda|restrict"
+    r"--?(use_fast_math|lineinfo|generate-line-info|expt-relaxed-constexpr|(expt-)?extended-lambda|restrict|no-compress"
     r"|extra-device-vectorization|res-usage|resource-usage|allow-unsupported-compiler|w|Wno-deprecated-gpu-targets)"
     r"|--?(ftz|prec-div|prec-sqrt|fmad)=(true|false)|--?(maxrregcount|threads|diag-suppress)=[\d,]+"
     r"|(-Xptxas|--ptxas-options)=[\w=,-]+|(--?arch|--gpu-architecture|-code|--gpu-code)=(sm|compute)_\w+"

@@ -13,7 +13,7 @@ _UNCOMPRESSED = "--no-compress"
 
 
 def included_libraries(request: ExtensionRequest, offered: Sequence[HeaderLibrary]) -> list[HeaderLibrary]:
-    """An extension that includes none of them is built as if they were not installed, by the fast build."""
+    """An extension that includes none of them is built as if they were not installed."""
     names = {name.lstrip("/") for text in request.files.values() for name in INCLUDED_NAME.findall(text)}
     return [
         library

@@ -205,7 +205,7 @@ class HostCompiler:
 def starts_with_header(text: str, names: str) -> bool:
     """Whether only other includes come before one of these headers of torch's, so that it can go first."""
     for token in tokenize(text):
-        if not re.match(r"#\s*include\b", token.text):
+        if not re.match(r"#\s*(include|line)\b", token.text):
             break
         if re.match(rf'#\s*include\s*[<"]torch/({names})\.h[>"]', token.text):
             return True

@@ -1,5 +1,6 @@
 """Fits host code to the lean header, which compiles in a tenth of the time of torch/extension.h."""
 
+import functools
 import re
 
 from kernelsweep.evaluator.build.tokens import tokenize
@@ -8,7 +9,7 @@ LEAN_HEADER = "kernelsweep_lean.h"
 # Each operator's header includes these and needs none of them. They are empty while the header is made.
 LEFT_OUT = ("ATen/Context.h", "ATen/DeviceGuard.h", "ATen/TensorUtils.h")
 
-_UMBRELLA = re.compile(
+UMBRELLA = re.compile(
     r'^[ \t]*#[ \t]*include[ \t]*[<"](torch/(extension|torch|all|types)\.h|ATen/ATen\.h)[>"]', re.MULTILINE
 )
 # What the whole header gives another meaning, or what our bindings would treat differently.
@@ -37,11 +38,25 @@ constexpr auto kF16 = kFloat16, kF32 = kFloat32, kF64 = kFloat64;
 
 def lean_versions(text: str) -> list[str]:
     """Texts to try in turn, quickest first. One that lacks something fails at once."""
-    bound = _BOUND_NAME.findall(text)
-    code = " ".join(token.text for token in tokenize(text) if token.kind != "literal")
-    if _NEEDS_WHOLE.search(code) or len(bound) != len(set(bound)):
+    if _needs_whole_header(text):
         return []
-    body = _UMBRELLA.sub("", text)
+    with_types = "".join(f"#include <{header}>\n" for header in (*LEFT_OUT, "torch/types.h"))
+    return [*filter(None, [leanest_version(text)]), with_types + UMBRELLA.sub("", text)]
+
+
+def leanest_version(text: str, numbered: bool = False) -> str | None:
+    """None if the text needs more of torch. `numbered`: its lines keep their numbers."""
+    if _needs_whole_header(text) or _NEEDS_TYPES.search(code := _code_of(text)):
+        return None
     wanted = "".join(f"#include <{header}>\n" for header, hint in _ON_DEMAND.items() if hint.search(code))
-    with_types = "".join(f"#include <{header}>\n" for header in (*LEFT_OUT, "torch/types.h")) + body
-    return [with_types] if _NEEDS_TYPES.search(code) else [wanted + _SHORT_TYPES + body, with_types]
+    return wanted + _SHORT_TYPES + "#line 1\n" * numbered + UMBRELLA.sub("", text)
+
+
+def _needs_whole_header(text: str) -> bool:
+    bound = _BOUND_NAME.findall(text)
+    return bool(_NEEDS_WHOLE.search(_code_of(text))) or len(bound) != len(set(bound))
+
+
+@functools.lru_cache(maxsize=4)
+def _code_of(text: str) -> str:
+    return " ".join(token.text for token in tokenize(text) if token.kind != "literal")

@@ -127,7 +127,7 @@ def test_an_error_that_the_compiler_wraps_keeps_its_line(language, old, new, bui
 def test_an_example_builds_from_its_headers(language, build):
     built = build(language, cases.honest(language))
     assert built.failure is None, built.error
-    assert [extension.language for extension in built.extensions] == [language]
+    assert [(each.language, each.build_path) for each in built.extensions] == [(language, "fast")]
 
 
 @pytest.mark.parametrize("language", cases.HEADER_LANGUAGES)

@@ -1,12 +1,16 @@
 // The part of torch/extension.h that kernels use. g++ instantiates the templates behind a header's
 // inline functions anew in every file, precompiled or not, and the whole header has many times more.
-// Code is parsed against the whole header first, so this one never decides what is an error.
+// Host code is parsed against the whole header first, so this one never decides what is an error.
 
 // Python.h brings <math.h> and <stdlib.h>, which decide what `abs` and `sqrt` do with a float.
+#ifndef KERNELSWEEP_NO_PYTHON
 #include <torch/csrc/python_headers.h>
+#endif
 
 #include <ATen/Dispatch.h>
+#ifndef AT_PER_OPERATOR_HEADERS
 #include <ATen/Functions.h>
+#endif
 #include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
@@ -21,6 +25,7 @@
 #include <numeric>
 #include <set>
 
+#ifndef KERNELSWEEP_NO_PYTHON
 #include "kernelsweep_binding.h"
 
 namespace torch {
@@ -37,3 +42,4 @@ kernelsweep::Wrapped<Result, Args...> wrap_pybind_function(Result (*function)(Ar
   }                                                                            \
   void kernelsweep_define(kernelsweep::Module& module)
 #define PYBIND11_MODULE(name, module) KERNELSWEEP_MODULE(name, module)
+#endif

@@ -144,7 +144,24 @@ def test_a_function_that_is_never_defined_is_a_compile_error(builder):
     assert "twice(at::Tensor) is declared but never defined" in build.error
 
 
-def test_files_and_headers_of_its_own_go_to_the_stock_build(builder):
+OWN_HEADERS = """
+    import pathlib, tempfile
+    folder = pathlib.Path(tempfile.mkdtemp())
+    (folder / "sub").mkdir()
+    (folder / "sub/base.h").write_text("#pragma once\\nconstexpr int base = 40;")
+    (folder / "sub/more.h").write_text('#include "base.h"\\ninline int more() { return base + MORE; }')
+    code = '#include "sub/base.h"\\n#include <sub/more.h>\\nint answer() { return more() + __LINE__; }'
+    ext = load_inline("e", code, functions="answer", extra_include_paths=[str(folder)])
+    assert ext.answer() == 42 + 4
+"""
+
+
+def test_headers_of_its_own_take_the_fast_path(builder):
+    build = builder.build(order(OWN_HEADERS.replace("MORE", "2")))
+    assert (build.failure, build.build_path) == (None, "fast"), build.error
+
+
+def test_a_file_that_does_not_start_with_torch_goes_to_the_stock_build(builder):
     build = builder.build(
         order("""
         import ctypes, pathlib, tempfile

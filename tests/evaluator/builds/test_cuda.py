@@ -73,6 +73,30 @@ print(module.ext.run(torch.ones(3, device="cuda")).tolist())
     assert ran.stdout.strip() == "[128.0, 128.0, 128.0]", ran.stderr
 
 
+UNSPLITTABLE = program(
+    top="#include <thrust/fill.h>\n#include <thrust/execution_policy.h>\n"
+    "#define KERNEL(name) __global__ void name(float* x) { x[0] = sqrt(abs(x[1])); }\nKERNEL(made)",
+    host="auto launch = made; x = torch::zeros({32}, x.options()); launch<<<1, 1>>>(x.data_ptr<float>());"
+    "thrust::fill_n(thrust::device, x.data_ptr<float>(), 8, 1.0f);",
+)
+
+
+def test_what_cannot_be_split_is_compiled_whole_with_few_headers(builder, tmp_path):
+    build = builder.build(cuda_order(UNSPLITTABLE))
+    assert build.build_path == "fast", build.extensions[0].stock_reason
+    names = " ".join(code_of(build, tmp_path / "whole.so"))
+    assert "made(float*)" in names and "cub::" in names
+
+
+@pytest.mark.slow
+def test_a_whole_file_gives_the_stock_builds_device_code(builder, tmp_path):
+    ours, theirs = (
+        code_of(builder.build(cuda_order(UNSPLITTABLE, stock_build=stock)), tmp_path / f"{stock}.so")
+        for stock in (False, True)
+    )
+    assert ours == theirs
+
+
 def test_an_edit_to_a_kernels_body_runs_only_nvcc_and_the_linker(builder, tmp_path):
     before = builder.build(cuda_order(program()))
     after = builder.build(cuda_order(program(device=f"// longer now\n  x[0] = {unique()};")))
