@@ -97,6 +97,20 @@ def test_a_resume_says_that_a_new_model_does_not_narrow_it(stopped):
     assert "played too" not in said and "3 of them are still to play" in said
 
 
+@pytest.mark.parametrize(
+    ("words", "others"),
+    [
+        (["models=[openai/scripted-text-2,scripted-tools]"], "scripted-text"),
+        (["models.new.id=openai/new"], "scripted-tools, scripted-text"),
+        (["models=[scripted-tools,scripted-text]"], None),
+        (["models.scripted-text.max_retries=1"], None),
+    ],
+)
+def test_a_resume_names_each_model_that_it_plays_unasked(stopped, words, others):
+    said = harness.kernelsweep("resume", stopped, *words, "--dry-run")
+    assert f"narrow it: {others} will be played too" in said if others else "played too" not in said
+
+
 def test_a_resume_refuses_to_pay_again_for_results_whose_journals_are_gone(stopped):
     shutil.rmtree(stopped / "journals")
     with pytest.raises(ValueError, match=r"2 episodes .* no journal"):
@@ -104,12 +118,24 @@ def test_a_resume_refuses_to_pay_again_for_results_whose_journals_are_gone(stopp
     assert [row["status"] for row in rows(stopped)].count("correct") == 2
 
 
-def test_a_read_only_run_is_named(stopped):
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("resume RUN", "is read-only"),
+        ("regrade RUN", "is read-only"),
+        (f"review RUN {IDS[0]} --reject no", "Review a copy"),
+        ("report RUN -o RUN/site", "choose another"),
+        ("export RUN -o RUN/chats.jsonl", "choose another"),
+    ],
+    ids=["resume", "regrade", "review", "report", "export"],
+)
+def test_a_read_only_run_is_named(stopped, words, advice):
     prefix = ["unshare", "--user"] if os.geteuid() == 0 else []  # where root may write no more than anyone
     for path in (stopped, *stopped.rglob("*")):
         path.chmod(0o555)
-    said = harness.kernelsweep("resume", stopped, prefix=prefix, expected=2)
-    assert "is read-only" in said and "Errno" not in said
+    words = [word.replace("RUN", str(stopped)) for word in words.split()]
+    said = harness.kernelsweep(*words, prefix=prefix, expected=2)
+    assert advice in said and "Errno" not in said
 
 
 def test_run_works_inside_an_event_loop_and_its_prompt_is_what_the_command_prints(tmp_path):
