@@ -48,7 +48,7 @@ def main(problem: Path, submission: Path, out: Path) -> None:
     exec(problem.read_text(), namespace)
     error = None
     try:
-        exec(compile(submission.read_text(), submission.name, "exec"), namespace)
+        exec(compile(submission.read_text(), submission, "exec"), namespace)
         model_class = namespace["ModelNew"]
     except Exception as raised:
         error = f"{type(raised).__name__}: {raised}"
