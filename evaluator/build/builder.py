@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.arch import default_arch_list
-from kernelsweep.evaluator.build.causes import death_cause, failure_of
+from kernelsweep.evaluator.build.causes import OWN_DOING_AFTER_KILLS, death_cause, failure_of
 from kernelsweep.evaluator.build.extensions import BuiltExtension, answer_request
 from kernelsweep.evaluator.build.fast import prepare_fast
 from kernelsweep.evaluator.build.jit_cache import keep_jit_cache, seed_jit_cache
@@ -45,7 +45,6 @@ log = logging.getLogger(__name__)
 
 MAX_EXTENSIONS = 32
 _MAX_ERROR_CHARS = 8000
-_SAME_DEATHS = 3
 _EXIT_GRACE_S = 5.0
 
 
@@ -148,7 +147,7 @@ class _Job:
 
     def _build_submission(self) -> Failure | None:
         try:
-            for _ in range(_SAME_DEATHS):
+            for _ in range(OWN_DOING_AFTER_KILLS):
                 with contextlib.suppress(_Killed):
                     return self._import_and_build()
             return Failure(

@@ -10,6 +10,9 @@ from kernelsweep.evaluator.isolation.policy import Exit
 from kernelsweep.evaluator.records.build import Extension
 from kernelsweep.evaluator.records.verdict import Cause, Failure
 
+# Nothing tells who sent a SIGKILL. An operator, or a machine short of memory, may well send several in a row.
+OWN_DOING_AFTER_KILLS = 8
+
 # The first that matches decides, since one error often brings others after it.
 _COMPILER_SAYS: dict[Cause, str] = {
     "missing header or module": r"No such file or directory|cannot open source file",

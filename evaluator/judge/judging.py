@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
-from kernelsweep.evaluator.build.causes import failure_of
+from kernelsweep.evaluator.build.causes import OWN_DOING_AFTER_KILLS, failure_of
 from kernelsweep.evaluator.judge import scoring
 from kernelsweep.evaluator.judge.baselines import add_baseline, compiled_baseline
 from kernelsweep.evaluator.judge.evidence import Evidence
@@ -32,8 +32,6 @@ from kernelsweep.evaluator.profiling.energy import energy_per_call_j
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.verdict import Failure, Verdict
 
-# The same death this many times running is the submission's own doing.
-_SAME_DEATHS = 3
 # With less than this share of the device in other hands, running out of memory is the submission's fault.
 _OUR_SHARE = 0.2
 _ASKED = re.compile(r"Tried to allocate (?:(\d+\.\d+) GiB|more than)")
@@ -77,7 +75,7 @@ def _gather(
     """If it fails at once, each other way of setting its model up that could matter is tried."""
     first, setups = None, [_Setup()]
     for setup in setups:  # which grows as it is walked
-        for _ in range(_SAME_DEATHS):
+        for _ in range(OWN_DOING_AFTER_KILLS):
             evidence = copy.deepcopy(blank)
             try:
                 others = _examine(state, prepared, job, evidence, purpose, setup)

@@ -145,13 +145,13 @@ def test_a_reference_that_dies_of_our_altered_inputs_is_still_usable(judge):
     assert (verdict.status, verdict.trials) == ("correct", 7)
 
 
-@pytest.mark.parametrize("victim", ["judge", "runner"])
-def test_a_kill_from_outside_is_not_the_models_fault(judge, workers, victim):
+@pytest.mark.parametrize(("victim", "kills"), [("judge", 1), ("runner", 4)])
+def test_a_kill_from_outside_is_not_the_models_fault(judge, workers, victim, kills):
     sleeper = Case(RELU, "time.sleep(1)\nreturn run('relu', x)", top="import time\nopen('here', 'w').close()")
     killed = []
 
     def kill():
-        while not killed:
+        while len(killed) < kills:
             for process in psutil.Process().children(recursive=True):
                 try:
                     in_runner = (
@@ -163,14 +163,16 @@ def test_a_kill_from_outside_is_not_the_models_fault(judge, workers, victim):
                             if victim == "runner"
                             else workers.station("cpu")._judge._process._process.pid
                         )
-                        return os.kill(killed[0], signal.SIGKILL)
+                        os.unlink(f"/proc/{process.pid}/cwd/here")
+                        os.kill(killed[-1], signal.SIGKILL)
+                        break
                 except psutil.Error:
                     continue
             time.sleep(0.1)
 
     threading.Thread(target=kill, daemon=True).start()
     verdict = judge(RELU.problem, sleeper.source("cpp"), "check", trials=2)
-    assert killed
+    assert len(killed) == kills
     assert verdict.status == "correct"
 
 
