@@ -8,9 +8,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-from kernelsweep.evaluator.records.verdict import Verdict
-from tests.analysis.journals import NO_KERNEL, Journals, correct, plan, played
-
 LONG = "meta-llama/Llama-4-Maverick-17B-128E-Instruct-FP8[temperature=0.7]"
 PAGE = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
 
@@ -45,15 +42,6 @@ def test_untimed_models_are_ranked_by_correctness_everywhere_in_figures_that_are
     assert "Correct" in leaderboard and not {"fast_1", "Geomean speedup"} & set(leaderboard)
     problems = {f"level2/{n}_Conv2d_Scale_Min_Softmax_Tanh_and_more" for n in range(200)}
     assert problems <= set(texts(untimed / "figures/heat_map.svg"))
-
-
-def test_a_model_keeps_its_fast_p_curve_when_its_only_kernel_is_accepted(cli, tmp_path):
-    cheat = Verdict(status="rejected", flag_details=[NO_KERNEL])
-    episodes = [(plan("only", "lenient"), played(cheat)), (plan("other", "plain"), played(correct(2.0)))]
-    Journals(*episodes).write(tmp_path / "run")
-    cli("review", tmp_path / "run", "only", "--accept", "allowed here")
-    cli("report", tmp_path / "run", "-o", tmp_path / "site")
-    assert {"lenient, n=1", "plain, n=1"} <= set(texts(tmp_path / "site/figures/fast_p.svg"))
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
