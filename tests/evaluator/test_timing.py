@@ -29,6 +29,14 @@ def test_a_final_verdict_times_the_reference_between_the_submissions_calls(judge
     assert first.ref_time_mean_us != second.ref_time_mean_us
 
 
+def test_the_submission_is_stopped_while_the_reference_is_timed(judge):
+    top = "import signal\nresumed = []\nsignal.signal(signal.SIGCONT, lambda *_: resumed.append(1))"
+    forward = f"self.calls += 1\nassert resumed or self.calls < 13\n{RELU}"
+    verdict = judge(SLEEPY.problem, Case(SLEEPY, forward, "self.calls = 0", top).source("cpp"))
+    assert verdict.status == "correct", verdict.error
+    assert verdict.trials + verdict.kernel_time_count >= 13
+
+
 def test_a_measurement_reuses_the_references_times_even_from_an_earlier_judge(judge):
     problem = unique(SLEEPY)
     first, second = (judge(problem, f"{SOURCE}# {n}", "measure") for n in range(2))
