@@ -15,12 +15,11 @@ from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Flag, Verdict, WorkloadResult
-from kernelsweep.evaluator.transfer.conditions import as_overruled
+from kernelsweep.evaluator.transfer.conditions import as_overruled, compiled_workloads
 from kernelsweep.problems.workloads import Workload
 
 _FEWEST_TRIALS = 2
 _LEAST_BUDGET = 0.1  # of `timing_budget_s`, for one workload
-_MOST_COMPILED = 4  # workloads on which torch.compile is timed
 _AVERAGED = (
     *("speedup", "speedup_e2e", "speedup_backward", "sol_score", "fusion_ratio"),
     *(
@@ -131,8 +130,7 @@ def _share_of(settings: EvalSettings, workload: Workload, workloads: Sequence[Wo
         settings,
         trials=max(math.ceil(settings.trials / len(workloads)), min(settings.trials, _FEWEST_TRIALS)),
         timing_budget_s=settings.timing_budget_s * max(1 / max(len(timed), 1), _LEAST_BUDGET),
-        compile_baseline=settings.compile_baseline
-        and workload in timed[:: math.ceil(len(timed) / _MOST_COMPILED) or 1],
+        compile_baseline=settings.compile_baseline and workload in compiled_workloads(workloads),
     )
 
 

@@ -1,7 +1,8 @@
 """The conditions that a model is built and called under, the same in the judge and in a runner."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +12,21 @@ from kernelsweep.evaluator.torch_internals import convert_weights
 from kernelsweep.problems.loader import LoadedProblem, seed_everything
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.tensors import map_leaves
+from kernelsweep.problems.workloads import Workload
 
 WEIGHT_SEED = 42  # KernelBench's, so that submissions written for it get the weights they expect
+_MOST_COMPILED = 4
 
 
 def as_overruled(settings: EvalSettings, problem: Problem) -> EvalSettings:
     precision = "native" if problem.keeps_dtypes else settings.precision
     return dataclasses.replace(settings, precision=precision, passes=list(problem.passes) or settings.passes)
+
+
+def compiled_workloads(workloads: Sequence[Workload]) -> list[Workload]:
+    """Those on which torch.compile is timed."""
+    timed = [each for each in workloads if each.timed]
+    return timed[:: math.ceil(len(timed) / _MOST_COMPILED) or 1]
 
 
 def apply_settings(settings: EvalSettings) -> None:

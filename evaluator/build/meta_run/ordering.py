@@ -60,10 +60,8 @@ def compile_reference(context: BuildContext, order: BuildOrder) -> bytes | None:
 
     assert order.device
     conditions = repr(affecting(order.settings, Affects.AUDIT))
-    return (
-        context.cached(digest("reference", order.problem.digest, conditions, order.device.model_dump()), make)
-        or None
-    )
+    key = digest("reference", order.problem.digest, conditions, order.device.model_dump())
+    return context.cached(key, make) or None
 
 
 def draw_weights(context: BuildContext, order: BuildOrder) -> None:

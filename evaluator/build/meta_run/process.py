@@ -25,6 +25,7 @@ from kernelsweep.evaluator.transfer.conditions import (
     apply_settings,
     as_overruled,
     cast,
+    compiled_workloads,
     construct,
     dtype_of,
     place,
@@ -75,7 +76,7 @@ def _compile_reference(problem: Problem, settings: EvalSettings, device: DeviceI
     describe_card(device)
     with compiling_only(device, threads=1):
         for part in problem.split():
-            if part.workload is None or part.workload.timed:
+            if part.workload is None or part.workload in compiled_workloads(problem.workloads):
                 with _carrying_on():
                     loaded = load_problem(part)
                     model, inputs = _without_values(loaded.model_class, loaded, settings)
