@@ -111,6 +111,11 @@ def _oldest_first(folder: Path) -> list[tuple[float, int, Path]]:
     return sorted(entries)
 
 
+def draws_cache() -> Cache:
+    """Apart from the builds, which a few large models would push out."""
+    return Cache("weights")
+
+
 def _limit_bytes() -> int:
     text = os.environ.get("KERNELSWEEP_CACHE_GB") or str(_DEFAULT_LIMIT_GB)
     with contextlib.suppress(ValueError):

@@ -16,7 +16,7 @@ import torch
 from torch.nn import init
 from torch.overrides import TorchFunctionMode
 
-from kernelsweep.evaluator.build.cache import Cache, digest
+from kernelsweep.evaluator.build.cache import Cache, digest, draws_cache
 
 LEAST_BYTES = 4 << 20
 _PIECE_BYTES = 16 << 20
@@ -24,11 +24,6 @@ _READERS = 8  # most of a read is the kernel's zeroing of new pages
 _FILLS = (torch.Tensor.uniform_, torch.Tensor.normal_, init.uniform_, init.normal_, init.kaiming_uniform_)
 _FACTORIES = {torch.rand: torch.Tensor.uniform_, torch.randn: torch.Tensor.normal_}
 _PLAIN = (int, float, str, type(None))
-
-
-def draws_cache() -> Cache:
-    """Apart from the builds, which a few large models would push out."""
-    return Cache("weights")
 
 
 class KeptDraws(TorchFunctionMode):

@@ -12,8 +12,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from kernelsweep.evaluator.build.cache import draws_cache
 from kernelsweep.evaluator.build.causes import death_cause
-from kernelsweep.evaluator.build.draws import draws_cache
 from kernelsweep.evaluator.build.jit_cache import inductor_environment
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelsweep.evaluator.build.draws import LEAST_BYTES, draws_cache
+from kernelsweep.evaluator.build.cache import draws_cache
+from kernelsweep.evaluator.build.draws import LEAST_BYTES
 from kernelsweep.evaluator.devices.buffer import SharedBuffer
 from kernelsweep.evaluator.judge.chunks import same_bits
 from kernelsweep.evaluator.judge.compare import Outputs

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 import torch
 
-from kernelsweep.evaluator.build.draws import draws_cache
+from kernelsweep.evaluator.build.cache import draws_cache
 from kernelsweep.evaluator.build.jit_cache import (
     inductor_environment,
     jit_folder,

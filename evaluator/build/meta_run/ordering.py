@@ -7,8 +7,7 @@ import re
 from collections.abc import Sequence
 
 from kernelsweep.conf.identity import Affects, affecting
-from kernelsweep.evaluator.build.cache import digest
-from kernelsweep.evaluator.build.draws import draws_cache
+from kernelsweep.evaluator.build.cache import digest, draws_cache
 from kernelsweep.evaluator.build.jit_cache import (
     inductor_environment,
     keep_jit_cache,

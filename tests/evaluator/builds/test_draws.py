@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from kernelsweep.evaluator.build.draws import KeptDraws, draws_cache, keeping_draws
+from kernelsweep.evaluator.build.cache import draws_cache
+from kernelsweep.evaluator.build.draws import KeptDraws, keeping_draws
 
 SIDE = 1100  # its square, in fp32, is just large enough to be kept
 
