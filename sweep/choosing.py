@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kernelsweep.sweep.config.overrides import Override, parse_override
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.plan import Episode, Plan
 from kernelsweep.sweep.store.directory import RunDirectory
@@ -41,14 +42,25 @@ def announce(old: Plan, plan: Plan, todo: Sequence[Episode], overrides: Sequence
     if counts:
         yield "To play: " + ", ".join(f"{count} of {plan.label(model)}" for model, count in counts.items())
     for section, column in (("models", "model"), ("variants", "variant")):
-        named = " ".join(word for word in overrides if word.lstrip("+").startswith(f"{section}="))
+        typed = {word: each for word in overrides if (each := parse_override(word)).path[0] == section}
+        added = getattr(plan.config, section).keys() - getattr(old.config, section).keys()
+        asked = added.union(*map(_names, typed.values()))
         played = dict.fromkeys(getattr(episode, column) for episode in todo)
-        others = [name for name in played if plan.config.ablation(section, name).base not in named]
-        if named and others:
+        others = [name for name in played if not {name, plan.config.ablation(section, name).base} & asked]
+        if others and (added or any(each.path == (section,) for each in typed.values())):
+            change = shlex.join(typed) or f"A new {column}"
             yield (
-                f"{shlex.quote(named)} adds to the run, and does not narrow it: {', '.join(others)} will be "
+                f"{change} adds to the run, and does not narrow it: {', '.join(others)} will be "
                 f"played too. To play only some episodes, add --where {column}=NAME."
             )
+
+
+def _names(override: Override) -> list[str]:
+    """The models or variants that it lists, or of which it sets a key."""
+    if override.path[1:]:
+        return [override.path[1]]
+    listed = override.value if isinstance(override.value, list) else [override.value]
+    return [str(name).strip() for each in listed for name in (each if isinstance(each, dict) else [each])]
 
 
 def _matching(run: RunDirectory, where: Sequence[str]) -> set[str]:
