@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelsweep.sweep.errors import FINISHED, UsageError
+from kernelsweep.sweep.errors import FINISHED, UsageError, require_writable
 
 
 class _Format(NamedTuple):
@@ -45,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
     directory = RunDirectory(args.run_dir)
     target = args.output.expanduser().resolve()
     chosen = _FORMATS[args.format or ("chat" if target.suffix.lower() == ".jsonl" else "kernelbench")]
+    require_writable(target.parent)
     if target.exists() and (chosen.is_file or not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{args.output} exists, and export overwrites nothing")
     # Written as failures, the others would count against the model.

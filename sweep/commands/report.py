@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 
 from kernelsweep.sweep.commands.analyze import add_selection
-from kernelsweep.sweep.errors import FINISHED
+from kernelsweep.sweep.errors import FINISHED, require_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,7 @@ def run(args: argparse.Namespace) -> int:
     from kernelsweep.sweep.commands.results import update_tables, usage_errors, with_current_tables
 
     out = args.out.expanduser().absolute()
+    require_writable(out)
     options = {"by": args.by, "where": args.where, "pool_devices": args.pool_devices, "live": args.watch}
     with usage_errors():
         runs = find_runs(args.paths)
