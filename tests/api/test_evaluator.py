@@ -11,6 +11,7 @@ import pytest
 import kernelsweep
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.records.settings import EvalSettings
+from tests.evaluator.cases.case import Case, Task
 from tests.sweep import harness
 from tests.sweep.loopback_cluster import LoopbackCluster
 
@@ -27,14 +28,24 @@ def judge():
         yield held
 
 
-def test_paths_and_text_get_the_same_verdict_and_the_reference_is_timed_once(judge, tmp_path):
+def test_paths_and_text_get_the_same_verdict(judge, tmp_path):
     (tmp_path / "a problem.py").write_text(PROBLEM)
     (tmp_path / "kernel.py").write_text(RIGHT)
     text = judge.evaluate(PROBLEM, RIGHT)
     files = judge.evaluate(str(tmp_path / "a problem.py"), tmp_path / "kernel.py")
     assert (text.status, files.status) == ("correct", "correct")
     assert text.seed != files.seed and text.kernel_time_us != files.kernel_time_us
-    assert text.ref_time_us == files.ref_time_us or text.device_shared
+
+
+def test_a_reference_that_cannot_be_interleaved_is_timed_once(judge):
+    counting = Task(
+        "self.n += 1\nreturn torch.relu(x) + self.n", init="self.register_buffer('n', torch.zeros(()))"
+    )
+    source = Case(counting, "self.n += 1\nreturn run('relu', x) + self.n", init=counting.init).source("cpp")
+    first, second = (judge.evaluate(counting.problem.source, source) for _ in range(2))
+    assert (first.status, first.interleaved, second.interleaved) == ("correct", False, False)
+    assert first.kernel_time_mean_us != second.kernel_time_mean_us
+    assert first.ref_time_us == second.ref_time_us or first.device_shared
 
 
 def test_a_check_has_no_times_and_a_call_can_override_settings(judge):
