@@ -25,6 +25,7 @@ from kernelsweep.evaluator.records.device import DEVICE_KINDS, GPU, DeviceInfo
 from kernelsweep.evaluator.station import default_device_type
 from kernelsweep.sweep.cluster.connection import connected
 from kernelsweep.sweep.config.schema import Config
+from kernelsweep.sweep.folders import nearest_existing
 
 Level = Literal["ok", "warning", "problem"]
 
@@ -125,7 +126,7 @@ def _containment() -> Check:
 
 def _disk(use: str, folder: Path, setting: str) -> Check:
     check = f"disk for {use}"
-    there = next(place for place in (folder, *folder.parents) if os.path.exists(place))
+    there = nearest_existing(folder)
     if not (there.is_dir() and os.access(there, os.W_OK)):
         return Check(check, "problem", f"{folder} cannot be written; set {setting} to a folder that can")
     free = shutil.disk_usage(there).free

@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelsweep.sweep.errors import FINISHED, UsageError, require_writable
+from kernelsweep.sweep.errors import FINISHED, UsageError
+from kernelsweep.sweep.folders import require_writable
 
 
 class _Format(NamedTuple):

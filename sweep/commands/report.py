@@ -5,7 +5,8 @@ import functools
 from pathlib import Path
 
 from kernelsweep.sweep.commands.analyze import add_selection
-from kernelsweep.sweep.errors import FINISHED, require_writable
+from kernelsweep.sweep.errors import FINISHED
+from kernelsweep.sweep.folders import require_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
