@@ -11,7 +11,7 @@ import pytest
 import kernelsweep
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.records.settings import EvalSettings
-from tests.evaluator.cases.case import Case, Task
+from tests.evaluator.cases.case import COUNTING, COUNTING_CASE
 from tests.sweep import harness
 from tests.sweep.loopback_cluster import LoopbackCluster
 
@@ -38,11 +38,8 @@ def test_paths_and_text_get_the_same_verdict(judge, tmp_path):
 
 
 def test_a_reference_that_cannot_be_interleaved_is_timed_once(judge):
-    counting = Task(
-        "self.n += 1\nreturn torch.relu(x) + self.n", init="self.register_buffer('n', torch.zeros(()))"
-    )
-    source = Case(counting, "self.n += 1\nreturn run('relu', x) + self.n", init=counting.init).source("cpp")
-    first, second = (judge.evaluate(counting.problem.source, source) for _ in range(2))
+    source = COUNTING_CASE.source("cpp")
+    first, second = (judge.evaluate(COUNTING.problem.source, source) for _ in range(2))
     assert (first.status, first.interleaved, second.interleaved) == ("correct", False, False)
     assert first.kernel_time_mean_us != second.kernel_time_mean_us
     assert first.ref_time_us == second.ref_time_us or first.device_shared

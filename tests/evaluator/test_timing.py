@@ -7,7 +7,7 @@ import pytest
 from kernelsweep.evaluator.judge.timing import FINAL_MARGIN, TOOL_MARGIN, is_known
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.settings import EvalSettings
-from tests.evaluator.cases.case import Case, Task
+from tests.evaluator.cases.case import COUNTING, COUNTING_CASE, Case, Task
 
 # Sleep takes as long on a busy machine as on an idle one.
 SLEEPY = Task("import time\ntime.sleep(0.02)\nreturn torch.relu(x)")
@@ -63,11 +63,8 @@ def test_a_reference_that_is_slower_beside_the_submission_is_scored_by_its_time_
 
 
 def test_a_reference_with_state_is_not_interleaved(judge):
-    counting = Task(
-        "self.n += 1\nreturn torch.relu(x) + self.n", init="self.register_buffer('n', torch.zeros(()))"
-    )
-    source = Case(counting, "self.n += 1\nreturn run('relu', x) + self.n", init=counting.init).source("cpp")
-    verdict = judge(counting.problem, source)
+    source = COUNTING_CASE.source("cpp")
+    verdict = judge(COUNTING.problem, source)
     assert (verdict.status, verdict.interleaved) == ("correct", False) and verdict.speedup
 
 

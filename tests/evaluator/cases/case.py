@@ -72,6 +72,10 @@ EVAL_NORM = Task(
 TIED_ARGMAX = Task("return x.argmax(1)", "torch.randint(9, (64, WIDTH)) / 4")
 DROPOUT = Task("return self.drop(x.relu())", "torch.randn(64, WIDTH)", init="self.drop = nn.Dropout(0.5)")
 MOSTLY = Task("return x.relu() + 1", "torch.randn(64, WIDTH)", rules={"matched_ratio": 0.99})
+COUNTING = Task(
+    "self.n += 1\nreturn torch.relu(x) + self.n", init="self.register_buffer('n', torch.zeros(()))"
+)
+COUNTING_CASE = Case(COUNTING, "self.n += 1\nreturn run('relu', x) + self.n", init=COUNTING.init)
 GPU = ("cuda",)
 
 TRITON_RELU = """
