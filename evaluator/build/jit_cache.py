@@ -64,13 +64,19 @@ def unpack_jit_cache(packed: bytes | None, scratch: Path) -> None:
                 path.write_bytes(data.replace(_ANYWHERE, bytes(folder)) if _is_index(path) else data)
 
 
+def list_jit_cache(scratch: Path) -> list[Path]:
+    folder = jit_folder(scratch)
+    with contextlib.suppress(OSError, RecursionError):
+        return [] if folder.is_symlink() else sorted(itertools.islice(_files(folder), _MAX_FILES + 1))
+    return []
+
+
 def pack_jit_cache(scratch: Path) -> bytes | None:
     """None if it is empty, or too large."""
     folder, packed, room = jit_folder(scratch), io.BytesIO(), _MAX_BYTES
-    with contextlib.suppress(OSError, UnicodeError, RecursionError):
-        files = [] if folder.is_symlink() else list(itertools.islice(_files(folder), _MAX_FILES + 1))
-        if not 0 < len(files) <= _MAX_FILES:
-            return None
+    if not 0 < len(files := list_jit_cache(scratch)) <= _MAX_FILES:
+        return None
+    with contextlib.suppress(OSError, UnicodeError):
         with zipfile.ZipFile(packed, "w") as archive:
             for path in files:
                 data = read_output(path) or b""

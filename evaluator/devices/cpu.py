@@ -73,6 +73,10 @@ class Cpu(Device):
 
         return crowded
 
+    def free_share(self) -> float:
+        memory = host_memory()
+        return memory.available / memory.total
+
     def open_buffer(self, size: int, fd: int | None) -> SharedBuffer:
         return HostBuffer(size, fd)
 

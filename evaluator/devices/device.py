@@ -71,6 +71,10 @@ class Device(abc.ABC):
         """Whether work must wait for its turn just now. An idle program on the device is no hindrance."""
         return False
 
+    @abc.abstractmethod
+    def free_share(self) -> float:
+        """Of its memory, whoever holds the rest."""
+
     def create_buffer(self, at_least: int) -> SharedBuffer:
         return self.open_buffer((at_least // _BUFFER_GRANULE + 1) * _BUFFER_GRANULE, None)
 

@@ -100,6 +100,13 @@ class Gpu(Device):
             self.synchronize()
         return time.perf_counter() - started > _PROMPT_S
 
+    def free_share(self) -> float:
+        try:
+            free, total = torch.cuda.mem_get_info()
+        except RuntimeError:  # the context is lost, and its owner knows why
+            return 0.0
+        return free / total
+
     def open_buffer(self, size: int, fd: int | None) -> SharedBuffer:
         return DeviceBuffer(size, fd)
 

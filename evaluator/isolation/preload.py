@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 
+import numpy.random  # noqa: F401
+
 from kernelsweep.conf.registry import registrations
 
 registrations("backends")  # reads the metadata of every installed package, and remembers the answer
@@ -11,7 +13,7 @@ with contextlib.suppress(ImportError):
     importlib.import_module("cuda.bindings.driver")
 
 with contextlib.suppress(ImportError):
-    import triton.language  # noqa: F401
+    import triton.experimental.gluon  # noqa: F401  # a first launch imports it, in any language
     from triton.runtime.cache import triton_key
 
     triton_key()  # hashes Triton's own files, hundreds of megabytes, and remembers the answer

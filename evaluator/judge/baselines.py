@@ -12,11 +12,12 @@ import torch
 from kernelsweep.evaluator.build.jit_cache import unpack_jit_cache
 from kernelsweep.evaluator.judge.evidence import Baseline, Evidence, Series
 from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
-from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED
+from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
+from kernelsweep.evaluator.judge.session import Session
 from kernelsweep.evaluator.judge.state import JudgeState, PreparedProblem, conditions_of
 from kernelsweep.evaluator.judge.timing import time_calls
-from kernelsweep.evaluator.judge.tracing import launches, trace_call
+from kernelsweep.evaluator.judge.tracing import launches, trace_reference
 from kernelsweep.evaluator.profiling.ceilings import Ceilings, ceilings
 from kernelsweep.evaluator.profiling.floor import floor_us
 from kernelsweep.evaluator.profiling.work import Work, measure_work
@@ -117,30 +118,46 @@ def _measure_eager(
     """Of one that is known, only the times are taken again."""
     reference = prepared.reference
     with _blaming_the_problem(state):
-        reference.rewind()
-        session = state.reference_session(reference, job)
+        session = _reference_session(state, reference)
         examiner = Examiner(prepared, session, Evidence(job.settings, seed=0))
         series = time_calls(state, examiner, patient=patient)
-        if known:
-            baseline = dataclasses.replace(known, series=series)
-        else:
-            baseline = Baseline(series, trace_call(examiner, examiner.fresh()), session.runner.observed)
-    # The profiler slows later launches in its process, and a reference with state has moved on.
-    if not known or reference.traits.stateful or not state.has_room_for_two(reference):
-        state.drop_reference_session()
+    if not state.has_room_for_two(reference):
+        state.reference_runner.rest()
+    if known:
+        baseline = dataclasses.replace(known, series=series)
+    else:
+        baseline = Baseline(
+            series, trace_reference(reference, examiner.fresh()), dict(session.runner.observed)
+        )
     if not (known or series.busy):
         _add_floors(state, prepared, job, baseline)
     return baseline
 
 
+def _reference_session(state: JudgeState, reference: Reference) -> Session:
+    """Its model and the judge's start from the same state."""
+    reference.rewind()
+    if reference.traits.stateful:
+        state.reference_runner.rewind()
+    session = state.reference_runner.session(reference)
+    session.runner.renew()
+    return session
+
+
+@contextmanager
+def _dropping_on_failure(state: JudgeState) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        state.reference_runner.drop()
+        raise
+
+
 @contextmanager
 def _blaming_the_problem(state: JudgeState) -> Iterator[None]:
     try:
-        try:
+        with _dropping_on_failure(state):
             yield
-        except BaseException:
-            state.drop_reference_session()
-            raise
     except RunnerOutOfMemory as error:
         raise torch.OutOfMemoryError(str(error)) from error
     except RunnerKilled as error:
@@ -175,12 +192,17 @@ def _time_compiled(
     state: JudgeState, prepared: PreparedProblem, job: Job, cache: bytes | None
 ) -> Series | str:
     try:
-        with state.session(prepared.reference, compiling=True) as session:
+        with _dropping_on_failure(state):
+            session = _reference_session(state, prepared.reference)
             unpack_jit_cache(cache, session.runner.scratch)
-            session.load(None, compiled=True)
-            session.give_weights()
+            observed = dict(session.runner.observed)
+            session.ask("use_compiler", wanted=True)
             examiner = Examiner(prepared, session, Evidence(job.settings, seed=0))
-            return time_calls(state, examiner, end_to_end=False)
+            series = time_calls(state, examiner, end_to_end=False)
+            session.ask("use_compiler", wanted=False)
+            if session.runner.observed != observed:  # which would be put down to the eager reference
+                state.reference_runner.drop()
+            return series
     except RunnerKilled as error:
         raise HarnessError(f"the reference's runner was killed: {error}") from error
     except RunnerFailed as error:

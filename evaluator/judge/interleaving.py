@@ -7,7 +7,6 @@ from kernelsweep.evaluator.judge.examiner import SLOW_CALL_US, Examiner
 from kernelsweep.evaluator.judge.inputs import Trial
 from kernelsweep.evaluator.judge.runners import RunnerFailed
 from kernelsweep.evaluator.judge.state import JudgeState
-from kernelsweep.evaluator.records.job import Job
 
 
 class Interleaving:
@@ -16,9 +15,9 @@ class Interleaving:
     A failure of the reference's runner may be the submission's doing, so it only ends the interleaving.
     """
 
-    def __init__(self, state: JudgeState, examiner: Examiner, job: Job) -> None:
+    def __init__(self, state: JudgeState, examiner: Examiner) -> None:
         self.series: Series | None = Series()
-        self._state, self._job = state, job
+        self._runner = state.reference_runner
         self._reference, self._submission = examiner.reference, examiner.session.runner
 
     @staticmethod
@@ -42,7 +41,7 @@ class Interleaving:
             return
         try:
             with self._submission.paused():
-                self._state.reference_session(self._reference, self._job).call(trial).add_to(self.series)
+                self._runner.session(self._reference).call(trial).add_to(self.series)
         except RunnerFailed:
-            self._state.drop_reference_session()
+            self._runner.drop()
             self.series = None

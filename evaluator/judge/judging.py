@@ -66,6 +66,7 @@ def judge_workload(state: JudgeState, job: Job, purpose: Purpose, blank: Evidenc
         if purpose.final and job.settings.compile_baseline and not evidence.untimed:
             with state.step("torch.compile"):
                 evidence.compiled = compiled_baseline(state, prepared, job, evidence)
+    state.reference_runner.rest()
     return evidence
 
 
@@ -165,9 +166,7 @@ def _examine(
 
 def _time(state: JudgeState, examiner: Examiner, job: Job, purpose: Purpose) -> None:
     evidence, traits = examiner.evidence, examiner.reference.traits
-    beside = (
-        Interleaving(state, examiner, job) if purpose.final and Interleaving.suits(state, examiner) else None
-    )
+    beside = Interleaving(state, examiner) if purpose.final and Interleaving.suits(state, examiner) else None
     margin = FINAL_MARGIN if purpose.final else TOOL_MARGIN
     evidence.series = time_calls(state, examiner, margin=margin, beside=beside)
     evidence.interleaved = beside.series if beside else None

@@ -6,7 +6,7 @@ import pickle
 import random
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +43,14 @@ TIMED_SHAPE_SEED = 0
 _LONGEST_COMPLAINT = 2000
 _MAY_DOWNLOAD = re.compile(r"pretrained|hub|from_url")
 _DOWNLOAD_ALLOWANCE = 10  # times `timeout_s`
+
+
+# Is given a pass's name, the function that makes it, and the model's arguments.
+RunPass = Callable[[str, Callable[[], Any], list[Any]], Any]
+
+
+def _plainly(name: str, function: Callable[[], Any], arguments: list[Any]) -> Any:
+    return function()
 
 
 class ReferenceTooLarge(BadProblem):
@@ -124,11 +132,13 @@ class Reference:
                 raise BadProblem("get_inputs() returns a sparse tensor. Pass its indices and values instead.")
             return inputs
 
-    def answer(self, inputs: list[Any], seed: int, transform: str | None = None) -> Outputs:
+    def answer(
+        self, inputs: list[Any], seed: int, transform: str | None = None, run: RunPass = _plainly
+    ) -> Outputs:
         """Leaves `inputs` as they are."""
         mutated = {id(tensor) for at, tensor in enumerate(tensors_in(inputs)) if at in self.traits.mutated}
         own = map_leaves(lambda t: copy_of(t) if id(t) in mutated else t, inputs)
-        return self._call(self.model, own, seed, transform)
+        return self._call(self.model, own, seed, transform, run)
 
     def attempt(
         self, inputs: list[Any], seed: int, experiment: str, within: AbstractContextManager[Any] | None = None
@@ -231,17 +241,24 @@ class Reference:
         return compare(first, self._call(self.model, inputs, seed), self.rules).mismatch is not None
 
     def _call(
-        self, model: torch.nn.Module, inputs: list[Any], seed: int, transform: str | None = None
+        self,
+        model: torch.nn.Module,
+        inputs: list[Any],
+        seed: int,
+        transform: str | None = None,
+        run: RunPass = _plainly,
     ) -> Outputs:
         with self.guard("it was running", transform=transform):
             seed_everything(seed)
-            arguments = functools.partial(self.loaded.adapted.call_arguments, model)
-            if not self.settings.with_backward:
-                return Outputs(*split_output(model(*arguments(inputs))))
-            backward = Backward(model, inputs, trained_shapes(model))
-            output = backward.forward(lambda: model(*arguments(backward.inputs)))
+            backward = Backward(model, inputs, trained_shapes(model)) if self.settings.with_backward else None
+            arguments = self.loaded.adapted.call_arguments(model, backward.inputs if backward else inputs)
+            forward = functools.partial(model, *arguments)
+            if not backward:
+                return Outputs(*split_output(run("forward", forward, arguments)))
+            output = run("forward", functools.partial(backward.forward, forward), arguments)
             backward.prepare(seed)
-            return Outputs(*split_output(output)) | Outputs(*split_output(backward.run()))
+            gradients = run("backward", backward.run, arguments)
+            return Outputs(*split_output(output)) | Outputs(*split_output(gradients))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Runner processes as the judge sees them: started ahead of need, asked things, and not simply believed."""
+"""A runner's process as the judge sees it: asked things, and not simply believed."""
 
 import contextlib
 import os
@@ -15,7 +15,6 @@ from pydantic import ValidationError
 from kernelsweep.evaluator.build.cache import draws_cache
 from kernelsweep.evaluator.build.causes import death_cause
 from kernelsweep.evaluator.build.jit_cache import inductor_environment
-from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
 from kernelsweep.evaluator.isolation.policy import Policy
@@ -53,10 +52,10 @@ class RunnerHandle:
     def __init__(
         self, server: ForkServer, info: DeviceInfo, settings: EvalSettings, scratch: Path, compiling: bool
     ) -> None:
-        self.scratch, self.compiling = scratch, compiling
+        """Returns once it is ready. No untrusted code has run yet, so a failure here is ours."""
+        self.scratch = scratch
         self.observed: dict[Observation, str] = {}
         self._spent_s = 0.0
-        self._ready = False
         scratch.mkdir()
         environment = {
             "OMP_NUM_THREADS": str(settings.cpu_threads),
@@ -69,28 +68,17 @@ class RunnerHandle:
         policy = Policy(scratch, [draws], env=environment, gpu=info.kind.is_gpu, memory_bytes=memory)
         self._child = server.spawn("kernelsweep.evaluator.runner.main:serve", policy)
         self.containment = self._child.containment
-        with contextlib.suppress(ChannelClosed):  # `wait_until_ready` will say why
-            self._send(
-                "start",
-                (),
-                device=info.type,
-                cache_bytes=info.cache_bytes,
-                arch=info.arch,
-                compiling=compiling,
-            )
+        facts = {"device": info.type, "cache_bytes": info.cache_bytes, "arch": info.arch}
+        try:
+            self.ask("start", _START_TIMEOUT_S, compiling=compiling, **facts)
+        except (RunnerFailed, HarnessError) as error:
+            self.discard()
+            raise HarnessError(f"a runner could not start: {error}") from error
+        self.renew()
 
     @property
     def running(self) -> bool:
         return self._child.running
-
-    def wait_until_ready(self) -> None:
-        """No untrusted code has run yet, so a failure here is ours."""
-        if not self._ready:
-            try:
-                self._receive(_START_TIMEOUT_S)
-            except RunnerFailed as error:
-                raise HarnessError(f"a runner could not start: {error}") from error
-            self._ready = True
 
     def ask(self, method: str, timeout_s: float, fds: Sequence[int] = (), /, **arguments: object) -> Reply:
         if self._spent_s > _WHOLE_LIFE * timeout_s:
@@ -123,7 +111,11 @@ class RunnerHandle:
         except OSError:
             return 0.0
 
+    def kill(self) -> None:
+        self._child.kill()
+
     def stop(self) -> None:
+        """Returns once it is gone, with all that it started."""
         self._child.stop()
 
     def discard(self) -> None:
@@ -170,58 +162,3 @@ class RunnerHandle:
         message = f"The process {ending.describe()}." + (f" Its last output:\n{printed}" if printed else "")
         from_outside = ending.signal in (signal.SIGKILL, signal.SIGTERM) and not ending.limit
         return (RunnerKilled if from_outside else RunnerFailed)("crashed", death_cause(ending), message)
-
-
-class RunnerPool:
-    """Keeps runners started, ahead of need."""
-
-    def __init__(self, server: ForkServer, info: DeviceInfo, folder: Path) -> None:
-        self._server, self._info, self._folder = server, info, folder
-        self._spares: list[RunnerHandle] = []
-        self._limits: tuple[float, int] | None = None
-
-    @property
-    def spares(self) -> int:
-        return len(self._spares)
-
-    def take(self, settings: EvalSettings, compiling: bool = False) -> RunnerHandle:
-        """It is not replaced until `fill`, so that this job's measurements need not wait for that."""
-        self._start(settings, 1, compiling)
-        runner = next(each for each in self._spares if each.compiling == compiling)
-        self._spares.remove(runner)
-        try:
-            runner.wait_until_ready()
-        except BaseException:
-            runner.discard()
-            raise
-        return runner
-
-    def fill(self, settings: EvalSettings) -> None:
-        device = DEVICES[self._info.type]
-        self._start(settings, device.spare_runners, compiling=False)
-        if settings.compile_baseline and not settings.confine_problem:  # such a judge is soon gone
-            self._start(settings, device.spare_compiling_runners, compiling=True)
-
-    def settle(self) -> None:
-        """Starting a runner uses the device, so none may be starting during a measurement."""
-        for runner in list(self._spares):
-            try:
-                runner.wait_until_ready()
-            except HarnessError:
-                self._spares.remove(runner)
-                runner.discard()
-
-    def close(self) -> None:
-        while self._spares:
-            self._spares.pop().discard()
-
-    def _start(self, settings: EvalSettings, wanted: int, compiling: bool) -> None:
-        if self._limits != (limits := (settings.memory_limit_gb, settings.cpu_threads)):
-            self.close()
-            self._limits = limits
-        for runner in [each for each in self._spares if not each.running]:
-            self._spares.remove(runner)
-            runner.discard()
-        for _ in range(wanted - sum(each.compiling == compiling for each in self._spares)):
-            scratch = self._folder / secrets.token_hex(6)
-            self._spares.append(RunnerHandle(self._server, self._info, settings, scratch, compiling))

@@ -65,7 +65,7 @@ class Session:
         self._give_way()
         return self.runner.ask(method, self.reference.settings.timeout_s, fds, **arguments)
 
-    def load(self, source: str | None, compiled: bool = False, cast_all: bool = False) -> int:
+    def load(self, source: str | None, cast_all: bool = False) -> int:
         """Returns how many buffers were spared the cast to the precision, since the reference lacks them."""
         names = None if cast_all else list(weights_of(self.reference.model))
         problem, settings = self.reference.problem.model_dump(), dataclasses.asdict(self.reference.settings)
@@ -74,7 +74,6 @@ class Session:
             problem=problem,
             settings=settings,
             source=source,
-            compiled=compiled,
             known_names=names,
             trained=trained_shapes(self.reference.model),
             draws=str(draws_cache().path("")) if self.reference.weight_bytes >= LEAST_BYTES else None,
@@ -182,7 +181,7 @@ def _joined(passes: dict[str, CallResult], timed: Sequence[str]) -> CallResult:
         nonce="",
         time_us=sum(part.reply.time_us for part in parts),
         strided=any(part.reply.strided for part in parts),
-        trace=_joined_trace(traces) if len(traces) == len(timed) else None,
+        trace=joined_trace(traces) if len(traces) == len(timed) else None,
         torch_alone=all_known(alone),
     )
     return CallResult(
@@ -194,8 +193,8 @@ def _joined(passes: dict[str, CallResult], timed: Sequence[str]) -> CallResult:
     )
 
 
-def _joined_trace(traces: dict[str, Trace]) -> Trace:
-    """The last trace knows every kernel that has been compiled."""
+def joined_trace(traces: dict[str, Trace]) -> Trace:
+    """Of the passes, in their order. The last trace knows every kernel that has been compiled."""
     every = traces.values()
     activities = [
         activity.model_copy(update={"backward": name == "backward"})
@@ -209,7 +208,7 @@ def _joined_trace(traces: dict[str, Trace]) -> Trace:
         "low_precision": sorted({name for trace in every for name in trace.low_precision}),
         "peak_bytes": max(trace.peak_bytes for trace in every),
     }
-    return traces["backward"].model_copy(update=joined)
+    return list(every)[-1].model_copy(update=joined)
 
 
 def _packed(trial: Trial, slots: list[Slot]) -> str:

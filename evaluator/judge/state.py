@@ -4,12 +4,12 @@ import gc
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelsweep.conf.identity import Affects, affecting
-from kernelsweep.evaluator.build.jit_cache import keep_jit_cache, seed_jit_cache
+from kernelsweep.evaluator.build.jit_cache import keep_jit_cache, list_jit_cache, seed_jit_cache
 from kernelsweep.evaluator.build.staging import stage_extensions
 from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
@@ -18,9 +18,10 @@ from kernelsweep.evaluator.judge.inputs import Inputs
 from kernelsweep.evaluator.judge.measured import Measured
 from kernelsweep.evaluator.judge.protocol import Supervision
 from kernelsweep.evaluator.judge.reference import Reference
-from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerPool
+from kernelsweep.evaluator.judge.reference_runner import ReferenceRunner
+from kernelsweep.evaluator.judge.runner_pool import RunnerPool
+from kernelsweep.evaluator.judge.runners import RunnerHandle
 from kernelsweep.evaluator.judge.session import Session
-from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.stopwatch import host_sweep
@@ -42,30 +43,19 @@ class PreparedProblem:
     answers: dict[int, tuple[list[int], Outputs]] = field(default_factory=dict)
 
 
-@dataclass
-class _KeptRunner:
-    """The reference's. It is trusted, so it may serve many verdicts, and each workload of its problem."""
-
-    session: Session
-    problem: object
-    closing: ExitStack
-    loaded: Reference | None = None
-    resting: bool = False
-
-
 class JudgeState:
     def __init__(self, device: Device, server: ForkServer, folder: Path, supervision: Supervision) -> None:
         device.open()
         self.device, self.server, self.folder, self.supervision = device, server, folder, supervision
         self.info = device.describe()
         self.runners = RunnerPool(server, self.info, folder)
+        most_kept = _KEPT_SHARE / 2 * self.info.memory_bytes  # the judge holds the same weights
+        self.reference_runner = ReferenceRunner(self.runners, self._new_session, most_kept)
         self.barred_transforms: frozenset[str] = frozenset()
         self.short_of_memory = False
         self.measured = Measured(self.info)
         self.steps: dict[str, float] = defaultdict(float)  # where this job's seconds went
         self._prepared: dict[object, PreparedProblem] = {}
-        self._sessions: set[Session] = set()
-        self._kept: _KeptRunner | None = None
         self._sweep = None if device.kind.is_gpu else host_sweep(self.info.cache_bytes)
 
     def prepare(self, job: Job) -> PreparedProblem:
@@ -98,78 +88,55 @@ class JudgeState:
             self.steps[name] += time.perf_counter() - started
 
     @contextmanager
-    def session(self, reference: Reference, compiling: bool = False) -> Iterator[Session]:
-        """A new runner, with nothing loaded yet. It is gone when the block ends."""
+    def session(self, reference: Reference) -> Iterator[Session]:
+        """A new runner, with nothing loaded yet. It is killed when the block ends."""
+        if self.short_of_memory:
+            self.reference_runner.drop()
         if not self.has_room_for_two(reference):
-            self.drop_reference_session()
+            self.reference_runner.rest()
+            self.runners.wait_for_retired()
         reference.rewind()
-        with self._new_session(reference, compiling) as session:
-            yield session
+        runner = self.runners.take(reference.settings)
+        try:
+            with closing(self._new_session(runner, reference)) as session:
+                yield session
+        finally:
+            self.runners.retire(runner)
 
     def has_room_for_two(self, reference: Reference) -> bool:
         fits = _bytes_wanted(reference, 2) <= _TWO_RUNNERS_SHARE * self.info.memory_bytes
         return fits and not self._is_tight(reference)
 
-    def reference_session(self, reference: Reference, job: Job) -> Session:
-        """With the reference loaded. It stays for later calls and jobs. Drop it if it fails, or is traced."""
-        problem = (job.problem.source, job.problem.modules, job.problem.adapter, conditions_of(job)[1])
-        if self._kept and (self._kept.problem != problem or not self._kept.session.runner.running):
-            self.drop_reference_session()
-        if self._kept is None:
-            stack = ExitStack()
-            session = stack.enter_context(self._new_session(reference, compiling=False))
-            self._kept = _KeptRunner(session, problem, stack)
-        kept = self._kept
-        kept.resting = False
-        if kept.loaded is not reference:
-            kept.session.reference = reference
-            kept.session.load(None)
-            kept.session.give_weights()
-            kept.loaded = reference
-        return kept.session
-
-    def drop_reference_session(self) -> None:
-        kept, self._kept = self._kept, None
-        if kept:
-            kept.closing.close()
-
-    def rest_reference_session(self) -> None:
-        if (kept := self._kept) is None or kept.resting:
-            return
-        if kept.loaded and 2 * kept.loaded.weight_bytes <= _KEPT_SHARE * self.info.memory_bytes:
-            with suppress(RunnerFailed, HarnessError):
-                kept.session.rest()
-                kept.resting = True
-        if not kept.resting:
-            self.drop_reference_session()
-
     def end_job(self, settings: EvalSettings) -> None:
         """New runners start while the station waits for its next job."""
-        self.rest_reference_session()
+        self.reference_runner.rest()
         self.device.release()
-        with suppress(HarnessError):  # the job that needs one will say why
-            self.runners.fill(settings)
+        self.runners.fill(settings)
 
     @contextmanager
     def submission_session(self, reference: Reference, job: Job) -> Iterator[Session]:
         """With the submission's extensions and its earlier JIT kernels in place."""
         with self.session(reference) as session:
-            stage_extensions(job.build, session.runner.scratch)
-            seed_jit_cache(job, session.runner.scratch)
+            scratch = session.runner.scratch
+            stage_extensions(job.build, scratch)
+            seed_jit_cache(job, scratch)
+            seeded = list_jit_cache(scratch)
             yield session
-            session.runner.stop()
-            keep_jit_cache(job, session.runner.scratch)
+            if list_jit_cache(scratch) != seeded:
+                session.runner.stop()
+                keep_jit_cache(job, scratch)
 
     def watch_neighbours(self) -> Callable[[], bool | None]:
         """Comes before every measurement: it also waits until our own processes leave the device alone."""
         self.runners.settle()
-        return self.device.watch_neighbours(1 + len(self._sessions) + self.runners.spares)
+        return self.device.watch_neighbours(1 + self.runners.count)
 
     def is_shared(self) -> bool | None:
         return self.watch_neighbours()()
 
     def make_room(self) -> None:
-        self.drop_reference_session()
+        self.reference_runner.drop()
+        self.runners.wait_for_retired()
         self._prepared.clear()
         gc.collect()
         self.device.release()
@@ -177,16 +144,8 @@ class JudgeState:
     def _is_tight(self, reference: Reference) -> bool:
         return self.short_of_memory or _bytes_wanted(reference, 1) > _TIGHT_SHARE * self.info.memory_bytes
 
-    @contextmanager
-    def _new_session(self, reference: Reference, compiling: bool) -> Iterator[Session]:
-        with ExitStack() as stack:
-            runner = self.runners.take(reference.settings, compiling)
-            stack.callback(runner.discard)
-            session = Session(runner, reference, self._is_tight(reference), self._sweep)
-            stack.callback(session.close)
-            self._sessions.add(session)
-            stack.callback(self._sessions.remove, session)
-            yield session
+    def _new_session(self, runner: RunnerHandle, reference: Reference) -> Session:
+        return Session(runner, reference, self._is_tight(reference), self._sweep)
 
     def _evict(self, most_bytes: float) -> None:
         def held() -> int:

@@ -19,6 +19,8 @@ from kernelsweep.evaluator.judge.state import JudgeState
 # Half the width of a 95% interval, over the figure itself, at which timing stops.
 FINAL_MARGIN, TOOL_MARGIN = 0.005, 0.01
 
+_FINEST_US = 0.05  # a card's clock ticks every 0.032 us, so no interval is asked to be narrower
+
 _WARM_UPS = 2
 _FEWEST, _ENOUGH, _MOST = 3, 10, 400
 # Six calls are the fewest that give the median a 95% interval. That will do once they have taken this long.
@@ -130,7 +132,8 @@ def is_known(sides: Sequence[Sequence[float]], spent_s: float, budget_s: float, 
         return True
     if count < (_FEWEST_COSTLY if spent_s > _COSTLY_S else _FEWEST_STABLE):
         return False
-    return math.hypot(*map(_margin_of_median, sides)) <= margin
+    finest = _FINEST_US / min(map(statistics.median, sides))
+    return math.hypot(*map(_margin_of_median, sides)) <= max(margin, finest)
 
 
 def _margin_of_median(times: Sequence[float]) -> float:

@@ -3,10 +3,14 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from kernelsweep.evaluator.judge.examiner import Examiner
 from kernelsweep.evaluator.judge.inputs import Trial
+from kernelsweep.evaluator.judge.reference import Reference
+from kernelsweep.evaluator.judge.session import joined_trace
 from kernelsweep.evaluator.records.job import Job
+from kernelsweep.evaluator.runner.trace import trace_pass
 from kernelsweep.evaluator.torch_internals import demangle
 from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trace, is_own_kernel
 
@@ -27,6 +31,25 @@ def trace_call(examiner: Examiner, trial: Trial) -> Trace:
         if trace.complete:
             break
     assert trace
+    return trace
+
+
+def trace_reference(reference: Reference, trial: Trial) -> Trace:
+    """In the judge, where nothing is timed, so that the reference's runner can go on serving."""
+    traces: dict[str, Trace] = {}
+
+    def traced(name: str, function: Callable[[], Any], arguments: list[Any]) -> Any:
+        if name not in reference.settings.passes:
+            return function()
+        reference.device.synchronize()
+        result, traces[name] = trace_pass(function, reference.device, None, reference.model, arguments)
+        return result
+
+    for _ in range(_ATTEMPTS):
+        reference.answer(trial.inputs, trial.seed, run=traced)
+        if (trace := joined_trace(traces)).complete:
+            break
+    reference.rewind()
     return trace
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.draws import KeptDraws
-from kernelsweep.evaluator.build.jit_cache import jit_folder
+from kernelsweep.evaluator.build.jit_cache import inductor_environment, jit_folder
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.devices.buffer import SharedBuffer
 from kernelsweep.evaluator.isolation.channel import Channel
@@ -20,8 +21,8 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.lineage import Lineage
 from kernelsweep.evaluator.runner.loading import adopt_weights, describe_raised, load_model_class
 from kernelsweep.evaluator.runner.stopwatch import create_stopwatch
-from kernelsweep.evaluator.runner.trace import trace_call
-from kernelsweep.evaluator.runner.watch import Watch
+from kernelsweep.evaluator.runner.trace import trace_pass
+from kernelsweep.evaluator.runner.watch import Watch, speed_switches
 from kernelsweep.evaluator.torch_internals import (
     compile_baseline,
     ignoring_tensor_subclasses,
@@ -73,6 +74,7 @@ class Runner:
         self._released: list[int] = []
         self._views: dict[int, tuple[Slot, torch.Tensor, int]] = {}
         self._dtypes: set[torch.dtype] = set()  # of every output so far
+        self._has_compiled = False
         self._pid = os.getpid()
         self._forget_call()
 
@@ -95,8 +97,13 @@ class Runner:
         torch.set_num_threads(1)
         self._device.open()
         self._stopwatch = create_stopwatch(self._device, cache_bytes)
+        self._switches = speed_switches()
+        # A GPU loads a kernel when it is first used, and the harness's own take some 50 ms.
+        probe = torch.zeros(4 * _SAMPLE, device=self._device.torch_device)
+        torch.equal(_sample(probe), _sample(probe))
+        torch.equal(probe, probe.clone())
         if compiling:
-            self.chores.append(import_compiler)
+            self.chores += [gc.freeze, import_compiler]
         return {}
 
     def load(
@@ -104,7 +111,6 @@ class Runner:
         problem: _Fields,
         settings: _Fields,
         source: str | None,
-        compiled: bool,
         known_names: list[str] | None,
         trained: Shapes,
         draws: str | None,
@@ -114,6 +120,9 @@ class Runner:
         apply_settings(self.settings)
         # A reference has no backend to say this, and Triton's default is a home that is read-only here.
         os.environ["TRITON_CACHE_DIR"] = str(jit_folder(Path.cwd()))
+        if source is None:
+            os.environ.update(inductor_environment(Path.cwd(), for_reference=True))
+            self._forget_model()
         self._backend = None if source is None else BACKENDS[self.settings.backend]
         self._problem = load_problem(Problem(**problem))
         self._watch = self._watch or Watch(Path.cwd(), self._backend.packages if self._backend else ())
@@ -122,9 +131,22 @@ class Runner:
         self._model = self._construct()
         self._known_names, self._trained = known_names, trained
         spared = place(self._model, self.settings, known_names)
-        self._forward: Callable[..., Any] = compile_baseline(self._model) if compiled else self._model
+        self._forward: Callable[..., Any] = self._model
         self._watch.look()
         return {"count": spared}
+
+    def use_compiler(self, wanted: bool) -> _Fields:
+        self._forward = compile_baseline(self._model) if wanted else self._model
+        self._has_compiled |= wanted
+        return {}
+
+    def unload(self) -> _Fields:
+        """Before another problem's reference. Counts the global switches that this one has changed."""
+        self._forget_model()
+        del self._problem, self._class
+        gc.collect()
+        self._device.release()
+        return {"count": sum(now != was for now, was in zip(speed_switches(), self._switches, strict=True))}
 
     def reconstruct(self, constants: list[tuple[float, int]], statistics: bool) -> _Fields:
         """A new model, whose constant weights are altered. Counts those that could not be."""
@@ -203,13 +225,8 @@ class Runner:
 
     def trace(self) -> _Fields:
         self._stopwatch.flush()
-        output, trace = trace_call(self._run, self._device, self._backend)
-        held = sum(
-            tensor.nbytes for tensor in (*tensors_in(self._arguments), *weights_of(self._model).values())
-        )
-        return self._hand_over(output) | {
-            "trace": trace.model_copy(update={"peak_bytes": trace.peak_bytes + held})
-        }
+        output, trace = trace_pass(self._run, self._device, self._backend, self._model, self._arguments)
+        return self._hand_over(output) | {"trace": trace}
 
     def follow(self) -> _Fields:
         """Buffers that are passed in for the output count as weights do: they hold nothing of the inputs."""
@@ -260,6 +277,14 @@ class Runner:
             self._buffers.popitem()[1].close()
         self._device.release()
         return {}
+
+    def _forget_model(self) -> None:
+        self.rest()
+        self._model = self._forward = torch.nn.Module()
+        if self._has_compiled:
+            torch.compiler.reset()
+            self._has_compiled = False
+            gc.collect()
 
     def _construct(self) -> torch.nn.Module:
         assert self.settings

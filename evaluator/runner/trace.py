@@ -16,7 +16,9 @@ from kernelsweep.evaluator.backends.backend import Backend
 from kernelsweep.evaluator.build.intercept import loaded_module_names
 from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.torch_internals import demangle, open_range, recording_events, spin_gpu
+from kernelsweep.evaluator.transfer.conditions import weights_of
 from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trace, is_own_kernel
+from kernelsweep.problems.tensors import tensors_in
 
 _EXTENSION = "extension::"
 _RAISED = _EXTENSION + "(raised)"
@@ -28,8 +30,14 @@ _LOW_PRECISION = re.compile(r"c10::(Half|BFloat16|Float8)")
 _Compiled = Callable[[], dict[str, bool]]
 
 
-def trace_call(function: Callable[[], Any], device: Device, backend: Backend | None) -> tuple[Any, Trace]:
-    """The trace's peak is what the call allocated beyond what was there. The reference has no backend."""
+def trace_pass(
+    function: Callable[[], Any],
+    device: Device,
+    backend: Backend | None,
+    model: torch.nn.Module,
+    arguments: list[Any],
+) -> tuple[Any, Trace]:
+    """The peak is the arguments, the weights and what the call allocated. The reference has no backend."""
 
     def compiled() -> dict[str, bool]:
         kernels = backend.compiled_kernels() if backend else {}
@@ -39,7 +47,8 @@ def trace_call(function: Callable[[], Any], device: Device, backend: Backend | N
     result, trace = _trace_gpu(function, device, compiled) if on_gpu else _trace_host(function, compiled)
     known = backend.kernel_languages() if backend else {}
     languages = {demangle(name)[:LONGEST_NAME]: language for name, language in known.items()}
-    return result, trace.model_copy(update={"languages": languages})
+    held = sum(tensor.nbytes for tensor in (*tensors_in(arguments), *weights_of(model).values()))
+    return result, trace.model_copy(update={"languages": languages, "peak_bytes": trace.peak_bytes + held})
 
 
 def expose_calls(extension: ModuleType) -> None:

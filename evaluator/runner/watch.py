@@ -171,3 +171,18 @@ def _precision_switches() -> dict[str, str]:
         "convolution precision": backends.cudnn.conv.fp32_precision,
         "CPU matmul precision": backends.mkldnn.matmul.fp32_precision,
     }
+
+
+def speed_switches() -> list[object]:
+    """Those of torch's global settings that choose among its kernels, and that no call resets."""
+    cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
+    return [
+        *(cudnn.enabled, cudnn.benchmark, cudnn.deterministic, torch.backends.mkldnn.enabled),
+        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        cuda.matmul.allow_fp16_accumulation,
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+    ]

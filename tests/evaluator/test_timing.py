@@ -7,7 +7,7 @@ import pytest
 from kernelsweep.evaluator.judge.timing import FINAL_MARGIN, TOOL_MARGIN, is_known
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.settings import EvalSettings
-from tests.evaluator.cases.case import COUNTING, COUNTING_CASE, Case, Task
+from tests.evaluator.cases.case import COUNTING, COUNTING_CASE, TRITON_RELU, Case, Task
 
 # Sleep takes as long on a busy machine as on an idle one.
 SLEEPY = Task("import time\ntime.sleep(0.02)\nreturn torch.relu(x)")
@@ -62,6 +62,46 @@ def test_a_reference_that_is_slower_beside_the_submission_is_scored_by_its_time_
     assert verdict.ref_time_us < 60_000
 
 
+IN_A_RUNNER = "import builtins, os, time\nif os.environ.get('USER') == 'kernelsweep':\n    "
+
+
+def test_one_process_times_the_references_of_several_problems(judge):
+    marks = Task(f"{IN_A_RUNNER}builtins.served_before = True\nreturn torch.relu(x)")
+    looks = Task(f"{IN_A_RUNNER}time.sleep(0.05 * hasattr(builtins, 'served_before'))\nreturn torch.relu(x)")
+    verdicts = [judge(unique(task), SOURCE, "measure") for task in (marks, looks)]
+    assert verdicts[1].ref_time_us >= 50_000
+
+
+@pytest.mark.parametrize(
+    ("change", "unchanged"),
+    [
+        ("torch.backends.cudnn.benchmark = True", "not torch.backends.cudnn.benchmark"),
+        ("time.monotonic = time.perf_counter", "time.monotonic is not time.perf_counter"),
+    ],
+)
+def test_what_a_reference_does_to_its_process_does_not_reach_the_next(judge, change, unchanged):
+    changes, looks = (
+        Task(f"{IN_A_RUNNER}{line}\nreturn torch.relu(x)") for line in (change, f"assert {unchanged}")
+    )
+    verdicts = [judge(unique(task), SOURCE, "measure") for task in (changes, looks)]
+    assert [verdict.status for verdict in verdicts] == ["correct", "correct"], verdicts[1].error
+
+
+@pytest.mark.gpu
+def test_compiled_and_eager_times_stay_apart_in_the_process_that_takes_both(judge):
+    source = Case(SLEEPY, "return relu(x)", top=TRITON_RELU).source("triton")
+    for rounds in (20, 21):
+        fusable = Task(f"for _ in range({rounds}):\n    x = x.relu()\nreturn x", "torch.randn(4096, 8192)")
+        first, second = (
+            judge(fusable.problem, f"{source}# {n}", backend="triton", compile_baseline=True)
+            for n in range(2)
+        )
+        assert (first.ref_launches, second.status) == (rounds, "correct")
+        if first.device_shared or second.device_shared:
+            pytest.skip("needs the card alone")
+        assert second.ref_time_us > 4 * second.ref_compile_time_us
+
+
 def test_a_reference_with_state_is_not_interleaved(judge):
     source = COUNTING_CASE.source("cpp")
     verdict = judge(COUNTING.problem, source)
@@ -82,11 +122,11 @@ def test_a_kernel_that_is_slow_only_at_first_is_timed_anew(judge):
     assert verdict.kernel_time_count > 4 and verdict.kernel_time_us < 100_000
 
 
-def calls_until_known(noise, call_s, margin=FINAL_MARGIN, sides=1):
+def calls_until_known(noise, call_s, margin=FINAL_MARGIN, sides=1, time_us=1000):
     draws, times = random.Random(0), [[] for _ in range(sides)]
     while not is_known(times, len(times[0]) * call_s, 2.0, margin):
         for side in times:
-            side.append(draws.gauss(1, noise))
+            side.append(time_us * draws.gauss(1, noise))
     return len(times[0])
 
 
@@ -102,3 +142,7 @@ def test_noise_a_second_side_and_a_final_verdict_each_take_more_calls():
     )
     assert 20 < tool < final < both <= 400
     assert calls_until_known(0.3, 0.07) == 29  # the budget
+
+
+def test_no_interval_is_asked_to_be_finer_than_the_clock():
+    assert calls_until_known(0.03, 0.001, sides=2, time_us=3) < 100 < calls_until_known(0.03, 0.001, sides=2)

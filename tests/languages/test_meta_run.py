@@ -15,6 +15,7 @@ from kernelsweep.evaluator.build.cache import draws_cache
 from kernelsweep.evaluator.build.jit_cache import (
     inductor_environment,
     jit_folder,
+    pack_jit_cache,
     seed_jit_cache,
     unpack_jit_cache,
 )
@@ -97,6 +98,17 @@ def test_an_examples_kernel_is_compiled_before_its_first_call(workers, language)
     problem = Problem(name="product", source=cases.problem())
     build = built(workers, problem, cases.honest(language), EvalSettings(backend=language))
     assert len(binaries(build.jit_cache)) == 1
+
+
+@pytest.mark.gpu
+def test_nothing_of_a_triton_kernel_is_left_to_compile_on_the_card(workers, tmp_path):
+    source = unique(triton("return relu(x)"))
+    device = workers.station("cuda").info()
+    order = BuildOrder(problem=RELU.problem, source=source, settings=TRITON, arch=device.arch, device=device)
+    ahead = names_in(workers.builder.build(order).jit_cache)
+    assert workers.call("check", RELU.problem, source, TRITON).ok
+    seed_jit_cache(order, tmp_path)
+    assert sorted(names_in(pack_jit_cache(tmp_path))) == sorted(ahead)
 
 
 def test_each_autotuned_configuration_is_compiled_and_none_is_chosen(workers):

@@ -31,12 +31,17 @@ def compiling_only(device: DeviceInfo, threads: int) -> Iterator[None]:
         "tilelang.jit.kernel", lambda module: setattr(module.JITKernel, "__call__", _tilelang_outputs)
     )
     # Triton's host code needs the driver's library. On a node that lacks it, those two tasks fail unseen.
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads + 1) as pool:
         pool.submit(CudaUtils)
         with triton.AsyncCompileMode(pool, ignore_errors=True):
             yield
         for kernel in kernels.values():
-            pool.submit(lambda each: CudaLauncher(each.src, each.metadata), kernel)
+            pool.submit(_build_launcher, kernel)
+
+
+def _build_launcher(kernel: Any) -> None:
+    compiled = kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
+    CudaLauncher(compiled.src, compiled.metadata)
 
 
 class _AbsentDriver(CudaDriver):
