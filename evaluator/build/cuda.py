@@ -1,11 +1,11 @@
 """Compiles one .cu file as a host object and a device object."""
 
-import functools
 import re
 from collections.abc import Sequence
 
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.certainty import Certainty
+from kernelsweep.evaluator.build.device_object import DeviceCompiler
 from kernelsweep.evaluator.build.diagnostics import first_error
 from kernelsweep.evaluator.build.flags import nvcc_flags
 from kernelsweep.evaluator.build.host import TYPES_HEADER, WHOLE_HEADER, HostCompiler, starts_with_header
@@ -42,13 +42,14 @@ class CudaUnit:
         text = request.files[name]
         if not starts_with_header(text, "types|extension|torch"):
             raise Unsure(f"{name} does not start with torch's headers")
-        self._host, self._tools, self.name = host, tools, name
+        self._host, self.name = host, name
         self._header = WHOLE_HEADER if starts_with_header(text, "extension|torch") else TYPES_HEADER
-        self._nvcc, self._flags = nvcc_flags(request.cuda_cflags, stock.nvcc)
+        nvcc, self._flags = nvcc_flags(request.cuda_cflags, stock.nvcc)
         named = f"-DTORCH_EXTENSION_NAME={request.name}"
-        self._nvcc += [named, LINE_INFO]
+        nvcc += [named, LINE_INFO]
         if tools.cuda_version >= _PRIVATE_STUBS_SINCE:
-            self._nvcc.append("-static-global-template-stub=false")
+            nvcc.append("-static-global-template-stub=false")
+        self._device = DeviceCompiler(host, tools, nvcc)
         self._extra = [named, *stock.cxx, *(flag for flag in stock.nvcc if flag.startswith("-D"))]
         self._split = Split(text)
         self._survey = survey_headers(host, tools, stock)
@@ -108,10 +109,8 @@ class CudaUnit:
         needs_torch = words & TORCH_NAMESPACES or self._split.includes_torch_device_code
         levels = ["all"] if self._split.uses_namespace_std else ["torch" if needs_torch else "plain", "all"]
         for level in levels:
-            text = self._device_text(words, instances, level)
-            key = digest("device", self._tools.fingerprint, self._nvcc, text)
             try:
-                return self._host.context.cached(key, functools.partial(self._run_nvcc, text))
+                return self._device.compile(self._device_text(words, instances, level))
             except Rejected as rejection:
                 output = str(rejection)
             if sure := self._certainty.of_device(output, has_all_of_std=level == "all"):
@@ -138,13 +137,6 @@ class CudaUnit:
         """A word that is a macro in the stock build must be one here too."""
         names = sorted(words & self._survey.macros - {"__CUDA_ARCH__"})
         return "".join(f"#ifndef {name}\n#error kernelsweep lacks {name}\n#endif\n" for name in names)
-
-    def _run_nvcc(self, text: str) -> bytes:
-        argv = [self._tools.nvcc, *self._nvcc, "-c", "device.cu", "-o", "out"]
-        ended, made = self._host.run("device", argv, {"device.cu": text}, tools=self._tools)
-        if made is None:
-            raise Rejected(ended.output)
-        return made
 
 
 def _half_headers(words: set[str]) -> list[str]:

@@ -97,11 +97,20 @@ def test_a_whole_file_gives_the_stock_builds_device_code(builder, tmp_path):
     assert ours == theirs
 
 
-def test_an_edit_to_a_kernels_body_runs_only_nvcc_and_the_linker(builder, tmp_path):
+def test_an_edit_to_a_kernels_body_runs_only_nvccs_device_pass_and_the_linker(builder, tmp_path):
     before = builder.build(cuda_order(program()))
     after = builder.build(cuda_order(program(device=f"// longer now\n  x[0] = {unique()};")))
     assert set(after.steps_s) == {"import", "device", "link"}
     assert code_of(before, tmp_path / "before.so") != code_of(after, tmp_path / "after.so")
+
+
+def test_joined_halves_have_the_instructions_of_one_whole_nvcc(builder, tmp_path):
+    top = "__constant__ float table[4];\ntemplate <class T> __global__ void fill(T* x) { x[0] = table[1]; }"
+    parts = {"host": "fill<<<1, 1>>>(x.data_ptr<float>());", "device": f"x[0] = table[n] * {unique()};"}
+    halves = builder.build(cuda_order(program(top=top, **parts)))
+    whole = builder.build(cuda_order(program(top=f"{top} // __CUDA_ARCH__", **parts)))
+    assert halves.build_path == whole.build_path == "fast"
+    assert code_of(halves, tmp_path / "halves.so") == code_of(whole, tmp_path / "whole.so")
 
 
 def test_a_kernel_that_nvcc_did_not_define_never_links(builder, monkeypatch):
@@ -136,6 +145,8 @@ def test_the_submissions_own_architecture_list_is_obeyed(builder, tmp_path):
             },
             "class type",
         ),
+        ({"top": "template <class T> __global__ void unused(T* x) { x[0] = 1 +; } // here"}, "expression"),
+        ({"device": "\n#ifndef __CUDA_ARCH__\nint* p = x; // here\n#endif"}, "cannot be used to initialize"),
         ({"host": "x.no_such_method(); // here"}, "no_such_method"),
         ({"host": "kernel<<<1, 1>>>(x.data_ptr<int>(), 1); // here"}, "cannot convert"),
         ({"host": "auto stream = at::cuda::getCurrentCUDAStream(); // here"}, "at::cuda"),
