@@ -1,0 +1,160 @@
+"""A whole evaluation, against SOL-ExecBench's and flashinfer-bench's own harnesses. It needs the card alone.
+
+    python -m benchmarks.other_harnesses PROBLEMS --sol CHECKOUT --flashinfer-bench CHECKOUT [--language cuda]
+
+PROBLEMS is `problems/` of bras6379/sol-execbench-solver. Ten of flashinfer-bench's problems there, which both
+harnesses can run, get a plain kernel of ours at every workload. The peers' dependencies must be installed.
+
+Every side starts with empty caches, builds, checks, and times both the kernel and the reference; none times
+`torch.compile`. Ours is a final verdict with its audit, on a judge that is already running and has torch's
+headers. A peer's time starts once its package is imported, and includes the workers that it then starts.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.fresh_cache import fresh_cache
+from benchmarks.harness_kernels import kernel_for
+from kernelsweep.evaluator.audited import AuditedEvaluator
+from kernelsweep.evaluator.build.toolchain import find_toolchain
+from kernelsweep.evaluator.local import LocalWorkers
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.problems.discovery import read_problem
+from kernelsweep.problems.solutions import as_module
+
+PROBLEMS = (210, 211, 212, 213, 230, 231, 232, 233, 234, 235)
+TARGET = 3
+
+# Each prints a JSON trace for each workload, and then its seconds.
+_SOL = """
+import contextlib, sys, time
+from sol_execbench.cli import cli
+started = time.perf_counter()
+with contextlib.suppress(SystemExit):
+    cli([sys.argv[1], "--solution", f"{sys.argv[1]}/solution.json", "--json", "--compile-timeout", "600"])
+print(time.perf_counter() - started)
+"""
+_FLASHINFER = """
+import sys, time
+from flashinfer_bench import Benchmark, TraceSet
+if __name__ == "__main__":
+    started = time.perf_counter()
+    benchmark = Benchmark(TraceSet.from_path(sys.argv[1]))
+    done = benchmark.run_all(dump_traces=False)
+    seconds = time.perf_counter() - started
+    benchmark.close()
+    for traces in done.traces.values():
+        print(*(trace.model_dump_json() for trace in traces), sep="\\n")
+    print(seconds)
+"""
+
+
+class Result(NamedTuple):
+    seconds: float
+    times_us: list[float]  # the kernel's, at each workload
+
+
+def solution(definition: dict, language: str, /, **spec: object) -> str:
+    file = "kernel.py" if language == "triton" else "kernel.cu"
+    spec |= {"entry_point": f"{file}::run", "target_hardware": ["LOCAL"], "destination_passing_style": False}
+    spec |= {"binding": "torch"} if language == "cuda" else {}
+    sources = [{"path": file, "content": kernel_for(definition, language)}]
+    label = {"name": "plain", "author": "kernelsweep", "definition": definition["name"]}
+    return json.dumps({**label, "spec": spec, "sources": sources})
+
+
+def files_for_sol(definition: dict, workloads: list[dict], language: str) -> dict[str, str]:
+    return {
+        "definition.json": json.dumps(definition),
+        "workload.jsonl": "\n".join(map(json.dumps, workloads)),
+        "solution.json": solution(definition, language, languages=[language.replace("cuda", "cuda_cpp")]),
+    }
+
+
+def files_for_flashinfer(definition: dict, workloads: list[dict], language: str) -> dict[str, str]:
+    kind = "gemm" if "gemm" in definition["name"] else "rmsnorm"
+    traces = ({"definition": definition["name"], "workload": each} for each in workloads)
+    return {
+        "definitions/one.json": json.dumps(definition | {"op_type": kind}),
+        "workloads/one.jsonl": "\n".join(map(json.dumps, traces)),
+        "solutions/one.json": solution(definition, language, language=language),
+    }
+
+
+def run_peer(script: str, source: Path, files: dict[str, str]) -> Result:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for path, text in (files | {"peer.py": script}).items():
+            (folder / path).parent.mkdir(exist_ok=True)
+            (folder / path).write_text(text)
+        caches = dict.fromkeys(
+            ("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "FIB_CACHE_PATH"), f"{name}/cache"
+        )
+        env = os.environ | find_toolchain(with_cuda=True).env | caches
+        env["PYTHONPATH"] = f"{source}:{os.environ.get('PYTHONPATH', '')}"
+        done = subprocess.run(
+            [sys.executable, folder / "peer.py", name], env=env, capture_output=True, text=True
+        )
+    lines = done.stdout.splitlines()
+    traces = [json.loads(line)["evaluation"] for line in lines if line.startswith("{")]
+    if done.returncode or not traces or any(each["status"] != "PASSED" for each in traces):
+        raise SystemExit(f"{source} did not pass the kernel:\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}")
+    return Result(float(lines[-1]), [1000 * each["performance"]["latency_ms"] for each in traces])
+
+
+def run_ours(workers: LocalWorkers, place: Path, source: str, language: str) -> Result:
+    settings, started = EvalSettings(backend=language, compile_baseline=False), time.perf_counter()
+    answer = asyncio.run(
+        AuditedEvaluator(workers).call("submit", read_problem(place, "cuda"), source, settings)
+    )
+    seconds, verdict = time.perf_counter() - started, answer.verdict
+    assert verdict
+    if not (answer.ok and verdict.speedup):
+        raise SystemExit(f"{place} ended as {verdict.status}: {verdict.error or verdict.untimed_reason}")
+    return Result(seconds, [each.kernel_time_us for each in verdict.workloads])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("problems", type=Path)
+    parser.add_argument("--sol", type=Path, help="a checkout of NVIDIA/SOL-ExecBench")
+    parser.add_argument("--flashinfer-bench", type=Path, help="a checkout of flashinfer-ai/flashinfer-bench")
+    parser.add_argument("--language", choices=("triton", "cuda"), default="triton")
+    parser.add_argument("--count", type=int, default=len(PROBLEMS))
+    args = parser.parse_args()
+    peers = {"SOL-ExecBench": (_SOL, args.sol.absolute() / "src", files_for_sol)} if args.sol else {}
+    if args.flashinfer_bench:
+        peers["flashinfer-bench"] = (_FLASHINFER, args.flashinfer_bench.absolute(), files_for_flashinfer)
+    if not peers:
+        parser.error("name at least one peer")
+    ratios: dict[str, list[float]] = {name: [] for name in peers}
+    with fresh_cache(reuse_headers=True), LocalWorkers() as workers:
+        workers.builder.warm(args.language, workers.station("cuda").info().arch).join()
+        for place in (args.problems / str(number) for number in PROBLEMS[: args.count]):
+            definition = json.loads((place / "definition.json").read_text())
+            workloads = [json.loads(line) for line in (place / "workload.jsonl").read_text().splitlines()]
+            source = as_module(files_for_sol(definition, workloads, args.language)["solution.json"])
+            ours = run_ours(workers, place, source, args.language)
+            print(f"{definition['name']}, {len(workloads)} workloads: ours {ours.seconds:.1f} s", flush=True)
+            for name, (script, checkout, files) in peers.items():
+                theirs = run_peer(script, checkout, files(definition, workloads, args.language))
+                ratios[name].append(theirs.seconds / ours.seconds)
+                pairs = sorted(zip(ours.times_us, theirs.times_us, strict=True))
+                times = ", ".join(f"{one:.1f}/{other:.1f}" for one, other in pairs)
+                print(f"  {name} {theirs.seconds:.1f} s; the kernel's µs, ours/theirs: {times}", flush=True)
+    for name, found in ratios.items():
+        print(f"{name}: median {statistics.median(found):.1f}x, target {TARGET}x")
+    return 0 if all(statistics.median(found) >= TARGET for found in ratios.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
