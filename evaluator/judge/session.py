@@ -167,6 +167,7 @@ class Session:
         tensors = {
             path: view if in_place else copy_of(view) for path, view in zip(reply.leaves, views, strict=True)
         }
+        self._device.synchronize()  # or the runner's next pass could overwrite what is still to be copied
         return Outputs(reply.leaves, tensors)
 
 

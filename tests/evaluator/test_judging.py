@@ -14,6 +14,7 @@ import pytest
 import kernelsweep
 from kernelsweep.evaluator.records.settings import MAX_SOURCE_BYTES, EvalSettings
 from kernelsweep.sweep.cli import main
+from tests.evaluator.busy_card import busy_card
 from tests.evaluator.cases.case import RELU, TRITON_RELU, Case, Task
 from tests.evaluator.cases.honest import HONEST
 from tests.evaluator.cases.invalid import INVALID
@@ -225,14 +226,9 @@ def test_another_program_on_the_card_is_noticed(judge, workers):
 
 @pytest.mark.gpu
 def test_a_card_that_stays_busy_gives_no_speedup_and_leaves_no_baseline(judge):
-    churn = "import torch; x = torch.ones(8192, 8192, device='cuda'); print(flush=True)\nwhile True: x @ x"
     case = replace(HONEST["triton"], task=Task("return x.relu()", "torch.randn(63, WIDTH)"))
-    with subprocess.Popen([sys.executable, "-c", churn], stdout=subprocess.PIPE) as other:
-        try:
-            other.stdout.readline()
-            busy = judge(case.task.problem, case.source("triton"), backend="triton")
-        finally:
-            other.kill()
+    with busy_card():
+        busy = judge(case.task.problem, case.source("triton"), backend="triton")
     assert (busy.status, busy.speedup, busy.ref_time_us) == ("correct", None, None)
     assert "busy" in busy.untimed_reason
     later = judge(case.task.problem, case.source("triton"), backend="triton")

@@ -8,6 +8,7 @@ import pytest
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.record import Needs
 from kernelsweep.problems.workloads import Bound, Workload
+from tests.evaluator.busy_card import busy_card
 from tests.evaluator.cases.case import SIGNED_RELU, Case, Task
 
 BACKENDS = ["cpp", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -99,6 +100,13 @@ def test_both_passes_are_checked_and_timed_apart(judge, backend):
     if not verdict.untimed_reason:
         assert max(verdict.kernel_forward_time_us, verdict.kernel_backward_time_us) < verdict.kernel_time_us
         assert verdict.speedup_backward == verdict.ref_backward_time_us / verdict.kernel_backward_time_us
+
+
+@pytest.mark.gpu
+def test_gradients_never_overwrite_the_output_when_the_judge_must_wait_for_the_card(judge):
+    with busy_card():
+        verdict = judge(GAIN.problem, SCALED.source("cuda"), backend="cuda", passes=BOTH, trials=40)
+    assert verdict.status == "correct", verdict.error
 
 
 @pytest.mark.parametrize(

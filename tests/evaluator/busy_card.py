@@ -1,0 +1,17 @@
+"""Another program, which keeps the card busy."""
+
+import contextlib
+import subprocess
+import sys
+
+_CHURN = "import torch; x = torch.ones(8192, 8192, device='cuda'); print(flush=True)\nwhile True: x @ x"
+
+
+@contextlib.contextmanager
+def busy_card():
+    with subprocess.Popen([sys.executable, "-c", _CHURN], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            yield
+        finally:
+            other.kill()
