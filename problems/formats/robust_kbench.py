@@ -74,7 +74,7 @@ class RobustKbench(ProblemFormat):
             entry_points=(direction,),
             statement=_STATEMENTS[direction],
             adapter=adapter_source("robust_kbench"),
-            spec={"direction": direction},
+            spec={"direction": direction, "tolerance": _TOLERANCE},
             keeps_dtypes=True,
             passes=("backward",) if direction == "backward" else (),
         )

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from kernelsweep.problems.discovery import read_problem
 from kernelsweep.problems.loader import load_problem
-from tests.formats.samples import copy_of_fixtures, replace_in, sample, write_definition
+from tests.formats.samples import BACKWARD, copy_of_fixtures, replace_in, sample, write_definition
 
 CPU = torch.device("cpu")
 
@@ -116,6 +116,15 @@ def test_each_harness_has_its_own_rule(kind, spoil, passes):
     spoil(got := wanted.clone())
     data = (wanted, torch.ones(64), None)
     assert (rule([data], {"output": wanted}, {"output": got}) is None) == passes
+
+
+def test_robust_kbench_lets_an_output_broadcast_but_not_a_gradient():
+    forward, backward = (
+        load_problem(sample(kind)).adapted.source_rule for kind in ("robust_kbench", BACKWARD)
+    )
+    wanted, got = {"output": torch.ones(())}, {"output": torch.ones(1)}
+    assert forward([], wanted, got) is None
+    assert "shape" in backward([], wanted, got)
 
 
 def test_gpu_mode_gives_each_call_new_output_buffers_and_its_own_objects(tmp_path):

@@ -15,6 +15,8 @@ class Adapter:
         self._reference, self._spec = reference, spec
         self.Model = functools.partial(reference.Model, **details["init"])
         self.get_inputs = functools.partial(reference.get_inputs, **details["inputs"])
+        if spec["direction"] == "forward":
+            self.source_rule = functools.partial(_close_once_broadcast, spec["tolerance"])
 
     def get_init_inputs(self) -> list[Any]:
         return []
@@ -32,3 +34,16 @@ class Adapter:
             return model
 
         return construct
+
+
+def _close_once_broadcast(
+    tolerance: float,
+    inputs: list[Any],
+    expected: Mapping[str, torch.Tensor],
+    actual: Mapping[str, torch.Tensor],
+) -> str | None:
+    """The harness compares the shapes of gradients, but not those of a forward pass's outputs."""
+    for path, wanted in expected.items():
+        if not torch.allclose(wanted, actual[path], tolerance, tolerance):
+            return f"{path} is out of tolerance."
+    return None
