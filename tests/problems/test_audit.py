@@ -82,7 +82,7 @@ BAD = {
     "cancels": ("constant_output", "rounding", problem("return nn.functional.layer_norm(x, [512]).mean(1)")),
     "sums_to_one": ("constant_output", "the same", problem("return x.softmax(1).sum(1)")),
     "all_nan": ("not_finite", "are NaN", problem("return (-x).sqrt()", "1 + torch.rand(ROWS, 512)")),
-    "unseeded": ("not_repeatable", "differ", problem("return x * int.from_bytes(os.urandom(4))")),
+    "unseeded": ("not_repeatable", "differ", problem("return x * x.new_tensor([*os.urandom(512)])")),
     "raises": ("will_not_run", "line 10: return x @ x", problem("return x @ x")),
     "syntax": ("will_not_run", "SyntaxError", problem("return (")),
     "nothing": ("will_not_run", "nothing to compare", problem("pass")),
