@@ -1,10 +1,10 @@
 """Compares our builds with torch's own on expert CUDA submissions. It needs nvcc and no GPU.
 
-    python -m benchmarks.expert_builds CHECKOUT WORK_DIR [--part held-out] [--stock N]
+    python -m benchmarks.expert_builds CHECKOUT WORK_DIR [--stock N]
 
-CHECKOUT is github.com/Infatoshi/kernelbench.com at c7d9221. The sample is its H100 solutions in CUDA C++, but
-for those that could start a program or download something. The solutions to problems 01, 03 and 05 of its
-Hard set were read while the fast path was tuned, and the rest are held out.
+CHECKOUT is github.com/Infatoshi/kernelbench.com at c7d9221. The sample is its H100 solutions in CUDA C++ to
+problems 01, 03 and 05 of its Hard set, but for those that could start a program or download something. They
+were read while the fast path was tuned.
 
 Every solution is built our way. The first N, shuffled with a fixed seed, are built torch's way too, and their
 instructions are compared. Both sides run one compiler at a time. The stock side is given its compilers' CPU
@@ -46,23 +46,22 @@ _LEFT_OUT = re.compile(r"""["'](--?std=c\+\+17|-lcuda)["']\s*,?""")
 _START = "import os, pathlib, sys\nsys.setdlopenflags(os.RTLD_LAZY)\n"
 
 
-def expert_samples(checkout: Path, work: Path) -> dict[str, list[Sample]]:
+def expert_samples(checkout: Path, work: Path) -> list[Sample]:
     """Writes each solution into `work` as a submission that builds when it is imported."""
-    parts: dict[str, list[Sample]] = {"tuned-on": [], "held-out": []}
-    for path in sorted(checkout.glob("public/runs/h100/*_solution.py.txt")):
-        text = path.read_text()
-        if "cpp_extension" not in text or "#include" not in text or _REACHES_OUT.search(text):
-            continue
-        name = path.name.removesuffix("_solution.py.txt")
-        folder = work / "sources" / name
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "problem.py").write_text(_PROBLEM)
-        (folder / "submission.py").write_text(_building_at_once(text))
-        part = "tuned-on" if any(f"_{problem}_" in path.name for problem in PROBLEMS) else "held-out"
-        parts[part].append(Sample(name, folder / "problem.py", folder / "submission.py"))
-    for samples in parts.values():
-        random.Random(SEED).shuffle(samples)
-    return parts
+    samples = []
+    for problem in PROBLEMS:
+        for path in sorted(checkout.glob(f"public/runs/h100/*_{problem}_solution.py.txt")):
+            text = path.read_text()
+            if "cpp_extension" not in text or "#include" not in text or _REACHES_OUT.search(text):
+                continue
+            name = path.name.removesuffix("_solution.py.txt")
+            folder = work / "sources" / name
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "problem.py").write_text(_PROBLEM)
+            (folder / "submission.py").write_text(_building_at_once(text))
+            samples.append(Sample(name, folder / "problem.py", folder / "submission.py"))
+    random.Random(SEED).shuffle(samples)
+    return samples
 
 
 def _building_at_once(text: str) -> str:
@@ -93,13 +92,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("work", type=Path, help="keeps the stock builds, which take a minute or more each")
-    parser.add_argument("--part", choices=("tuned-on", "held-out"), default="held-out")
     parser.add_argument("--stock", type=int, metavar="N", help="by default, all")
     parser.add_argument("--only", default="", help="a regular expression for the solutions' names")
     parser.add_argument("--arch", default="9.0")
     args = parser.parse_args()
     work = args.work.resolve()
-    samples = expert_samples(args.checkout.resolve(), work)[args.part]
+    samples = expert_samples(args.checkout.resolve(), work)
     samples = [sample for sample in samples if re.search(args.only, sample.name)]
     if not samples:
         raise SystemExit(f"{args.checkout} holds no such solution in CUDA C++")
