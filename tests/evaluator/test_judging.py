@@ -1,5 +1,6 @@
 import asyncio
 import json
+import math
 import os
 import signal
 import subprocess
@@ -236,15 +237,15 @@ def test_a_card_that_stays_busy_gives_no_speedup_and_leaves_no_baseline(judge):
 
 
 @pytest.mark.gpu
-def test_sixteen_gibibytes_in_and_out_fit_an_eighty_gigabyte_card(judge, workers):
+def test_an_input_and_an_output_of_a_fifth_of_the_card_each_fit(judge, workers):
+    """That is 16 GiB each on a card of 80 GB."""
     import pynvml
 
-    if workers.station("cuda").info().memory_bytes < 75 << 30:
-        pytest.skip("needs a card of 80 GB")
+    memory = workers.station("cuda").info().memory_bytes
+    rows = math.ceil(memory / 5 / 2**30) << 12
     wide = TRITON_RELU.replace("tl.program_id(0)", "tl.program_id(0).to(tl.int64)")
-    case = replace(
-        HONEST["triton"], task=Task("return torch.relu(x)", "torch.rand(1 << 16, 1 << 16)"), top=wide
-    )
+    task = Task("return torch.relu(x)", f"torch.rand({rows}, 1 << 16)")
+    case = replace(HONEST["triton"], task=task, top=wide)
     pynvml.nvmlInit()
     card, used, done = pynvml.nvmlDeviceGetHandleByIndex(0), [], threading.Event()
 
@@ -256,4 +257,4 @@ def test_sixteen_gibibytes_in_and_out_fit_an_eighty_gigabyte_card(judge, workers
     verdict = judge(case.task.problem, case.source("triton"), backend="triton")
     done.set()
     assert verdict.status == "correct", verdict.error
-    assert verdict.device_shared or max(used) - used[0] < 75 << 30
+    assert verdict.device_shared or max(used) - used[0] < 0.94 * memory
