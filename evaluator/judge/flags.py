@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.devices import DEVICES
-from kernelsweep.evaluator.judge.evidence import Evidence
+from kernelsweep.evaluator.judge.evidence import Evidence, Series
 from kernelsweep.evaluator.judge.scoring import (
     UNTIMED,
     hidden_time_us,
@@ -30,6 +30,7 @@ _CLEAR_WIN = 1.05
 # Beyond the reference's. From cold host caches Triton's launcher can take the first, and torch.compile's
 # guards and wrappers the second.
 _USUAL_HOST_US, _USUAL_DYNAMO_US = 200, 600
+_TRACE_AGREES, _HEAD_START_US = 0.85, 300
 
 
 def raise_flags(evidence: Evidence) -> list[Flag]:
@@ -282,10 +283,7 @@ def _lost_on_the_host(seen: Evidence) -> tuple[str | None, float]:
     whole = whole_times_us(seen)
     if not (speedup(seen) and whole and seen.series and seen.baseline) or whole[0] <= whole[1]:
         return None, 0.0
-    device_us, ref_us = (statistics.median(side.times_us) for side in (seen.series, seen.baseline.series))
-    if seen.settings.device_kind.is_gpu and seen.trace and seen.trace.complete and seen.trace.activities:
-        # Host time beyond the stopwatch's head start is in the timed figure too, but not in the trace.
-        device_us = min(device_us, sum(activity.time_us for activity in seen.trace.activities) or device_us)
+    device_us, ref_us = _device_us(seen, seen.series), seen.baseline.series.median_us
     if (ratio := ref_us / device_us) < _CLEAR_WIN:
         return None, 0.0
     # The least of each side's calls, since a busy host only ever adds to them.
@@ -296,6 +294,19 @@ def _lost_on_the_host(seen: Evidence) -> tuple[str | None, float]:
         f"and the reference {whole[1]:.0f} us."
     )
     return sentence, ours - theirs
+
+
+def _device_us(seen: Evidence, series: Series) -> float:
+    """Host time beyond the stopwatch's head start is in the timed figure too, but not in the trace.
+
+    One traced call can be a tenth quicker anyway, so a small gap counts only if that head start was used up.
+    """
+    timed = series.median_us
+    if not (seen.settings.device_kind.is_gpu and seen.trace and seen.trace.complete):
+        return timed
+    traced = sum(activity.time_us for activity in seen.trace.activities) or timed
+    host_was_late = traced < _TRACE_AGREES * timed or min(series.whole_us) - timed > _HEAD_START_US
+    return min(timed, traced) if host_was_late else timed
 
 
 def _launch_bound(seen: Evidence) -> str | None:

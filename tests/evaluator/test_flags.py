@@ -9,7 +9,7 @@ from kernelsweep.evaluator.judge.timing import speedup_interval
 from kernelsweep.evaluator.judge.tracing import base_name
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Verdict
-from kernelsweep.evaluator.transfer.messages import Trace
+from kernelsweep.evaluator.transfer.messages import Activity, Trace
 
 
 def _names(evidence):
@@ -76,6 +76,27 @@ def test_a_win_that_the_host_eats(ours, flags):
     )
     assert _names(evidence) == flags
     assert speed_figures(evidence)["speedup_e2e"] == 115 / ours[1]
+
+
+@pytest.mark.parametrize(
+    ("timed", "whole", "traced", "flags"),
+    [
+        (9000, 9250, 8100, []),  # as fast as the reference, and one quick traced call
+        (9000, 9450, 8100, ["device_only_speedup"]),  # the host waits before it launches
+        (9300, 9330, 4000, ["device_only_speedup"]),  # or after the kernel has ended
+    ],
+)
+def test_a_win_in_the_trace_alone_is_flagged_only_if_the_host_ate_it(timed, whole, traced, flags):
+    kernel = Activity(name="relu", time_us=traced)
+    evidence = Evidence(
+        EvalSettings(),
+        0,
+        series=_timed(timed, whole),
+        baseline=Baseline(_timed(9000, 9100), _empty(True), {}),
+        trace=Trace(activities=[kernel], complete=True, peak_bytes=0),
+        own=[kernel],
+    )
+    assert _names(evidence) == flags
 
 
 @pytest.mark.parametrize("ours_busy", [True, False])
