@@ -34,7 +34,7 @@ class Comparison:
 
     @property
     def agrees(self) -> bool:
-        return self.stock_builds == (self.ours.failure is None) and not self.differing
+        return self.stock_builds == has_built(self.ours) and not self.differing
 
     def line(self) -> str:
         reasons = [extension.stock_reason for extension in self.ours.extensions if extension.stock_reason]
@@ -43,6 +43,11 @@ class Comparison:
         times = f"{self.stock_s:6.1f} s -> {self.ours.build_s:5.1f} s"
         path = self.ours.build_path or "-"
         return f"{self.name:36} {times}  {path:5}  {outcome:13}  {verdict}  {'; '.join(reasons)}"
+
+
+def has_built(build: Build) -> bool:
+    """A submission may catch the error of its only extension, and go on with a Triton kernel."""
+    return build.failure is None and (not build.extensions or any(each.library for each in build.extensions))
 
 
 def compare(builder: Builder, sample: Sample, stock: dict[str, Any], arch: str) -> Comparison:

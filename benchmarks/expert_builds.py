@@ -19,7 +19,7 @@ import re
 import statistics
 from pathlib import Path
 
-from benchmarks.corpus import compare, summary
+from benchmarks.corpus import compare, has_built, summary
 from benchmarks.corpus_sample import SEED, Sample, stock_build
 from benchmarks.expert_kernels import _REACHES_OUT, PROBLEMS
 from benchmarks.fresh_cache import fresh_cache
@@ -111,10 +111,10 @@ def main() -> int:
         for sample in samples[len(compared) :]:
             builds.append(build := build_ours(builder, sample, args.arch))
             reasons = "; ".join(each.stock_reason for each in build.extensions if each.stock_reason)
-            outcome = f"{build.build_path or '-':5}  {build.failure or 'built'}  {reasons}"
+            outcome = f"{build.build_path or '-':5}  {'built' if has_built(build) else 'failed'}  {reasons}"
             print(f"{sample.name}  {build.build_s:5.1f} s  {outcome}", flush=True)
     print(summary(compared))
-    if built := [build for build in builds if build.extensions and not build.failure]:
+    if built := [build for build in builds if build.extensions and has_built(build)]:
         fast = sum(build.build_path == "fast" for build in built)
         seconds = statistics.median(build.build_s for build in built)
         print(f"Of all {len(built)} that build, {fast} take the fast path; median {seconds:.1f} s")
