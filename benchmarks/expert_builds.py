@@ -8,7 +8,8 @@ were read while the fast path was tuned.
 
 Every solution is built our way. The first N, shuffled with a fixed seed, are built torch's way too, and their
 instructions are compared. Both sides run one compiler at a time. The stock side is given its compilers' CPU
-time, and ours the wall time of the whole build, so a busy machine counts against us.
+time, and ours the wall time of the whole build, so a busy machine counts against us. The header that a new
+set of C++ flags needs is made once, and its time is left out.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from benchmarks.corpus_sample import SEED, Sample, stock_build
 from benchmarks.expert_kernels import _REACHES_OUT, PROBLEMS
 from benchmarks.fresh_cache import fresh_cache
 from kernelsweep.evaluator.build.builder import Builder
+from kernelsweep.evaluator.build.pool import SETUP
 from kernelsweep.evaluator.records.build import Build, BuildOrder
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.record import Problem
@@ -82,6 +84,14 @@ def _building_at_once(text: str) -> str:
     return "\n".join([_START, *files, source, *calls, _MODEL])
 
 
+class WarmBuilder(Builder):
+    """For one slot, where no steps overlap."""
+
+    def build(self, order: BuildOrder) -> Build:
+        build = super().build(order)
+        return build.model_copy(update={"build_s": build.build_s - build.steps_s.get(SETUP, 0)})
+
+
 def build_ours(builder: Builder, sample: Sample, arch: str) -> Build:
     problem = Problem(name=sample.name, source=_PROBLEM)
     source = sample.submission.read_text()
@@ -102,7 +112,7 @@ def main() -> int:
     if not samples:
         raise SystemExit(f"{args.checkout} holds no such solution in CUDA C++")
     compared, builds = [], []
-    with fresh_cache(reuse_headers=True), contextlib.closing(Builder(slots=1)) as builder:
+    with fresh_cache(reuse_headers=True), contextlib.closing(WarmBuilder(slots=1)) as builder:
         builder.warm("cuda", args.arch).join()
         for sample in samples[: args.stock]:
             compared.append(compare(builder, sample, stock_build(sample, work, args.arch), args.arch))
