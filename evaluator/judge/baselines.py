@@ -124,12 +124,9 @@ def _measure_eager(
     if not state.has_room_for_two(reference):
         state.reference_runner.rest()
     if known:
-        baseline = dataclasses.replace(known, series=series)
-    else:
-        baseline = Baseline(
-            series, trace_reference(reference, examiner.fresh()), dict(session.runner.observed)
-        )
-    if not (known or series.busy):
+        return dataclasses.replace(known, series=series)
+    baseline = Baseline(series, trace_reference(reference, examiner.fresh()), dict(session.runner.observed))
+    if not series.busy:
         _add_floors(state, prepared, job, baseline)
     return baseline
 
