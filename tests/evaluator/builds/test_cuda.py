@@ -110,6 +110,7 @@ def test_joined_halves_have_the_instructions_of_one_whole_nvcc(builder, tmp_path
     halves = builder.build(cuda_order(program(top=top, **parts)))
     whole = builder.build(cuda_order(program(top=f"{top} // __CUDA_ARCH__", **parts)))
     assert halves.build_path == whole.build_path == "fast"
+    assert "device" in whole.steps_s and "launchers" not in whole.steps_s
     assert code_of(halves, tmp_path / "halves.so") == code_of(whole, tmp_path / "whole.so")
 
 
