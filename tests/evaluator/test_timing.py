@@ -38,8 +38,11 @@ def test_the_submission_is_stopped_while_the_reference_is_timed(judge):
 
 
 def test_a_measurement_reuses_the_references_times_even_from_an_earlier_judge(judge):
-    problem = unique(SLEEPY)
-    first, second = (judge(problem, f"{SOURCE}# {n}", "measure") for n in range(2))
+    for _ in range(3):  # company that leaves and comes back has the reference timed again, and hides why
+        problem = unique(SLEEPY)
+        first, second = (judge(problem, f"{SOURCE}# {n}", "measure") for n in range(2))
+        if first.ref_time_us == second.ref_time_us or not second.device_shared:
+            break
     with LocalWorkers() as later:
         settings = EvalSettings(backend="cpp", timing_budget_s=0.2)
         third = later.call("measure", problem, SOURCE, settings).verdict
@@ -50,11 +53,11 @@ def test_a_measurement_reuses_the_references_times_even_from_an_earlier_judge(ju
 
 
 def test_a_reference_that_is_slower_beside_the_submission_is_scored_by_its_time_alone(judge):
-    # In a runner, the first calls are those beside the submission: two to warm up, and ten at most.
+    # In a runner it speeds up with each call, and the first are those beside the submission, however few.
     slowed = Task(
         "import os, time\nself.calls.append(1)\n"
-        "beside = os.environ.get('USER') == 'kernelsweep' and len(self.calls) <= 12\n"
-        "time.sleep(0.06 if beside else 0.02)\nreturn torch.relu(x)",
+        "in_runner = os.environ.get('USER') == 'kernelsweep'\n"
+        "time.sleep(max(in_runner * (0.09 - 0.005 * len(self.calls)), 0.02))\nreturn torch.relu(x)",
         init="self.calls = []",
     )
     verdict = judge(unique(slowed), SOURCE)

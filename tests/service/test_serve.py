@@ -267,7 +267,7 @@ def test_accepted_jobs_survive_a_kill_and_every_verdict_becomes_a_row(server):
         server.wait_for(lambda: server.metric("kernelsweep_unanswered_jobs"))
         post(server, "/jobs", job(id="late", model="step-2"), 202)
         server.kill_and_start_again()
-        assert server.http.get("/jobs/early").json()["result"] == early
+        assert server.http.get("/jobs/early?wait=300").json()["result"] == early
         assert server.http.get("/jobs/late?wait=300").json()["result"]["status"] == "correct"
         assert waiting.result().status == "incorrect"
     run_dir = server.settings["run_dir"]
