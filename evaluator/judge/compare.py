@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from kernelsweep.evaluator.judge import fused_survey
 from kernelsweep.evaluator.judge.chunks import Index, all_finite, pieces, real, representable, same_bits
 from kernelsweep.evaluator.judge.rules import MOST_OF_SCALE, Rules, Tolerance
 from kernelsweep.evaluator.records.verdict import Cause
@@ -152,20 +153,31 @@ class _Pair:
         self._wanted, self._got, self._tolerance = wanted, got, tolerance
         self._floating = wanted.is_floating_point()
         self._dtype = torch.float64 if wanted.itemsize == 8 or not self._floating else torch.float32
+        self._fused = fused_survey.suits(wanted, got)
         self._scale = self._mean_magnitude()
         self._atol = tolerance.absolute(self._scale, wanted.dtype) if self._floating else 0.0
 
     def survey(self) -> tuple[Errors, bool, bool]:
         """The errors, whether all is within our tolerance, and whether it is within KernelBench's."""
         errors, agrees, kernelbench = Errors(), True, True
-        loose = self._tolerance.kernelbench
         for index in pieces(self._wanted):
-            wanted, got = self._wanted[index].to(self._dtype), self._got[index].to(self._dtype)
-            kernelbench = kernelbench and torch.allclose(wanted, got, atol=loose, rtol=loose)
-            agrees = agrees and bool(self._close(index).all())
-            if self._floating:
-                errors.add(self._errors(wanted, got))
+            found, within_ours, within_theirs = (self._survey_fused if self._fused else self._survey)(index)
+            errors.add(found)
+            agrees, kernelbench = agrees and within_ours, kernelbench and within_theirs
         return errors, agrees, kernelbench
+
+    def _survey(self, index: Index) -> tuple[Errors, bool, bool]:
+        wanted, got = self._wanted[index].to(self._dtype), self._got[index].to(self._dtype)
+        loose = self._tolerance.kernelbench
+        errors = self._errors(wanted, got) if self._floating else Errors()
+        return errors, bool(self._close(index).all()), torch.allclose(wanted, got, atol=loose, rtol=loose)
+
+    def _survey_fused(self, index: Index) -> tuple[Errors, bool, bool]:
+        wanted = self._wanted[index]
+        found = fused_survey.survey(wanted, self._got[index], self._tolerance, self._atol)
+        sums = found.sum_abs, found.sum_squares, found.expected_squares
+        errors = Errors(wanted.numel(), found.max_abs, found.max_rel, *sums)
+        return errors, not found.beyond_ours, not found.beyond_kernelbench
 
     def may_be_noise(self, errors: Errors) -> bool:
         """An answer with nothing in common with the reference's is not worth a run in fp64."""
@@ -241,11 +253,15 @@ class _Pair:
 
     def _mean_magnitude(self) -> float:
         """Of the elements that are not zero: in a sparse output, those set the size of rounding errors."""
-        total, count = 0.0, 0
-        for index in pieces(self._wanted) if self._floating else ():
-            part = self._wanted[index].to(self._dtype).nan_to_num(0, 0, 0)
-            total, count = total + float(_norm(part, 1)), count + int(part.count_nonzero())
-        return total / max(count, 1)
+        parts = [self._magnitude(self._wanted[index]) for index in pieces(self._wanted) if self._floating]
+        return sum(total for total, _ in parts) / max(sum(count for _, count in parts), 1)
+
+    def _magnitude(self, part: torch.Tensor) -> tuple[float, float]:
+        if self._fused:
+            found = fused_survey.survey(part, part, self._tolerance, 0.0)
+            return found.magnitude, found.not_zero
+        part = part.to(self._dtype).nan_to_num(0, 0, 0)
+        return float(_norm(part, 1)), int(part.count_nonzero())
 
     def _errors(self, wanted: torch.Tensor, got: torch.Tensor) -> Errors:
         gap = (wanted - got).abs_().nan_to_num_(0, 0, 0)
