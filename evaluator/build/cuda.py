@@ -56,6 +56,7 @@ class CudaUnit:
         self._certainty = Certainty(name, text, self._split, self._survey, self._is_declared)
         self._host_prelude = _HOST_PRELUDE + _includes(_half_headers(self._split.host_words))
         self._host_text = self._split.host_text()
+        self._host_source = self._host_prelude + compact(self._host_text)
 
     def check(self) -> None:
         # A device-only name must still clash with whatever the real headers declare.
@@ -69,6 +70,9 @@ class CudaUnit:
 
     def check_device(self) -> None:
         self._device_object([])
+
+    def compile_ahead(self) -> None:
+        self._host.compile_ahead(self._host_source, self._flags, self._extra)
 
     def compile(self) -> list[bytes]:
         if not self._split.has_templates:
@@ -88,8 +92,7 @@ class CudaUnit:
         return not re.search(rf"^<probe>:.*'(::)?{name}' has not been declared", errors, re.MULTILINE)
 
     def _host_object(self) -> bytes:
-        text = self._host_prelude + compact(self._host_text)
-        return self._host.compile(text, self._header, self._flags, self._extra)
+        return self._host.compile(self._host_source, self._header, self._flags, self._extra)
 
     def _instances(self, host_object: bytes) -> list[str]:
         def list_symbols() -> bytes:

@@ -71,7 +71,7 @@ def _build(
     def check(name: str) -> Callable[[], None]:
         def run() -> None:
             units.append(unit := unit_of(name))
-            unit.check()
+            together(unit.check, unit.compile_ahead)
 
         return run
 
@@ -112,6 +112,9 @@ class CppUnit:
     def check(self) -> None:
         if errors := self._host.first_errors(self._text, WHOLE_HEADER, self._flags, self._extra):
             raise Rejected(errors)
+
+    def compile_ahead(self) -> None:
+        self._host.compile_ahead(self._text, self._flags, self._extra)
 
     def compile(self) -> list[bytes]:
         return [self._host.compile(self._text, WHOLE_HEADER, self._flags, self._extra, is_whole_file=True)]

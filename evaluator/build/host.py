@@ -1,5 +1,6 @@
 """Compiles host code with g++ and precompiled headers, and links."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from kernelsweep.evaluator.build.pool import (
     OWN_HEADERS,
     SETUP,
     BuildContext,
+    OverLimit,
     Rejected,
     Unsure,
     read_output,
@@ -32,6 +34,7 @@ _DEPENDS_ON_MACROS = re.compile(
 _BROKEN_COMPILER = re.compile(r"internal compiler error|\bPCH\b|\.gch\b|precompiled header")
 _TORCH_LIBRARY = re.compile(r"-l(c10|torch)(_cpu|_cuda|_python)?")
 _MAX_ERRORS = 10
+_SLOTS_TO_SPARE = 2
 _END_MARK = "kernelsweep: end of file"
 _ENDING = '\n\n#line 1 "<end>"\nnamespace {}\n' + f'static_assert(false, "{_END_MARK}");\n' * (
     _MAX_ERRORS + 1
@@ -83,16 +86,11 @@ class HostCompiler:
         """For text that `first_errors` passed. `is_whole_file`: the stock build compiles just this."""
 
         def make() -> bytes:
-            options = [*flags.all, *extra]
-            for lean in lean_versions(text):
-                _, made = self._compile(
-                    "host", lean, LEAN_HEADER, flags.for_header, [*options, "-Wfatal-errors"]
-                )
-                if made is not None:
-                    return made
+            if lean := self._compile_lean(text, flags, extra):
+                return lean
             # A whole header for each set of flags would cost more to make than it saves.
             fitting = list(flags.language) if flags.for_header == list(flags.language) else None
-            ended, made = self._compile("host, whole header", text, header, fitting, options)
+            ended, made = self._compile("host, whole header", text, header, fitting, [*flags.all, *extra])
             if made is not None:
                 return made
             if is_whole_file and not _BROKEN_COMPILER.search(ended.output):
@@ -103,6 +101,13 @@ class HostCompiler:
             "object", _text_digest(LEAN_HEADER), lean_versions(text), text, header, flags.all, extra
         )
         return self.context.cached(key, make)
+
+    def compile_ahead(self, text: str, flags: HostFlags, extra: Sequence[str]) -> None:
+        """Beside `first_errors`, if a core is idle and no header must be made. An error stops it early."""
+        has_header = self.context.cache.path(self._header_key(LEAN_HEADER, flags.for_header)).exists()
+        if has_header and self.context.pool.slots.free >= _SLOTS_TO_SPARE:
+            with contextlib.suppress(OverLimit):
+                self._compile_lean(text, flags, extra)
 
     def binding(self) -> bytes:
         def make() -> bytes:
@@ -116,9 +121,8 @@ class HostCompiler:
 
     def precompiled(self, header: str, flags: Sequence[str], suspect: bool = False) -> Path:
         """A folder in which g++ finds the header precompiled. Should it not fit, g++ reads the text."""
-        key = self._key("sealed header", _text_digest(header), flags)
         make = functools.partial(self._precompile, header, flags)
-        return keep_header(self.context, key, f"{header}.gch", make, suspect)
+        return keep_header(self.context, self._header_key(header, flags), f"{header}.gch", make, suspect)
 
     def link(self, objects: Sequence[bytes], flags: Sequence[str], tools: Toolchain) -> bytes:
         if any(b"_ZN11kernelsweep" in made for made in objects):
@@ -156,6 +160,22 @@ class HostCompiler:
             write_files(folder, files)
             ended = self.context.run(step, argv, folder, (tools or self.tools).env, readable)
             return ended, read_output(folder / "out") if ended.ok else None
+
+    def _compile_lean(self, text: str, flags: HostFlags, extra: Sequence[str]) -> bytes:
+        """Empty if the lean header will not do."""
+
+        def make() -> bytes:
+            options = [*flags.all, *extra, "-Wfatal-errors"]
+            for lean in lean_versions(text):
+                if made := self._compile("host", lean, LEAN_HEADER, flags.for_header, options)[1]:
+                    return made
+            return b""
+
+        key = self._key("lean object", _text_digest(LEAN_HEADER), lean_versions(text), flags.all, extra)
+        return self.context.cached(key, make)
+
+    def _header_key(self, header: str, flags: Sequence[str]) -> str:
+        return self._key("sealed header", _text_digest(header), flags)
 
     def _empty_library(self) -> bytes:
         def make() -> bytes:

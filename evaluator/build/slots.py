@@ -22,7 +22,7 @@ class Slots:
         if count < 1:
             raise ValueError(f"compile slots must be at least 1, not {count}")
         self.count = count
-        self._free = count
+        self.free = count
         self._line: list[object] = []
         self._changed = threading.Condition()
 
@@ -32,8 +32,8 @@ class Slots:
         with self._changed:
             self._line.append(ticket)
             try:
-                self._changed.wait_for(lambda: self._line[0] is ticket and self._free >= taken)
-                self._free -= taken
+                self._changed.wait_for(lambda: self._line[0] is ticket and self.free >= taken)
+                self.free -= taken
             finally:
                 self._line.remove(ticket)
                 self._changed.notify_all()
@@ -41,5 +41,5 @@ class Slots:
             yield taken
         finally:
             with self._changed:
-                self._free += taken
+                self.free += taken
                 self._changed.notify_all()

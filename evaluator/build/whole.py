@@ -38,6 +38,9 @@ class WholeUnit:
     def check(self) -> None:
         """Only nvcc can read it."""
 
+    def compile_ahead(self) -> None:
+        """There is no check to run beside."""
+
     def compile(self) -> list[bytes]:
         argv = [self._tools.nvcc, *self._flags, "-c", self.name, "-o", "out"]
         ended, made = self._host.run("whole file", argv, {self.name: self._text}, self._readable, self._tools)

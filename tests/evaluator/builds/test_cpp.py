@@ -4,9 +4,11 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
+from kernelsweep.evaluator.build.builder import Builder
 from kernelsweep.evaluator.build.staging import stage_extensions
 from kernelsweep.evaluator.records.build import Build
 from tests.evaluator.builds.submissions import DOUBLE, cpp_order, line_of, order, unique
@@ -203,3 +205,12 @@ def test_an_extension_of_forward_reaches_a_process_that_shares_no_cache(builder,
     assert asking.returncode == 3, asking.stderr
     served = run(builder.build(order(body, late=[json.loads(asking.stdout)])))
     assert served.returncode == 0, served.stderr
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+def test_host_code_is_compiled_beside_its_parse_only_on_a_spare_core(builder, slots):
+    assert builder.build(cpp_order(f"int f() {{ return {unique()}; }}", ["f"])).failure is None
+    with closing(Builder(slots)) as own:
+        build = own.build(cpp_order(f"int f() {{ return {unique()} + unknown; }}", ["f"]))
+    assert build.failure == "compile_error" and "'unknown' was not declared" in build.error
+    assert ("host" in build.steps_s) == (slots > 1)
