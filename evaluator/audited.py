@@ -1,11 +1,12 @@
-"""The way to a verdict that every door shares: audit the problem, build off the device, then judge."""
+"""The way to a verdict that every door shares: audit the problem and build the kernel, then judge."""
 
+import asyncio
 import dataclasses
 from collections.abc import Mapping
 from typing import Protocol
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
-from kernelsweep.evaluator.episode import EpisodeEvaluator, Workers, prepare_reference
+from kernelsweep.evaluator.episode import EpisodeEvaluator, Workers, WorksAhead, prepare_reference
 from kernelsweep.evaluator.memo import Memo
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
@@ -52,12 +53,7 @@ class AuditedEvaluator:
     ) -> Evaluation:
         """Unlike an episode's calls, one that is repeated is judged again."""
         try:
-            if not (audit := await self.audit(problem, settings)).usable:
-                raise BadProblem(audit.reason)
-            device = await self._machines.device(settings.device_type)
-            answer = await EpisodeEvaluator(self._workers, problem, settings, device).call(
-                action, source, options
-            )
+            answer = await self._judge(action, problem, source, settings, options)
         except BadProblem as error:
             return Evaluation(action=action, verdict=Verdict.failed(Failure.of_problem(str(error))))
         if answer.verdict and answer.verdict.status in _MAY_BE_THE_MACHINE:
@@ -67,6 +63,27 @@ class AuditedEvaluator:
     async def prove(self, backend: str) -> None:
         """Builds and runs a kernel that is known to be good, once. Raises HarnessError if it fails here."""
         await self._proven.get(backend, lambda: self._prove(EvalSettings(backend=backend, trials=1)))
+
+    async def _judge(
+        self,
+        action: Action,
+        problem: Problem,
+        source: str,
+        settings: EvalSettings,
+        options: Mapping[str, str],
+    ) -> Evaluation:
+        """The build need not wait for the audit. The device does."""
+        device, usable = await self._machines.device(settings.device_type), asyncio.Event()
+        evaluator = EpisodeEvaluator(_Gated(self._workers, self._machines, usable), problem, settings, device)
+        judging = asyncio.ensure_future(evaluator.call(action, source, options))
+        try:
+            if not (audit := await self.audit(problem, settings)).usable:
+                raise BadProblem(audit.reason)
+            usable.set()
+            return await judging
+        finally:
+            if not judging.cancel() and not judging.cancelled():
+                judging.exception()  # or asyncio would log one that the audit's has overtaken
 
     async def _prove(self, settings: EvalSettings) -> None:
         problem, source = BACKENDS[settings.backend].known_good(settings)
@@ -90,6 +107,24 @@ class AuditedEvaluator:
             return Audit.failure("will_not_run", str(error))
         assert answer.audit
         return answer.audit
+
+
+class _Gated:
+    """Builds at once, and gives the device nothing until the gate is open."""
+
+    def __init__(self, workers: Workers, machines: Machines, gate: asyncio.Event) -> None:
+        self._workers, self._machines, self._gate = workers, machines, gate
+
+    async def build(self, order: BuildOrder) -> Build:
+        return await self._workers.build(order)
+
+    async def run(self, job: Job) -> Evaluation:
+        await self._gate.wait()
+        return await self._workers.run(job)
+
+    async def run_if_idle(self, job: Job) -> Evaluation | None:
+        await self._gate.wait()
+        return await self._machines.run_if_idle(job) if isinstance(self._machines, WorksAhead) else None
 
 
 class _RecentBuilds:

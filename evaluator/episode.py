@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-from collections import defaultdict
-from collections.abc import Awaitable, Mapping
-from typing import Any, Protocol
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.build import Build, BuildOrder, Goal
@@ -16,6 +16,7 @@ from kernelsweep.problems.record import Problem
 
 MAX_LATE_BUILDS = 16
 _WITHOUT_SOURCE = ("audit", "roofline")
+_JUDGED = ("check", "measure", "submit")
 
 
 class Workers(Protocol):
@@ -24,6 +25,13 @@ class Workers(Protocol):
     async def build(self, order: BuildOrder) -> Build: ...
 
     async def run(self, job: Job) -> Evaluation: ...
+
+
+@runtime_checkable
+class WorksAhead(Protocol):
+    """Workers whose one station may stand idle during a build."""
+
+    async def run_if_idle(self, job: Job) -> Evaluation | None: ...
 
 
 class ProblemEvaluator(Protocol):
@@ -81,12 +89,39 @@ class EpisodeEvaluator:
         if refusal := _refusal(job.source):
             return _failed(job, Build(failure="compile_error", error=refusal, cause="other"))
         reference = asyncio.ensure_future(self._compile_reference(job))
+        built = asyncio.Event()
+        ahead = asyncio.ensure_future(self._work_ahead(job, built))
+
+        async def ready() -> bytes | None:
+            cache = await reference
+            built.set()
+            await ahead
+            return cache
+
         try:
-            return await self._run_when_built(job, reference)
+            answer = await self._run_when_built(job, ready)
+            return _with_time_of(ahead.result() if ahead.done() else [], answer)
         finally:
             reference.cancel()
+            ahead.cancel()
 
-    async def _run_when_built(self, job: Job, reference: Awaitable[bytes | None]) -> Evaluation:
+    async def _work_ahead(self, job: Job, built: asyncio.Event) -> list[Evaluation]:
+        """One workload's reference at a time, until the build is done. The real job reports any trouble."""
+        done: list[Evaluation] = []
+        if not (job.action in _JUDGED and self.device.kind.is_gpu and isinstance(self._workers, WorksAhead)):
+            return done
+        problem = job.problem if job.action == "submit" else job.problem.shown(job.settings.hold_back)
+        with contextlib.suppress(HarnessError):
+            for number in range(len(problem.workloads) or 1):
+                part = job.model_copy(update={"source": "", "ahead": number})
+                if built.is_set() or (answer := await self._workers.run_if_idle(part)) is None:
+                    break
+                done.append(answer)
+                if not answer.ok:
+                    break
+        return done
+
+    async def _run_when_built(self, job: Job, ready: Callable[[], Awaitable[bytes | None]]) -> Evaluation:
         late = self._late_requests.setdefault(job.source, [])
         spent = {"compiled": 0, "build_s": 0.0, "gpu_s": 0.0, "queue_s": 0.0}
         while True:
@@ -97,7 +132,7 @@ class EpisodeEvaluator:
                 answer = Evaluation(action="compile")
             else:
                 answer = await self._workers.run(
-                    job.model_copy(update={"build": build, "reference_cache": await reference})
+                    job.model_copy(update={"build": build, "reference_cache": await ready()})
                 )
             spent["compiled"] += build.compiled
             spent["build_s"] += build.build_s
@@ -147,6 +182,14 @@ async def prepare_reference(
     with contextlib.suppress(HarnessError):
         return (await workers.build(order)).jit_cache
     return None
+
+
+def _with_time_of(earlier: Sequence[Evaluation], answer: Evaluation) -> Evaluation:
+    steps: Counter[str] = Counter()
+    for each in (*earlier, answer):
+        steps.update(each.steps_s)
+    gpu_s = sum(each.gpu_s for each in (*earlier, answer))
+    return answer.model_copy(update={"gpu_s": gpu_s, "steps_s": dict(steps)})
 
 
 def _refusal(source: str) -> str | None:

@@ -64,7 +64,12 @@ def serve(state: JudgeState, order: Order) -> Outcome:
     try:
         job = workloads.as_judged(order.job)
         evaluation = _perform(state, job)
-        if job.action == "submit" and job.settings.profile_submission and evaluation.ok:
+        if (
+            job.action == "submit"
+            and job.settings.profile_submission
+            and evaluation.verdict
+            and evaluation.ok
+        ):
             evaluation = inspection.with_profile(state, job, evaluation)
         outcome = Outcome(evaluation=evaluation.model_copy(update={"steps_s": dict(state.steps)}))
     except LateBuild as late:
@@ -88,7 +93,7 @@ def _perform(state: JudgeState, job: Job) -> Evaluation:
     state.short_of_memory = False
     while True:
         try:
-            return ACTIONS[job.action](state, job)
+            return (ACTIONS[job.action] if job.ahead is None else workloads.prepare)(state, job)
         except (torch.OutOfMemoryError, ReferenceTooLarge) as error:
             if state.short_of_memory:
                 if isinstance(error, ReferenceTooLarge) and not state.is_shared():

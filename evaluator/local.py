@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 from kernelsweep.evaluator.build.builder import Builder
@@ -25,6 +25,7 @@ class LocalWorkers:
         # Threads of their own, so that builds waiting for a slot never keep a job from the device.
         self._building = ThreadPoolExecutor(64)
         self._running = ThreadPoolExecutor(1)
+        self._last_job: Future[Evaluation] | None = None
 
     def station(self, device_type: str) -> Station:
         with self._lock:
@@ -55,10 +56,12 @@ class LocalWorkers:
 
     async def run(self, job: Job) -> Evaluation:
         asked = time.perf_counter()
-        answer = await asyncio.wrap_future(
-            self._running.submit(self.station(job.settings.device_type).run, job)
-        )
+        self._last_job = running = self._running.submit(self.station(job.settings.device_type).run, job)
+        answer = await asyncio.wrap_future(running)
         return answer.model_copy(update={"queue_s": max(time.perf_counter() - asked - answer.gpu_s, 0.0)})
+
+    async def run_if_idle(self, job: Job) -> Evaluation | None:
+        return await self.run(job) if self._last_job is None or self._last_job.done() else None
 
     def close(self) -> None:
         for station in self._stations.values():

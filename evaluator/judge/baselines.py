@@ -47,11 +47,15 @@ def add_baseline(
         doubted = final and key not in state.measured.own
     if baseline is None or doubted:
         baseline = _measure_eager(state, prepared, job, baseline, patient)
-        if not baseline.series.busy:
-            state.measured.put(key, baseline, lasting=not baseline.series.shared)
+        _keep(state, key, baseline)
     if evidence.interleaved and _slowdown(evidence.interleaved, baseline.series) > drift:
         evidence.interleaved = None
     evidence.baseline = baseline
+
+
+def time_baseline_ahead(state: JudgeState, prepared: PreparedProblem, job: Job) -> None:
+    if state.measured.get(key := _key("eager", job)) is None:
+        _keep(state, key, _measure_eager(state, prepared, job, None, patient=False))
 
 
 def compiled_baseline(
@@ -101,6 +105,11 @@ def work_of(state: JudgeState, job: Job) -> Work | None:
 
 def _key(kind: str, job: Job) -> object:
     return kind, conditions_of(job), job.settings.timing_budget_s
+
+
+def _keep(state: JudgeState, key: object, baseline: Baseline) -> None:
+    if not baseline.series.busy:
+        state.measured.put(key, baseline, lasting=not baseline.series.shared)
 
 
 def _still_fits(known: Series, beside: Series) -> bool:

@@ -14,7 +14,6 @@ from kernelsweep.evaluator.judge.inputs import Trial, derive
 from kernelsweep.evaluator.judge.session import CallResult, Session
 from kernelsweep.evaluator.judge.state import PreparedProblem
 from kernelsweep.evaluator.judge.ties import with_ties_broken_alike
-from kernelsweep.evaluator.transfer.values import copy_of
 from kernelsweep.problems.adapting import Checker
 
 # Well above what fp32 rounding gives, and well below TF32 or half precision.
@@ -23,8 +22,6 @@ _TIMES_WORSE = 20
 _TIES = "ties"  # the name under which that experiment is barred, if it kills a judge
 SLOW_CALL_US = 100_000
 _FEWEST_SLOW_TRIALS = 3
-_WORTH_KEEPING_S = 0.02
-_MOST_KEPT_BYTES = 16 << 20
 
 
 class Mismatch(Exception):
@@ -153,20 +150,12 @@ class Examiner:
 
     def expected(self, trial: Trial, public: bool = False) -> Outputs | None:
         """None for altered inputs that the reference cannot take."""
-        if public and trial.seed in self.prepared.answers:
-            sums, answer = self.prepared.answers[trial.seed]
-            if sums == trial.checksums():
-                return answer
         if trial.transform:
             altered = self.reference.attempt(trial.inputs, trial.seed, trial.transform)
             return altered if altered and all(map(all_finite, altered.tensors.values())) else None
-        answer = self.reference.answer(trial.inputs, trial.seed)
-        traits = self.reference.traits
-        small = sum(traits.output_sizes) <= _MOST_KEPT_BYTES
-        if public and small and traits.call_s > _WORTH_KEEPING_S and not traits.stateful:
-            kept = Outputs(answer.leaves, {path: copy_of(tensor) for path, tensor in answer.tensors.items()})
-            self.prepared.answers[trial.seed] = (trial.checksums(), kept)
-        return answer
+        return (
+            self.prepared.public_answer(trial) if public else self.reference.answer(trial.inputs, trial.seed)
+        )
 
     def _weigh_precision(
         self, result: Comparison, expected: Outputs, actual: Outputs, exact: Callable[[], Outputs | None]

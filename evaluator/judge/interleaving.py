@@ -5,6 +5,7 @@ from collections.abc import Callable
 from kernelsweep.evaluator.judge.evidence import Series
 from kernelsweep.evaluator.judge.examiner import SLOW_CALL_US, Examiner
 from kernelsweep.evaluator.judge.inputs import Trial
+from kernelsweep.evaluator.judge.reference import Reference
 from kernelsweep.evaluator.judge.runners import RunnerFailed
 from kernelsweep.evaluator.judge.state import JudgeState
 
@@ -21,11 +22,10 @@ class Interleaving:
         self._reference, self._submission = examiner.reference, examiner.session.runner
 
     @staticmethod
-    def suits(state: JudgeState, examiner: Examiner) -> bool:
+    def suits(state: JudgeState, reference: Reference) -> bool:
         """Slow calls lie too far apart to share their drift, and a reference with state has one history."""
-        traits = examiner.reference.traits
-        quick = traits.call_s * 1e6 < SLOW_CALL_US and not examiner.is_slow
-        return quick and not traits.stateful and state.has_room_for_two(examiner.reference)
+        quick = reference.traits.call_s * 1e6 < SLOW_CALL_US
+        return quick and not reference.traits.stateful and state.has_room_for_two(reference)
 
     def warm_up(self, fresh: Callable[[], Trial], calls: int) -> None:
         for _ in range(calls):

@@ -11,7 +11,7 @@ import torch
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.causes import OWN_DOING_AFTER_KILLS, failure_of
 from kernelsweep.evaluator.judge import scoring
-from kernelsweep.evaluator.judge.baselines import add_baseline, compiled_baseline
+from kernelsweep.evaluator.judge.baselines import add_baseline, compiled_baseline, time_baseline_ahead
 from kernelsweep.evaluator.judge.evidence import Evidence
 from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
 from kernelsweep.evaluator.judge.flags import raise_flags
@@ -27,7 +27,7 @@ from kernelsweep.evaluator.judge.tracing import (
     ownership,
     trace_call,
 )
-from kernelsweep.evaluator.judge.trials import run_trials
+from kernelsweep.evaluator.judge.trials import answer_public_trials, run_trials
 from kernelsweep.evaluator.profiling.energy import energy_per_call_j
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.verdict import Failure, Verdict
@@ -54,11 +54,7 @@ class _Setup(NamedTuple):
 
 def judge_workload(state: JudgeState, job: Job, purpose: Purpose, blank: Evidence) -> Evidence:
     """`job.problem` has one workload at most. `blank` holds what is known before anything has run."""
-    with state.step("load reference"):
-        state.runners.fill(job.settings)
-        prepared = state.prepare(job)
-        if purpose.timed:
-            prepared.inputs.learn_timed_shapes()
+    prepared = _load_reference(state, job, purpose)
     evidence = _gather(state, prepared, job, purpose, blank)
     if evidence.series and _stands(evidence):
         with state.step("time reference"):
@@ -68,6 +64,30 @@ def judge_workload(state: JudgeState, job: Job, purpose: Purpose, blank: Evidenc
                 evidence.compiled = compiled_baseline(state, prepared, job, evidence)
     state.reference_runner.rest()
     return evidence
+
+
+def prepare_workload(state: JudgeState, job: Job, purpose: Purpose) -> None:
+    """What `judge_workload` will find done. Compilers run meanwhile, so the reference is timed only
+    where its interleaved calls will show whether they slowed it."""
+    prepared = _load_reference(state, job, purpose)
+    if not purpose.final:
+        with state.step("trials"):
+            answer_public_trials(prepared, job.settings.trials)
+        return
+    with state.step("try altered inputs"):
+        state.transforms_of(prepared, job)
+    if purpose.timed and Interleaving.suits(state, prepared.reference):
+        with state.step("time reference"):
+            time_baseline_ahead(state, prepared, job)
+
+
+def _load_reference(state: JudgeState, job: Job, purpose: Purpose) -> PreparedProblem:
+    with state.step("load reference"):
+        state.runners.fill(job.settings)
+        prepared = state.prepare(job)
+        if purpose.timed:
+            prepared.inputs.learn_timed_shapes()
+    return prepared
 
 
 def _gather(
@@ -166,7 +186,8 @@ def _examine(
 
 def _time(state: JudgeState, examiner: Examiner, job: Job, purpose: Purpose) -> None:
     evidence, traits = examiner.evidence, examiner.reference.traits
-    beside = Interleaving(state, examiner) if purpose.final and Interleaving.suits(state, examiner) else None
+    interleaves = purpose.final and not examiner.is_slow and Interleaving.suits(state, examiner.reference)
+    beside = Interleaving(state, examiner) if interleaves else None
     margin = FINAL_MARGIN if purpose.final else TOOL_MARGIN
     evidence.series = time_calls(state, examiner, margin=margin, beside=beside)
     evidence.interleaved = beside.series if beside else None

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from kernelsweep.evaluator.judge.compare import Comparison
 from kernelsweep.evaluator.judge.examiner import Examiner
 from kernelsweep.evaluator.judge.inputs import LARGE, Trial, derive
+from kernelsweep.evaluator.judge.state import PreparedProblem
 from kernelsweep.evaluator.records.verdict import Failure
 from kernelsweep.problems.tensors import tensors_in
 
+PUBLIC_SEED = 0
 _SHAPES_SHOWN = 8
 _RANDOM = (
     " The reference draws random numbers. They match only if the submission draws them through the same "
@@ -30,6 +32,11 @@ def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> N
     for name in transforms:
         if not evidence.failure and name != LARGE:
             _run(examiner, inputs.transformed(evidence.seed, name), public)
+
+
+def answer_public_trials(prepared: PreparedProblem, trials: int) -> None:
+    for number in range(trials if prepared.keeps_answers else 0):
+        prepared.public_answer(prepared.inputs.plain(derive(PUBLIC_SEED, True, number)))
 
 
 def _run(examiner: Examiner, trial: Trial, public: bool) -> Comparison:

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from kernelsweep.evaluator.judge.evidence import Evidence, all_known
-from kernelsweep.evaluator.judge.judging import Purpose, decide, judge_workload
+from kernelsweep.evaluator.judge.judging import Purpose, decide, judge_workload, prepare_workload
 from kernelsweep.evaluator.judge.state import JudgeState
+from kernelsweep.evaluator.judge.trials import PUBLIC_SEED
 from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -52,6 +53,18 @@ def submit(state: JudgeState, job: Job) -> Evaluation:
     return _judge(state, job, Purpose(final=True, timed=True, energy=energy))
 
 
+def prepare(state: JudgeState, job: Job) -> Evaluation:
+    """While the submission is still being built."""
+    assert job.ahead is not None
+    problem, settings = job.problem.split()[job.ahead], job.settings
+    if problem.workload:
+        settings = _share_of(settings, problem.workload, job.problem.workloads)
+    timed = job.action != "check" and (problem.workload is None or problem.workload.timed)
+    part = job.model_copy(update={"problem": problem, "settings": settings})
+    prepare_workload(state, part, Purpose(final=job.action == "submit", timed=timed))
+    return Evaluation(action=job.action)
+
+
 def as_judged(job: Job) -> Job:
     """With the settings that the problem overrules, and only the workloads that this action may see."""
     problem, settings = job.problem, as_overruled(job.settings, job.problem)
@@ -81,7 +94,7 @@ def on_workload(workload: Workload | None, text: str) -> str:
 
 
 def _judge(state: JudgeState, job: Job, purpose: Purpose) -> Evaluation:
-    chosen = job.settings.seed if purpose.final else 0
+    chosen = job.settings.seed if purpose.final else PUBLIC_SEED
     blank = Evidence(
         job.settings,
         seed=secrets.randbits(31) if chosen is None else chosen,
