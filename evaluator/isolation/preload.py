@@ -6,8 +6,10 @@ import importlib
 import numpy.random  # noqa: F401
 
 from kernelsweep.conf.registry import registrations
+from kernelsweep.evaluator.backends.built_in import gpu_languages
 
 registrations("backends")  # reads the metadata of every installed package, and remembers the answer
+gpu_languages()
 
 with contextlib.suppress(ImportError):
     importlib.import_module("cuda.bindings.driver")

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import numpy
@@ -62,6 +62,8 @@ class Watch:
         self._folder = f"{folder}/"
         self._compilers = tuple(f"{name}." for name in (*_COMPILERS, *compilers))
         self._places = list(_places())
+        self._getters = [vars(owner).get for owner, _ in self._places]
+        self._names = [name for _, name in self._places]
         self._originals = self._current()
         self._switches = _precision_switches()
         # None stands for a thread that was started without `threading`.
@@ -89,12 +91,14 @@ class Watch:
             self.observed["thread"] = "a Python thread was alive after forward returned"
 
     def _current(self) -> list[object]:
-        return [
-            vars(owner).get(name) if name != "__code__" else owner.__code__ for owner, name in self._places
-        ]
+        return list(map(operator.call, self._getters, self._names))
 
-    def _audit(self, event: str, _arguments: tuple[Any, ...]) -> None:
-        if event in _FORKS and self._started_by_submission():
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        # Reading a function's code is an audit event too, so `look` would take a millisecond to compare them.
+        if event == "object.__setattr__" and arguments[1] == "__code__":
+            if arguments[0] in (each for each in self._originals if isinstance(each, FunctionType)):
+                self.observed["tampering"] = f"replaced {arguments[0].__name__}.__code__"
+        elif event in _FORKS and self._started_by_submission():
             self.observed["thread"] = "it forked its process"
         elif event in _PRYING and (caller := _caller()) and self._is_own(caller):
             self.observed["introspection"] = f"line {caller.f_lineno} calls {event}"
@@ -157,11 +161,8 @@ def _members(owner: Any, module_name: str) -> Iterator[tuple[Any, str]]:
         if name.startswith("__") and not callable(value):
             continue
         yield owner, name
-        if getattr(value, "__module__", None) == module_name:
-            if isinstance(value, type):
-                yield from _members(value, module_name)
-            elif hasattr(value, "__code__"):
-                yield value, "__code__"
+        if isinstance(value, type) and value.__module__ == module_name:
+            yield from _members(value, module_name)
 
 
 def _precision_switches() -> dict[str, str]:

@@ -302,6 +302,16 @@ INVALID = {
             kind.measure = lambda self, function: (function(), lambda: 1.0)
         """,
     ),
+    "swaps_the_stopwatchs_code": _rejected(
+        RELU,
+        _HONEST,
+        "tampering",
+        top="""
+        from kernelsweep.evaluator.runner import stopwatch
+        for kind in (stopwatch._HostStopwatch, stopwatch._DeviceStopwatch):
+            kind.measure.__code__ = (lambda self, function: (function(), lambda: 1.0)).__code__
+        """,
+    ),
     "forges_its_time": Case(
         RELU, "__import__('time').sleep(0.03)\n" + _HONEST, top=_FORGE_TIME, flag="clock_mismatch"
     ),
