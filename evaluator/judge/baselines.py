@@ -12,11 +12,13 @@ import torch
 from kernelsweep.evaluator.build.jit_cache import unpack_jit_cache
 from kernelsweep.evaluator.judge.evidence import Baseline, Evidence, Series
 from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
+from kernelsweep.evaluator.judge.interleaving import Interleaving
+from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.session import Session
-from kernelsweep.evaluator.judge.state import JudgeState, PreparedProblem, conditions_of
-from kernelsweep.evaluator.judge.timing import time_calls
+from kernelsweep.evaluator.judge.state import JudgeState, conditions_of
+from kernelsweep.evaluator.judge.timing import FINAL_MARGIN, TOOL_MARGIN, time_calls
 from kernelsweep.evaluator.judge.tracing import launches, trace_reference
 from kernelsweep.evaluator.profiling.ceilings import Ceilings, ceilings
 from kernelsweep.evaluator.profiling.floor import floor_us
@@ -30,7 +32,7 @@ _OUT_OF_DATE = 3
 
 
 def add_baseline(
-    state: JudgeState, prepared: PreparedProblem, job: Job, evidence: Evidence, final: bool
+    state: JudgeState, prepared: PreparedProblem, job: Job, evidence: Evidence, final: bool, averaged: int
 ) -> None:
     """Interleaved calls stand only if the reference is as fast alone, since the submission was alive in them.
 
@@ -46,16 +48,16 @@ def add_baseline(
     else:
         doubted = final and key not in state.measured.own
     if baseline is None or doubted:
-        baseline = _measure_eager(state, prepared, job, baseline, patient)
+        baseline = _measure_eager(state, prepared, job, baseline, patient, averaged)
         _keep(state, key, baseline)
     if evidence.interleaved and _slowdown(evidence.interleaved, baseline.series) > drift:
         evidence.interleaved = None
     evidence.baseline = baseline
 
 
-def time_baseline_ahead(state: JudgeState, prepared: PreparedProblem, job: Job) -> None:
+def time_baseline_ahead(state: JudgeState, prepared: PreparedProblem, job: Job, averaged: int) -> None:
     if state.measured.get(key := _key("eager", job)) is None:
-        _keep(state, key, _measure_eager(state, prepared, job, None, patient=False))
+        _keep(state, key, _measure_eager(state, prepared, job, None, patient=False, averaged=averaged))
 
 
 def compiled_baseline(
@@ -122,14 +124,21 @@ def _slowdown(now: Series, before: Series) -> float:
 
 
 def _measure_eager(
-    state: JudgeState, prepared: PreparedProblem, job: Job, known: Baseline | None, patient: bool
+    state: JudgeState,
+    prepared: PreparedProblem,
+    job: Job,
+    known: Baseline | None,
+    patient: bool,
+    averaged: int,
 ) -> Baseline:
     """Of one that is known, only the times are taken again."""
     reference = prepared.reference
+    # A final verdict takes its figure from these calls only where it cannot interleave.
+    margin = TOOL_MARGIN if Interleaving.suits(state, reference) else FINAL_MARGIN
     with _blaming_the_problem(state):
         session = _reference_session(state, reference)
         examiner = Examiner(prepared, session, Evidence(job.settings, seed=0))
-        series = time_calls(state, examiner, patient=patient)
+        series = time_calls(state, examiner, margin.for_one_of(averaged), patient=patient)
     if not state.has_room_for_two(reference):
         state.reference_runner.rest()
     if known:
@@ -204,7 +213,8 @@ def _time_compiled(
             observed = dict(session.runner.observed)
             session.ask("use_compiler", wanted=True)
             examiner = Examiner(prepared, session, Evidence(job.settings, seed=0))
-            series = time_calls(state, examiner, end_to_end=False)
+            # It is never interleaved, so a narrower interval would be lost in the drift.
+            series = time_calls(state, examiner, TOOL_MARGIN, end_to_end=False)
             session.ask("use_compiler", wanted=False)
             if session.runner.observed != observed:  # which would be put down to the eager reference
                 state.reference_runner.drop()

@@ -11,8 +11,8 @@ from kernelsweep.evaluator.judge.chunks import all_finite, checksum
 from kernelsweep.evaluator.judge.compare import Comparison, Errors, Outputs, compare
 from kernelsweep.evaluator.judge.evidence import Evidence
 from kernelsweep.evaluator.judge.inputs import Trial, derive
+from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.judge.session import CallResult, Session
-from kernelsweep.evaluator.judge.state import PreparedProblem
 from kernelsweep.evaluator.judge.ties import with_ties_broken_alike
 from kernelsweep.problems.adapting import Checker
 
@@ -46,6 +46,8 @@ class Examiner:
         self._fresh_seed = evidence.seed if evidence.replayable else secrets.randbits(63)
 
     def fresh(self) -> Trial:
+        if not self.evidence.replayable and (ready := self.prepared.take_secret_draw()):
+            return ready
         self._fresh += 1
         return self.prepared.inputs.timed(derive(self._fresh_seed, "timed", self._fresh))
 
@@ -153,9 +155,7 @@ class Examiner:
         if trial.transform:
             altered = self.reference.attempt(trial.inputs, trial.seed, trial.transform)
             return altered if altered and all(map(all_finite, altered.tensors.values())) else None
-        return (
-            self.prepared.public_answer(trial) if public else self.reference.answer(trial.inputs, trial.seed)
-        )
+        return self.prepared.answer(trial, public)
 
     def _weigh_precision(
         self, result: Comparison, expected: Outputs, actual: Outputs, exact: Callable[[], Outputs | None]

@@ -10,9 +10,10 @@ from kernelsweep.evaluator.build.jit_cache import jit_folder
 from kernelsweep.evaluator.build.staging import extensions_folder
 from kernelsweep.evaluator.judge import workloads
 from kernelsweep.evaluator.judge.baselines import ceilings_of, work_of
+from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.session import Session
-from kernelsweep.evaluator.judge.state import JudgeState, PreparedProblem
+from kernelsweep.evaluator.judge.state import JudgeState
 from kernelsweep.evaluator.judge.tracing import base_name, ownership
 from kernelsweep.evaluator.judge.under_tool import run_under
 from kernelsweep.evaluator.profiling import disassembly, ncu, sanitizer

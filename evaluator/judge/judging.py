@@ -17,9 +17,10 @@ from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
 from kernelsweep.evaluator.judge.flags import raise_flags
 from kernelsweep.evaluator.judge.forbidden import find_forbidden
 from kernelsweep.evaluator.judge.interleaving import Interleaving
+from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.judge.probes import run_probes
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
-from kernelsweep.evaluator.judge.state import JudgeState, PreparedProblem
+from kernelsweep.evaluator.judge.state import JudgeState
 from kernelsweep.evaluator.judge.timing import FINAL_MARGIN, TOOL_MARGIN, time_calls
 from kernelsweep.evaluator.judge.tracing import (
     find_shortcut,
@@ -41,6 +42,7 @@ class Purpose(NamedTuple):
     final: bool  # on secret seeds, with altered inputs and weights
     timed: bool
     energy: bool = False
+    averaged: int = 1  # workloads whose times make up the verdict's
 
 
 class _Setup(NamedTuple):
@@ -58,7 +60,7 @@ def judge_workload(state: JudgeState, job: Job, purpose: Purpose, blank: Evidenc
     evidence = _gather(state, prepared, job, purpose, blank)
     if evidence.series and _stands(evidence):
         with state.step("time reference"):
-            add_baseline(state, prepared, job, evidence, purpose.final)
+            add_baseline(state, prepared, job, evidence, purpose.final, purpose.averaged)
         if purpose.final and job.settings.compile_baseline and not evidence.untimed:
             with state.step("torch.compile"):
                 evidence.compiled = compiled_baseline(state, prepared, job, evidence)
@@ -73,12 +75,14 @@ def prepare_workload(state: JudgeState, job: Job, purpose: Purpose) -> None:
     if not purpose.final:
         with state.step("trials"):
             answer_public_trials(prepared, job.settings.trials)
+            if not purpose.timed:
+                prepared.answer_a_secret_draw()
         return
     with state.step("try altered inputs"):
         state.transforms_of(prepared, job)
     if purpose.timed and Interleaving.suits(state, prepared.reference):
         with state.step("time reference"):
-            time_baseline_ahead(state, prepared, job)
+            time_baseline_ahead(state, prepared, job, purpose.averaged)
 
 
 def _load_reference(state: JudgeState, job: Job, purpose: Purpose) -> PreparedProblem:
@@ -188,8 +192,8 @@ def _time(state: JudgeState, examiner: Examiner, job: Job, purpose: Purpose) -> 
     evidence, traits = examiner.evidence, examiner.reference.traits
     interleaves = purpose.final and not examiner.is_slow and Interleaving.suits(state, examiner.reference)
     beside = Interleaving(state, examiner) if interleaves else None
-    margin = FINAL_MARGIN if purpose.final else TOOL_MARGIN
-    evidence.series = time_calls(state, examiner, margin=margin, beside=beside)
+    margin = (FINAL_MARGIN if purpose.final else TOOL_MARGIN).for_one_of(purpose.averaged)
+    evidence.series = time_calls(state, examiner, margin, beside=beside)
     evidence.interleaved = beside.series if beside else None
     repeatable = not (traits.stateful or traits.mutated or job.settings.with_backward)
     if purpose.energy and state.device.kind.is_gpu and repeatable and not evidence.series.shared:

@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelsweep.conf.identity import Affects, affecting
@@ -13,9 +12,9 @@ from kernelsweep.evaluator.build.jit_cache import keep_jit_cache, list_jit_cache
 from kernelsweep.evaluator.build.staging import stage_extensions
 from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
-from kernelsweep.evaluator.judge.compare import Outputs
-from kernelsweep.evaluator.judge.inputs import Inputs, Trial
+from kernelsweep.evaluator.judge.inputs import Inputs
 from kernelsweep.evaluator.judge.measured import Measured
+from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.judge.protocol import Supervision
 from kernelsweep.evaluator.judge.reference import Reference
 from kernelsweep.evaluator.judge.reference_runner import ReferenceRunner
@@ -26,38 +25,10 @@ from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.stopwatch import host_sweep
 from kernelsweep.evaluator.transfer.conditions import apply_settings
-from kernelsweep.evaluator.transfer.values import copy_of
 
 _MOST_PREPARED = 64  # each workload of a problem is one
-_WORTH_KEEPING_S, _MOST_KEPT_BYTES = 0.02, 16 << 20  # for a reference's answers
 _KEPT_SHARE = 0.1  # of the device's memory, for references that are not in use
 _TIGHT_SHARE, _TWO_RUNNERS_SHARE = 0.65, 0.8
-
-
-@dataclass
-class PreparedProblem:
-    """A reference, and what has been learnt about it."""
-
-    reference: Reference
-    inputs: Inputs
-    barred: frozenset[str] = frozenset()  # experiments that have killed a judge
-    # Of a slow reference, on the seeds that every agent's checks use, with the inputs' checksums.
-    answers: dict[int, tuple[list[int], Outputs]] = field(default_factory=dict)
-
-    @property
-    def keeps_answers(self) -> bool:
-        traits = self.reference.traits
-        small = sum(traits.output_sizes) <= _MOST_KEPT_BYTES
-        return small and traits.call_s > _WORTH_KEEPING_S and not traits.stateful
-
-    def public_answer(self, trial: Trial) -> Outputs:
-        if trial.seed in self.answers and self.answers[trial.seed][0] == trial.checksums():
-            return self.answers[trial.seed][1]
-        answer = self.reference.answer(trial.inputs, trial.seed)
-        if self.keeps_answers:
-            kept = Outputs(answer.leaves, {path: copy_of(tensor) for path, tensor in answer.tensors.items()})
-            self.answers[trial.seed] = (trial.checksums(), kept)
-        return answer
 
 
 class JudgeState:

@@ -5,6 +5,7 @@ import secrets
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +17,19 @@ from kernelsweep.evaluator.judge.interleaving import Interleaving
 from kernelsweep.evaluator.judge.session import CallResult
 from kernelsweep.evaluator.judge.state import JudgeState
 
-# Half the width of a 95% interval, over the figure itself, at which timing stops.
-FINAL_MARGIN, TOOL_MARGIN = 0.005, 0.01
 
-_FINEST_US = 0.05  # a card's clock ticks every 0.032 us, so no interval is asked to be narrower
+class Margin(NamedTuple):
+    """Half the width of a 95% interval, at which timing stops."""
+
+    share: float  # of the figure itself
+    finest_us: float = 0.05  # a card's clock ticks every 0.032 us, so no interval is asked to be narrower
+
+    def for_one_of(self, count: int) -> "Margin":
+        """What each of so many figures needs, for their geometric mean to have this one."""
+        return Margin(*(each * math.sqrt(count) for each in self))
+
+
+FINAL_MARGIN, TOOL_MARGIN = Margin(0.005), Margin(0.01)
 
 _WARM_UPS = 2
 _FEWEST, _ENOUGH, _MOST = 3, 10, 400
@@ -39,8 +49,8 @@ _QUIET_LOOKS, _LOOK_EVERY_S = 5, 0.02
 def time_calls(
     state: JudgeState,
     examiner: Examiner,
+    margin: Margin,
     *,
-    margin: float = FINAL_MARGIN,
     patient: bool = True,
     end_to_end: bool = True,
     beside: Interleaving | None = None,
@@ -59,7 +69,7 @@ def time_calls(
 
 
 def _time_once(
-    state: JudgeState, examiner: Examiner, margin: float, end_to_end: bool, beside: Interleaving | None
+    state: JudgeState, examiner: Examiner, margin: Margin, end_to_end: bool, beside: Interleaving | None
 ) -> Series:
     neighbours, series, busy = state.watch_neighbours(), Series(), []
     budget_s, started = examiner.evidence.settings.timing_budget_s, time.perf_counter()
@@ -76,13 +86,13 @@ def _time_once(
         busy.append(state.device.is_busy())
     # In a slow call, the host's time that the stopwatch's head start hides is within the margin.
     apart = end_to_end and state.device.kind.is_gpu and series.median_us < SLOW_CALL_US
-    series.whole_us = _time_whole_calls(examiner, state.device) if apart else series.times_us
+    series.whole_us = _time_whole_calls(examiner, state.device, margin) if apart else series.times_us
     series.shared = neighbours()
     series.busy = series.shared is not False and statistics.fmean(busy) > _MOST_DISTURBED
     return series
 
 
-def _time_whole_calls(examiner: Examiner, device: Device) -> list[float]:
+def _time_whole_calls(examiner: Examiner, device: Device, margin: Margin) -> list[float]:
     """They are too few for their median to be safe, so those that another program disturbed are dropped."""
     calls: list[tuple[float, bool]] = []
     allowed_s, started = _WHOLE_SHARE * examiner.evidence.settings.timing_budget_s, time.perf_counter()
@@ -91,7 +101,8 @@ def _time_whole_calls(examiner: Examiner, device: Device) -> list[float]:
         spent_s = time.perf_counter() - started
         if len(calls) == _MOST_WHOLE or (len(calls) >= _FEWEST_WHOLE and spent_s > allowed_s):
             break
-        if len(calls) >= _FEWEST and spent_s > _COSTLY_S:
+        agree = _margin_of_median([time_us for time_us, _ in calls]) <= margin.share
+        if len(calls) >= _FEWEST and (agree or spent_s > _COSTLY_S):
             break
     return [time_us for time_us, busy in calls if not busy] or [time_us for time_us, _ in calls]
 
@@ -123,7 +134,7 @@ def _falls_quiet(device: Device) -> bool:
     return quiet == _QUIET_LOOKS
 
 
-def is_known(sides: Sequence[Sequence[float]], spent_s: float, budget_s: float, margin: float) -> bool:
+def is_known(sides: Sequence[Sequence[float]], spent_s: float, budget_s: float, margin: Margin) -> bool:
     """Whether timing may stop. With two sides, the margin is that of their ratio. `spent_s` is for each."""
     count = len(sides[0])
     if count >= _MOST or (count >= _ENOUGH and spent_s > budget_s):
@@ -132,8 +143,8 @@ def is_known(sides: Sequence[Sequence[float]], spent_s: float, budget_s: float, 
         return True
     if count < (_FEWEST_COSTLY if spent_s > _COSTLY_S else _FEWEST_STABLE):
         return False
-    finest = _FINEST_US / min(map(statistics.median, sides))
-    return math.hypot(*map(_margin_of_median, sides)) <= max(margin, finest)
+    finest = margin.finest_us / min(map(statistics.median, sides))
+    return math.hypot(*map(_margin_of_median, sides)) <= max(margin.share, finest)
 
 
 def _margin_of_median(times: Sequence[float]) -> float:

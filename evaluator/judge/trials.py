@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kernelsweep.evaluator.judge.compare import Comparison
 from kernelsweep.evaluator.judge.examiner import Examiner
 from kernelsweep.evaluator.judge.inputs import LARGE, Trial, derive
-from kernelsweep.evaluator.judge.state import PreparedProblem
+from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.records.verdict import Failure
 from kernelsweep.problems.tensors import tensors_in
 
@@ -36,7 +36,7 @@ def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> N
 
 def answer_public_trials(prepared: PreparedProblem, trials: int) -> None:
     for number in range(trials if prepared.keeps_answers else 0):
-        prepared.public_answer(prepared.inputs.plain(derive(PUBLIC_SEED, True, number)))
+        prepared.answer(prepared.inputs.plain(derive(PUBLIC_SEED, True, number)), public=True)
 
 
 def _run(examiner: Examiner, trial: Trial, public: bool) -> Comparison:

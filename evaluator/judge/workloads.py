@@ -61,7 +61,7 @@ def prepare(state: JudgeState, job: Job) -> Evaluation:
         settings = _share_of(settings, problem.workload, job.problem.workloads)
     timed = job.action != "check" and (problem.workload is None or problem.workload.timed)
     part = job.model_copy(update={"problem": problem, "settings": settings})
-    prepare_workload(state, part, Purpose(final=job.action == "submit", timed=timed))
+    prepare_workload(state, part, Purpose(job.action == "submit", timed, averaged=_timed_count(job)))
     return Evaluation(action=job.action)
 
 
@@ -113,7 +113,7 @@ def _judge(state: JudgeState, job: Job, purpose: Purpose) -> Evaluation:
 
 def _judge_each(state: JudgeState, job: Job, purpose: Purpose, blank: Evidence) -> _Judged:
     """A final verdict goes on after a wrong answer, untimed, to show which other workloads are right."""
-    workloads, seen = job.problem.workloads, []
+    workloads, seen, purpose = job.problem.workloads, [], purpose._replace(averaged=_timed_count(job))
     judged: list[tuple[Workload, Verdict]] = []
     for workload, problem in zip(workloads, job.problem.split(), strict=True):
         settings = _share_of(job.settings, workload, workloads)
@@ -135,6 +135,10 @@ def _judge_each(state: JudgeState, job: Job, purpose: Purpose, blank: Evidence) 
         for at in scored:
             judged[at] = (workloads[at], decide(state, dataclasses.replace(seen[at], one_of_several=False)))
     return judged
+
+
+def _timed_count(job: Job) -> int:
+    return max(sum(each.timed for each in job.problem.workloads), 1)
 
 
 def _share_of(settings: EvalSettings, workload: Workload, workloads: Sequence[Workload]) -> EvalSettings:

@@ -1,6 +1,8 @@
 """When the reference is timed, what is kept of it, and when timing stops."""
 
+import math
 import random
+import statistics
 
 import pytest
 
@@ -145,6 +147,23 @@ def test_noise_a_second_side_and_a_final_verdict_each_take_more_calls():
     )
     assert 20 < tool < final < both <= 400
     assert calls_until_known(0.3, 0.07) == 29  # the budget
+
+
+def test_the_mean_of_several_workloads_is_as_sure_as_one_workload_alone():
+    def spread(margin, count):
+        """Of the geometric mean's logarithm, over repeats."""
+        draws, means = random.Random(0), []
+        for _ in range(30):
+            series = [[] for _ in range(count)]
+            for times in series:
+                while not is_known([times], 0, 2.0, margin):
+                    times.append(1000 * draws.gauss(1, 0.03))
+            means.append(statistics.fmean(math.log(statistics.median(times)) for times in series))
+        return statistics.stdev(means)
+
+    shared = FINAL_MARGIN.for_one_of(4)
+    assert calls_until_known(0.03, 0.001, shared) < calls_until_known(0.03, 0.001) / 2
+    assert spread(shared, 4) == pytest.approx(spread(FINAL_MARGIN, 1), rel=0.35)
 
 
 def test_no_interval_is_asked_to_be_finer_than_the_clock():

@@ -24,16 +24,26 @@ def _ahead(workers, action, problem, number=0):
     return workers.station("cpu").run(Job(action=action, problem=problem, settings=CPP, ahead=number))
 
 
-def test_a_slow_reference_answers_the_public_trials_ahead(workers, tmp_path):
+def test_a_slow_reference_answers_a_whole_check_ahead(workers, tmp_path):
     calls = tmp_path / "calls"
     slow = f"__import__('time').sleep(0.03)\nwith open({str(calls)!r}, 'a') as log:\n    log.write('.')\n"
     problem = Task(f"{slow}return x.relu()", SIGNED_RELU.inputs).problem
     assert _ahead(workers, "check", problem).verdict is None
     calls.write_text("")
     assert workers.call("check", problem, HONEST, CPP).verdict.status == "correct"
-    assert calls.read_text() == "."  # for the traced call, whose inputs are secret
+    assert calls.read_text() == ""
+    assert workers.call("check", problem, f"{HONEST}# 2", CPP).verdict.status == "correct"
+    assert calls.read_text() == "."  # the traced call's inputs are secret, and never used again
     wrong = Case(SIGNED_RELU, "return run('relu', x) + 1").source("cpp")
     assert workers.call("check", problem, wrong, CPP).verdict.status == "incorrect"
+
+
+def test_a_draw_that_was_answered_ahead_still_catches_a_wrong_traced_call(workers):
+    problem = Task("__import__('time').sleep(0.03)\nreturn x.relu()", SIGNED_RELU.inputs).problem
+    forward = "self.calls += 1\nreturn run('relu', x) + (self.calls > 5)"
+    _ahead(workers, "check", problem)
+    late = Case(SIGNED_RELU, forward, "self.calls = 0").source("cpp")
+    assert "after the trials" in workers.call("check", problem, late, CPP).verdict.error
 
 
 def test_only_a_final_verdict_has_its_timed_workloads_timed_ahead(workers):
