@@ -6,7 +6,6 @@ therefore reaches only that problem's own verdicts.
 """
 
 import contextlib
-import os
 import pickle
 import shutil
 import tempfile
@@ -21,6 +20,7 @@ from kernelsweep.evaluator.isolation.environment import cache_root
 from kernelsweep.evaluator.isolation.forkserver import shared_server
 from kernelsweep.evaluator.isolation.policy import Policy
 from kernelsweep.evaluator.judge.protocol import Order, Outcome, Phase, Report
+from kernelsweep.evaluator.memory_file import memory_file
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Job
@@ -96,7 +96,7 @@ class ConfinedProcess:
     def send(self, order: Order) -> None:
         """Through a file, since built libraries can be larger than a message."""
         self._deadline = time.monotonic() + _JOB_S + _JOB_TIMEOUTS * order.job.settings.timeout_s
-        with open(os.memfd_create("order"), "w+b") as file, contextlib.suppress(ChannelClosed, OSError):
+        with open(memory_file("order"), "w+b") as file, contextlib.suppress(ChannelClosed, OSError):
             pickle.dump(order, file)
             file.seek(0)
             self._child.channel.send({}, [file.fileno()])

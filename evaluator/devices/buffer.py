@@ -6,7 +6,6 @@ it comes from CUDA's virtual memory calls: unlike IPC handles, their descriptors
 
 import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
@@ -16,6 +15,7 @@ from typing import Protocol
 import torch
 
 from kernelsweep.evaluator.devices.cuda_driver import call
+from kernelsweep.evaluator.memory_file import memory_file
 
 _PINNED = _ON_DEVICE = _POSIX_DESCRIPTOR = 1
 _READ_WRITE = 3
@@ -33,10 +33,7 @@ class SharedBuffer(Protocol):
 class HostBuffer:
     def __init__(self, size: int, fd: int | None) -> None:
         if fd is None:
-            fd = os.memfd_create("kernelsweep", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            os.ftruncate(fd, size)
-            # A runner that shrank the file would fault the judge.
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+            fd = memory_file("kernelsweep", fixed_size=size)  # a runner that shrank it would fault the judge
         self.fd, self.size = fd, size
         self._map = mmap.mmap(fd, size)
 

@@ -24,6 +24,7 @@ from kernelsweep.evaluator.isolation.environment import (
     hub_cache,
 )
 from kernelsweep.evaluator.isolation.policy import Exit, Policy
+from kernelsweep.evaluator.memory_file import memory_file
 from kernelsweep.evaluator.records.base import HarnessError
 
 _FOR_RUNNERS = (
@@ -152,7 +153,7 @@ class ForkServer:
         if NESTED_SERVER in os.environ:  # this process is confined itself, and was given a server
             return socket.socket(fileno=os.dup(int(os.environ[NESTED_SERVER])))
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._log = open(os.memfd_create("fork-server-log"), "w+b")  # noqa: SIM115
+        self._log = open(memory_file("fork-server-log"), "w+b")  # noqa: SIM115
         # The server must not touch the GPU or start threads: neither survives a fork.
         inert = {
             "CUDA_VISIBLE_DEVICES": "",

@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed, ChannelGarbled
+from kernelsweep.evaluator.memory_file import memory_file
 
 
 def frame(body, size=None):
@@ -32,7 +33,7 @@ def test_a_large_message_crosses_whole():
 
 def test_descriptors_stay_with_their_message_however_many():
     one, other = Channel.pair()
-    fd = os.memfd_create("test")
+    fd = memory_file("test")
     os.write(fd, b"shared")
     one.send({"n": 1})
     one.send({}, [fd] * 300)
