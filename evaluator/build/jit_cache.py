@@ -61,6 +61,7 @@ def unpack_jit_cache(packed: bytes | None, scratch: Path) -> None:
                 FileExistsError, IsADirectoryError, NotADirectoryError
             ):  # two caches clash
                 path.parent.mkdir(parents=True, exist_ok=True)
+                path.unlink(missing_ok=True)  # writing over a library would crash a runner that has it loaded
                 path.write_bytes(data.replace(_ANYWHERE, bytes(folder)) if _is_index(path) else data)
 
 
