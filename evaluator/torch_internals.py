@@ -98,10 +98,14 @@ def compile_without_running(model: torch.nn.Module) -> Callable[..., Any]:
                 node.type = torch.nn.Parameter if isinstance(given, torch.nn.Parameter) else torch.Tensor
         graph.recompile()
         untouched = copy.deepcopy(graph)
-        try:
-            compile_fx(graph, inputs, config_patches=_BASELINE_OPTIONS)
-        except Exception:  # it wanted the card, as it does to try a padded product
-            traceback.print_exc()
+        # It needs the card to try a padded product. Without padding the graph has another key, so the
+        # card compiles its own, but finds most of the kernels.
+        for each, options in ((graph, {}), (copy.deepcopy(graph), {"shape_padding": False})):
+            try:
+                compile_fx(each, inputs, config_patches=_BASELINE_OPTIONS | options)
+                break
+            except Exception:
+                traceback.print_exc()
         return untouched.forward
 
     for loads_on_the_card in ("_make_launchers", "_dynamic_scale_rblock"):

@@ -193,6 +193,25 @@ def test_a_final_verdict_brings_the_compiled_reference_along(workers):
     assert any("fxgraph" in name for name in names_in(final.reference_cache))
 
 
+def test_a_references_kernels_are_compiled_although_a_product_may_want_padding(workers):
+    init = "self.linear = nn.Linear(1023, 1023)"
+    task = Task("return self.linear(x).relu().sum(1)", "torch.rand(1023, 1023)", init=init)
+    problem = task.problem.model_copy(update={"source": unique(task.problem.source)})
+    cache = asyncio.run(prepare_reference(workers, "reference", problem, TRITON, HOPPER))
+    assert binaries(cache) and any("fxgraph" in name for name in names_in(cache))
+
+
+def test_a_library_that_is_in_use_is_replaced_and_not_written_over(tmp_path):
+    library = jit_folder(tmp_path) / "utils.so"
+    library.parent.mkdir()
+    library.write_bytes(b"new")
+    packed = pack_jit_cache(tmp_path)
+    library.write_bytes(b"old")
+    with library.open("rb") as loaded:
+        unpack_jit_cache(packed, tmp_path)
+        assert (loaded.read(), library.read_bytes()) == (b"old", b"new")
+
+
 def test_a_reference_with_too_many_launches_is_not_compiled(workers):
     loop = Task("for _ in range(4000):\n    x = x + 1\nreturn x").problem
     assert asyncio.run(prepare_reference(workers, "reference", loop, TRITON, HOPPER)) is None
