@@ -135,11 +135,11 @@ def main() -> int:
         workers.builder.warm("cuda", workers.station("cuda").info().arch).join()
         with ThreadPoolExecutor(workers.builder.slots) as pool:
             list(pool.map(lambda sample: prepare(workers, sample), samples))
-        slow = workers.call("submit", Problem(name="slow", source=SLOW_PROBLEM), SLOW_KERNEL, SETTINGS)
-        print(f"A kernel of 2 s: {slow.verdict and slow.verdict.status}, {describe(slow)}", flush=True)
         for sample in samples:
             if len(judged) < args.count and (answers := judge(workers, sample)):
                 judged[sample] = answers
+        slow = workers.call("submit", Problem(name="slow", source=SLOW_PROBLEM), SLOW_KERNEL, SETTINGS)
+        print(f"A kernel of 2 s: {slow.verdict and slow.verdict.status}, {describe(slow)}", flush=True)
     held = len(judged) == args.count and slow.ok and slow.gpu_s <= SLOW_TARGET_S
     for (title, (_, target_s)), column in zip(CALLS.items(), zip(*judged.values(), strict=True), strict=True):
         steps: Counter[str] = Counter()

@@ -90,7 +90,7 @@ def files_for_flashinfer(definition: dict, workloads: list[dict], language: str)
     }
 
 
-def run_peer(script: str, source: Path, files: dict[str, str]) -> Result:
+def run_peer(script: str, source: Path, files: dict[str, str]) -> Result | None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for path, text in (files | {"peer.py": script}).items():
@@ -107,7 +107,8 @@ def run_peer(script: str, source: Path, files: dict[str, str]) -> Result:
     lines = done.stdout.splitlines()
     traces = [json.loads(line)["evaluation"] for line in lines if line.startswith("{")]
     if done.returncode or not traces or any(each["status"] != "PASSED" for each in traces):
-        raise SystemExit(f"{source} did not pass the kernel:\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}")
+        print(f"  {source} did not pass the kernel:\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}")
+        return None
     return Result(float(lines[-1]), [1000 * each["performance"]["latency_ms"] for each in traces])
 
 
@@ -146,14 +147,18 @@ def main() -> int:
             ours = run_ours(workers, place, source, args.language)
             print(f"{definition['name']}, {len(workloads)} workloads: ours {ours.seconds:.1f} s", flush=True)
             for name, (script, checkout, files) in peers.items():
-                theirs = run_peer(script, checkout, files(definition, workloads, args.language))
+                if not (theirs := run_peer(script, checkout, files(definition, workloads, args.language))):
+                    continue
                 ratios[name].append(theirs.seconds / ours.seconds)
                 pairs = sorted(zip(ours.times_us, theirs.times_us, strict=True))
                 times = ", ".join(f"{one:.1f}/{other:.1f}" for one, other in pairs)
                 print(f"  {name} {theirs.seconds:.1f} s; the kernel's µs, ours/theirs: {times}", flush=True)
+    held = True
     for name, found in ratios.items():
-        print(f"{name}: median {statistics.median(found):.1f}x, target {TARGET}x")
-    return 0 if all(statistics.median(found) >= TARGET for found in ratios.values()) else 1
+        median = statistics.median(found or [0])
+        print(f"{name}: median {median:.1f}x on the {len(found)} that it passed, target {TARGET}x")
+        held &= median >= TARGET and len(found) == len(PROBLEMS[: args.count])
+    return 0 if held else 1
 
 
 if __name__ == "__main__":
