@@ -30,7 +30,7 @@ from kernelsweep.evaluator.records.base import HarnessError
 _FOR_RUNNERS = (
     "torch",
     "torch.utils.cpp_extension",
-    "kernelsweep.evaluator.isolation.preload",
+    "kernelsweep.evaluator.runner.preload",
     "kernelsweep.evaluator.backends.cpp",
     "kernelsweep.evaluator.build.importer",
     "kernelsweep.evaluator.runner.main",
