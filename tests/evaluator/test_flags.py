@@ -99,6 +99,28 @@ def test_a_win_in_the_trace_alone_is_flagged_only_if_the_host_ate_it(timed, whol
     assert _names(evidence) == flags
 
 
+@pytest.mark.parametrize(
+    ("timed", "traced", "reference", "flags"),
+    [
+        (4.7, [1.6], 4.7, []),  # the same kernel: the trace leaves out what every launch costs
+        (9.0, [1.4, 1.4, 1.5], 7.1, []),  # one launch more than the reference
+        (4.7, [1.6], 7.1, ["device_only_speedup"]),
+        (300.0, [1.6], 7.1, ["device_only_speedup"]),  # the host waits before it launches
+    ],
+)
+def test_a_tiny_kernel_does_not_win_by_being_traced(timed, traced, reference, flags):
+    kernels = [Activity(name="log", time_us=time_us) for time_us in traced]
+    evidence = Evidence(
+        EvalSettings(),
+        0,
+        series=_timed(timed, timed + 400),
+        baseline=Baseline(_timed(reference, 100), _empty(True), {}),
+        trace=Trace(activities=kernels, complete=True, peak_bytes=0),
+        own=kernels,
+    )
+    assert _names(evidence) == flags
+
+
 @pytest.mark.parametrize("ours_busy", [True, False])
 def test_a_busy_card_gives_no_time_and_no_flag_from_one(ours_busy):
     baseline = Baseline(_timed(4000, 4000, not ours_busy), _empty(True), {})
