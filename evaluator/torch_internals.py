@@ -4,10 +4,11 @@ Those of `cpp_extension` are replaced, not called, so they stay in build/interce
 """
 
 import copy
-import importlib
+import importlib.util
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -77,6 +78,11 @@ def import_compiler() -> None:
     for name in ("_dynamo", "_inductor.compile_fx", "_inductor.fx_passes.post_grad", "_inductor.scheduler"):
         importlib.import_module(f"torch.{name}")
     importlib.import_module("torch._inductor.codecache").torch_key()
+
+
+def compiler_has_bytecode() -> bool:
+    source = Path(torch.__file__).with_name("_inductor") / "compile_fx.py"
+    return Path(importlib.util.cache_from_source(str(source))).exists()
 
 
 # A meta run's kernels would go on writing their choice of configuration to its folder, which is gone by then.

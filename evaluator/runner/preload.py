@@ -2,11 +2,28 @@
 
 import contextlib
 import importlib
+import os
+import sys
+import tempfile
 
 import numpy.random  # noqa: F401
+import torch.fx.experimental.symbolic_shapes  # noqa: F401  # with SymPy, for operators on meta tensors
 
 from kernelsweep.conf.registry import registrations
 from kernelsweep.evaluator.backends.built_in import gpu_languages
+from kernelsweep.evaluator.isolation.warden import fork
+from kernelsweep.evaluator.torch_internals import compiler_has_bytecode, import_compiler
+
+
+def _write_compilers_bytecode() -> None:
+    """Confined processes cannot, so where the installer wrote none, each would compile 900 modules."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
+        import_compiler()
+
+
+if not (sys.dont_write_bytecode or compiler_has_bytecode()):
+    fork(_write_compilers_bytecode)
 
 registrations("backends")  # reads the metadata of every installed package, and remembers the answer
 gpu_languages()

@@ -14,6 +14,7 @@ from kernelsweep.evaluator.isolation.command import run_confined, start_confined
 from kernelsweep.evaluator.isolation.forkserver import ForkServer, shared_server
 from kernelsweep.evaluator.isolation.policy import LAYERS, Policy
 from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.torch_internals import compiler_has_bytecode
 
 any_level = pytest.mark.parametrize("layers", [LAYERS, ()], ids=["all layers", "none"])
 
@@ -149,6 +150,15 @@ def test_a_killed_server_is_replaced_and_its_children_go_on(policy):
             for child in (first, second):
                 child.channel.send({"n": 1})
                 assert child.channel.receive(60) == {"n": 1}
+
+
+def test_the_server_writes_the_bytecode_that_confined_processes_cannot(policy, monkeypatch, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bytecode")
+    monkeypatch.setattr(sys, "pycache_prefix", str(folder))
+    assert not compiler_has_bytecode()
+    with ForkServer().spawn("targets:echo", policy()):
+        assert any(folder.rglob("sympy/core/*.pyc"))
+        eventually(compiler_has_bytecode)
 
 
 def test_an_attached_server_is_the_same_server(server, policy):
