@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kernelsweep.evaluator.judge.compare import Comparison
 from kernelsweep.evaluator.judge.examiner import Examiner
-from kernelsweep.evaluator.judge.inputs import LARGE, Trial, derive
+from kernelsweep.evaluator.judge.inputs import LARGE, Inputs, Trial, derive
 from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.records.verdict import Failure
 from kernelsweep.problems.tensors import tensors_in
@@ -23,7 +23,7 @@ def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> N
     evidence.source_correct = False
     by_source = True
     for number in range(evidence.settings.trials):
-        result = _run(examiner, inputs.plain(derive(evidence.seed, public, number)), public)
+        result = _run(examiner, _plain_trial(inputs, evidence.seed, public, number), public)
         evidence.errors.add(result.errors)
         by_source &= result.source_correct
         if evidence.failure and not by_source:
@@ -36,7 +36,11 @@ def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> N
 
 def answer_public_trials(prepared: PreparedProblem, trials: int) -> None:
     for number in range(trials if prepared.keeps_answers else 0):
-        prepared.answer(prepared.inputs.plain(derive(PUBLIC_SEED, True, number)), public=True)
+        prepared.answer(_plain_trial(prepared.inputs, PUBLIC_SEED, True, number), public=True)
+
+
+def _plain_trial(inputs: Inputs, seed: int, public: bool, number: int) -> Trial:
+    return inputs.plain(derive(seed, public, number))
 
 
 def _run(examiner: Examiner, trial: Trial, public: bool) -> Comparison:

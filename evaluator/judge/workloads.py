@@ -17,6 +17,7 @@ from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Flag, Verdict, WorkloadResult
 from kernelsweep.evaluator.transfer.conditions import as_overruled, compiled_workloads
+from kernelsweep.problems.record import Problem
 from kernelsweep.problems.workloads import Workload
 
 _FEWEST_TRIALS = 2
@@ -56,11 +57,9 @@ def submit(state: JudgeState, job: Job) -> Evaluation:
 def prepare(state: JudgeState, job: Job) -> Evaluation:
     """While the submission is still being built."""
     assert job.ahead is not None
-    problem, settings = job.problem.split()[job.ahead], job.settings
-    if problem.workload:
-        settings = _share_of(settings, problem.workload, job.problem.workloads)
-    timed = job.action != "check" and (problem.workload is None or problem.workload.timed)
-    part = job.model_copy(update={"problem": problem, "settings": settings})
+    part = _part_of(job, job.problem.split()[job.ahead])
+    workload = part.problem.workload
+    timed = job.action != "check" and (workload is None or workload.timed)
     prepare_workload(state, part, Purpose(job.action == "submit", timed, averaged=_timed_count(job)))
     return Evaluation(action=job.action)
 
@@ -116,16 +115,12 @@ def _judge_each(state: JudgeState, job: Job, purpose: Purpose, blank: Evidence) 
     workloads, seen, purpose = job.problem.workloads, [], purpose._replace(averaged=_timed_count(job))
     judged: list[tuple[Workload, Verdict]] = []
     for workload, problem in zip(workloads, job.problem.split(), strict=True):
-        settings = _share_of(job.settings, workload, workloads)
         all_right = all(verdict.status == "correct" for _, verdict in judged)
-        part = job.model_copy(update={"problem": problem, "settings": settings})
+        part = _part_of(job, problem)
         with naming(workload):
             timed = purpose.timed and workload.timed and all_right
-            seen.append(
-                judge_workload(
-                    state, part, purpose._replace(timed=timed), dataclasses.replace(blank, settings=settings)
-                )
-            )
+            own_blank = dataclasses.replace(blank, settings=part.settings)
+            seen.append(judge_workload(state, part, purpose._replace(timed=timed), own_blank))
         judged.append((workload, verdict := decide(state, seen[-1])))
         if verdict.status != "correct" and not (purpose.final and verdict.status == "incorrect"):
             return judged
@@ -135,6 +130,13 @@ def _judge_each(state: JudgeState, job: Job, purpose: Purpose, blank: Evidence) 
         for at in scored:
             judged[at] = (workloads[at], decide(state, dataclasses.replace(seen[at], one_of_several=False)))
     return judged
+
+
+def _part_of(job: Job, problem: Problem) -> Job:
+    """`problem` is one of the parts that the job's splits into."""
+    workload, workloads = problem.workload, job.problem.workloads
+    settings = _share_of(job.settings, workload, workloads) if workload else job.settings
+    return job.model_copy(update={"problem": problem, "settings": settings})
 
 
 def _timed_count(job: Job) -> int:
