@@ -1,6 +1,10 @@
+import shutil
+
 import pytest
 
-from tests.agents.provider import Provider, playback, say
+from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.records.settings import EvalSettings
+from tests.agents.provider import Provider, call, playback, say
 from tests.service.agents import needs_namespaces, write_agent
 from tests.service.kernels import PROBLEM, QUICK, SNOOPING, SNOOPING_VERDICT, status_and_flags
 from tests.sweep import harness
@@ -51,6 +55,27 @@ def test_a_command_plays_in_a_sweep_and_goes_on_after_its_actor_is_killed(tmp_pa
     turns = harness.rows(tmp_path / "run", "turns")
     assert turns[1]["prompt"][0]["content"] == "my notes; sees the run: False"
     assert [row["journal_damage"], turns[1]["calls"][0]["kernel_code"]] == [None, SNOOPING]
+
+
+@pytest.mark.skipif(not shutil.which("mini"), reason="mini-swe-agent is not on the PATH")
+@pytest.mark.parametrize("backend", ["cpp", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_real_agent_reaches_the_device_only_through_the_judge(tmp_path, backend):
+    _, kernel = BACKENDS[backend].known_good(EvalSettings(backend=backend))
+    commands = [
+        "ls /dev",
+        f"cat > kernel.py <<'END'\n{kernel}END\nkernel-tool run_correctness kernel.py",
+        "kernel-tool submit_kernel kernel.py",
+    ]
+    with Provider(playback([call("bash", command=each) for each in commands])) as provider:
+        model = harness.served_by(provider, "m", agent="mini-swe-agent", input_price=1e4, output_price=0)
+        harness.kernelsweep("run", "--config", write_sweep(tmp_path, model, backend=backend))
+    (row,) = harness.rows(tmp_path / "run")
+    assert (row["status"], row["agent"], row["backend"]) == ("correct", "mini-swe-agent", backend), row[
+        "error"
+    ]
+    assert (row["turns"], row["cost_usd"], row["kernel_code"]) == (3, 3, kernel)
+    devices = str(provider.requests[1].messages[-1])
+    assert "urandom" in devices and "nvidia" not in devices
 
 
 @pytest.mark.parametrize(
