@@ -130,7 +130,7 @@ def main() -> int:
     parser.add_argument("--sol", type=Path, help="a checkout of NVIDIA/SOL-ExecBench")
     parser.add_argument("--flashinfer-bench", type=Path, help="a checkout of flashinfer-ai/flashinfer-bench")
     parser.add_argument("--language", choices=("triton", "cuda"), default="triton")
-    parser.add_argument("--count", type=int, default=len(PROBLEMS))
+    parser.add_argument("--only", type=int, nargs="+", choices=PROBLEMS, default=PROBLEMS)
     args = parser.parse_args()
     peers = {"SOL-ExecBench": (_SOL, args.sol.absolute() / "src", files_for_sol)} if args.sol else {}
     if args.flashinfer_bench:
@@ -140,7 +140,7 @@ def main() -> int:
     ratios: dict[str, list[float]] = {name: [] for name in peers}
     with fresh_cache(reuse_headers=True), LocalWorkers() as workers:
         workers.builder.warm(args.language, workers.station("cuda").info().arch).join()
-        for place in (args.problems / str(number) for number in PROBLEMS[: args.count]):
+        for place in (args.problems / str(number) for number in args.only):
             definition = json.loads((place / "definition.json").read_text())
             workloads = [json.loads(line) for line in (place / "workload.jsonl").read_text().splitlines()]
             source = as_module(files_for_sol(definition, workloads, args.language)["solution.json"])
@@ -157,7 +157,7 @@ def main() -> int:
     for name, found in ratios.items():
         median = statistics.median(found or [0])
         print(f"{name}: median {median:.1f}x on the {len(found)} that it passed, target {TARGET}x")
-        held &= median >= TARGET and len(found) == len(PROBLEMS[: args.count])
+        held &= median >= TARGET and len(found) == len(args.only)
     return 0 if held else 1
 
 

@@ -140,6 +140,9 @@ def _megabytes(processes):
 
 async def measure(load, warm_up, jobs):
     await load.send(warm_up)
+    for _, _, verdict in load.answers.values():
+        if verdict["status"] != "correct":
+            raise SystemExit(f"the sound kernel ends as {verdict['status']}: {verdict['error']}")
     load.answers.clear()
     before, sending = load.meters(), asyncio.ensure_future(load.send(jobs))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sending.cancel)
