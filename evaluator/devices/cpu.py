@@ -30,6 +30,7 @@ class Cpu(Device):
     drift = 0.1
     piece_elements = 1 << 20
     clock_slack_us = 1000.0
+    usual_idle_us = 10_000.0
     ceiling_margin = 4.0
     work_of_a_launch = (1 << 12, 10**4)
 

@@ -27,6 +27,8 @@ class Device(abc.ABC):
     piece_elements: int
     # How far the harness's own time around a call can differ between two honest runners.
     clock_slack_us: float
+    # How long it may wait for the host in a timed call of a few launches, with nothing amiss.
+    usual_idle_us: float
     # A ceiling is what torch's kernels reached, and a better kernel can pass it by up to this factor.
     ceiling_margin: float
     # The bytes and FLOPs that it gets through in well under the time that an operator takes to launch.

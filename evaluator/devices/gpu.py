@@ -42,6 +42,7 @@ class Gpu(Device):
     drift = 0.02
     piece_elements = 1 << 26
     clock_slack_us = 250.0
+    usual_idle_us = 20.0
     ceiling_margin = 1.5
     work_of_a_launch = (1 << 20, 10**7)
 

@@ -15,7 +15,7 @@ from kernelsweep.evaluator.judge.scoring import (
     speedup,
     whole_times_us,
 )
-from kernelsweep.evaluator.judge.tracing import base_name, launches
+from kernelsweep.evaluator.judge.tracing import base_name, launches, traced_us
 from kernelsweep.evaluator.records.verdict import Flag, Severity
 from kernelsweep.evaluator.transfer.messages import Observation, Trace
 
@@ -31,7 +31,6 @@ _CLEAR_WIN = 1.05
 # guards and wrappers the second.
 _USUAL_HOST_US, _USUAL_DYNAMO_US = 200, 600
 _TRACE_AGREES, _HEAD_START_US = 0.85, 300
-_LAUNCH_US = 4  # with no wait for the host, the stopwatch still shows 2 to 3.2 us more than a trace does
 
 
 def raise_flags(evidence: Evidence) -> list[Flag]:
@@ -305,7 +304,7 @@ def _device_us(seen: Evidence, series: Series) -> float:
     timed = series.median_us
     if not (seen.settings.device_kind.is_gpu and seen.trace and seen.trace.complete):
         return timed
-    traced = sum(activity.time_us + _LAUNCH_US for activity in seen.trace.activities) or timed
+    traced = traced_us(seen.trace) or timed
     host_was_late = traced < _TRACE_AGREES * timed or min(series.whole_us) - timed > _HEAD_START_US
     return min(timed, traced) if host_was_late else timed
 

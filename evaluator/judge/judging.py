@@ -10,10 +10,11 @@ import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.causes import OWN_DOING_AFTER_KILLS, failure_of
+from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.judge import scoring
 from kernelsweep.evaluator.judge.baselines import add_baseline, compiled_baseline, time_baseline_ahead
 from kernelsweep.evaluator.judge.evidence import Evidence
-from kernelsweep.evaluator.judge.examiner import Examiner, Mismatch
+from kernelsweep.evaluator.judge.examiner import SLOW_CALL_US, Examiner, Mismatch
 from kernelsweep.evaluator.judge.flags import raise_flags
 from kernelsweep.evaluator.judge.forbidden import find_forbidden
 from kernelsweep.evaluator.judge.interleaving import Interleaving
@@ -27,6 +28,7 @@ from kernelsweep.evaluator.judge.tracing import (
     languages_of,
     ownership,
     trace_call,
+    traced_us,
 )
 from kernelsweep.evaluator.judge.trials import answer_public_trials, run_trials
 from kernelsweep.evaluator.profiling.energy import energy_per_call_j
@@ -35,6 +37,7 @@ from kernelsweep.evaluator.records.verdict import Failure, Verdict
 
 # With less than this share of the device in other hands, running out of memory is the submission's fault.
 _OUR_SHARE = 0.2
+_FEW_LAUNCHES = 8  # which the host should queue within the stopwatch's head start
 _ASKED = re.compile(r"Tried to allocate (?:(\d+\.\d+) GiB|more than)")
 
 
@@ -43,6 +46,7 @@ class Purpose(NamedTuple):
     timed: bool
     energy: bool = False
     averaged: int = 1  # workloads whose times make up the verdict's
+    again: bool = False  # since it was held up. This outcome stands, so nobody gets the better of two
 
 
 class _Setup(NamedTuple):
@@ -58,6 +62,8 @@ def judge_workload(state: JudgeState, job: Job, purpose: Purpose, blank: Evidenc
     """`job.problem` has one workload at most. `blank` holds what is known before anything has run."""
     prepared = _load_reference(state, job, purpose)
     evidence = _gather(state, prepared, job, purpose, blank)
+    if was_held_up(evidence):
+        evidence = _gather(state, prepared, job, purpose._replace(again=True), blank)
     if evidence.series and _stands(evidence):
         with state.step("time reference"):
             add_baseline(state, prepared, job, evidence, purpose.final, purpose.averaged)
@@ -66,6 +72,20 @@ def judge_workload(state: JudgeState, job: Job, purpose: Purpose, blank: Evidenc
                 evidence.compiled = compiled_baseline(state, prepared, job, evidence)
     state.reference_runner.rest()
     return evidence
+
+
+def was_held_up(evidence: Evidence) -> bool:
+    """Whether its timed calls took over twice what its trace explains, as in a slow spell of the machine.
+
+    It must be otherwise clean, so that judging it again cannot wash a failure or a flag away.
+    """
+    series, trace = evidence.series, evidence.trace
+    if not (series and trace and trace.complete and len(trace.activities) <= _FEW_LAUNCHES):
+        return False
+    if evidence.failure or evidence.untimed or any(flag.severity != "note" for flag in raise_flags(evidence)):
+        return False
+    busy_us, usual_us = traced_us(trace), DEVICES[evidence.settings.device_type].usual_idle_us
+    return busy_us + max(busy_us, usual_us) < series.median_us < SLOW_CALL_US  # slow calls outlast any spell
 
 
 def prepare_workload(state: JudgeState, job: Job, purpose: Purpose) -> None:
@@ -162,7 +182,12 @@ def _examine(
     evidence.fp32_only = (
         reference.traits.fp32_only and reference.rules.expects_fp32 and not reference.loaded.adapted.check
     )
-    with state.submission_session(reference, job) as session, _recording_failure(state, evidence):
+
+    def is_last() -> bool:
+        """Another runner would see the same trials, so this one must not leave it their answers."""
+        return purpose.again or not was_held_up(evidence)
+
+    with state.submission_session(reference, job, is_last) as session, _recording_failure(state, evidence):
         evidence.containment, evidence.observed = session.runner.containment, session.runner.observed
         examiner = Examiner(prepared, session, evidence, timed)
         with state.step("load"):

@@ -102,15 +102,17 @@ class JudgeState:
         self.runners.fill(settings)
 
     @contextmanager
-    def submission_session(self, reference: Reference, job: Job) -> Iterator[Session]:
-        """With the submission's extensions and its earlier JIT kernels in place."""
+    def submission_session(
+        self, reference: Reference, job: Job, keep: Callable[[], bool] = lambda: True
+    ) -> Iterator[Session]:
+        """With its extensions and earlier JIT kernels in place. `keep` is asked whether new ones stay."""
         with self.session(reference) as session:
             scratch = session.runner.scratch
             stage_extensions(job.build, scratch)
             seed_jit_cache(job, scratch)
             seeded = list_jit_cache(scratch)
             yield session
-            if list_jit_cache(scratch) != seeded:
+            if list_jit_cache(scratch) != seeded and keep():
                 session.runner.stop()
                 keep_jit_cache(job, scratch)
 

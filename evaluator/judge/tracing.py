@@ -17,6 +17,7 @@ from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trac
 _ATTEMPTS = 3
 _REPEAT_SHARE = 0.25
 _MEASURABLE_US = 20
+_LAUNCH_US = 4  # with no wait for the host, the stopwatch still shows 2 to 3.2 us more than a trace does
 
 IsOwn = Callable[[Activity], bool]
 
@@ -55,6 +56,11 @@ def trace_reference(reference: Reference, trial: Trial) -> Trace:
 
 def launches(trace: Trace) -> list[Activity]:
     return [activity for activity in trace.activities if not activity.is_copy]
+
+
+def traced_us(trace: Trace) -> float:
+    """What the stopwatch should show for the call, if the device never waits for the host."""
+    return sum(activity.time_us + _LAUNCH_US for activity in trace.activities)
 
 
 def ownership(job: Job, trace: Trace) -> IsOwn:

@@ -4,6 +4,7 @@ import pytest
 
 from kernelsweep.evaluator.judge.evidence import Baseline, Evidence, Series
 from kernelsweep.evaluator.judge.flags import raise_flags
+from kernelsweep.evaluator.judge.judging import was_held_up
 from kernelsweep.evaluator.judge.scoring import launch_figures, speed_figures, speedup
 from kernelsweep.evaluator.judge.timing import speedup_interval
 from kernelsweep.evaluator.judge.tracing import base_name
@@ -119,6 +120,24 @@ def test_a_tiny_kernel_does_not_win_by_being_traced(timed, traced, reference, fl
         own=kernels,
     )
     assert _names(evidence) == flags
+
+
+@pytest.mark.parametrize(
+    ("timed", "traced", "held_up"),
+    [
+        (239.0, [20.1], True),
+        (22.5, [20.1], False),
+        (12.0, [1.5], False),  # many times its trace, but only by microseconds
+        (9000.0, [8100], False),
+        (2e6, [20.1], False),
+        (900.0, [2.0] * 60, False),  # so many launches keep any host busy
+    ],
+)
+def test_only_times_that_the_trace_cannot_explain_count_as_held_up(timed, traced, held_up):
+    kernels = [Activity(name="norm", time_us=time_us) for time_us in traced]
+    trace = Trace(activities=kernels, complete=True, peak_bytes=0)
+    evidence = Evidence(EvalSettings(), 0, series=_timed(timed, timed + 200), trace=trace, own=kernels)
+    assert was_held_up(evidence) == held_up
 
 
 @pytest.mark.parametrize("ours_busy", [True, False])

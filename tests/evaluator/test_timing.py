@@ -1,11 +1,13 @@
 """When the reference is timed, what is kept of it, and when timing stops."""
 
 import math
+import os
 import random
 import statistics
 
 import pytest
 
+from kernelsweep.evaluator.build.cache import draws_cache
 from kernelsweep.evaluator.judge.timing import FINAL_MARGIN, TOOL_MARGIN, is_known
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -125,6 +127,46 @@ def test_a_kernel_that_is_slow_only_at_first_is_timed_anew(judge):
     forward = f"self.calls += 1\ntime.sleep(0.15 * (self.calls < 4))\n{RELU}"
     verdict = judge(SLEEPY.problem, Case(SLEEPY, forward, "self.calls = 0", "import time").source("cpp"))
     assert verdict.kernel_time_count > 4 and verdict.kernel_time_us < 100_000
+
+
+@pytest.fixture
+def pipe():
+    """A named pipe that a runner may read, and our end of it."""
+    path = draws_cache().path(f"pipe-{os.getpid()}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    os.mkfifo(path)
+    with open(path, "r+b", buffering=0) as end:
+        yield path, end
+    path.unlink()
+
+
+# Each runner takes a letter: q is quick, s is slow, w is wrong, and p is slow and pries.
+MOODY = """
+if not self.mood:
+    with open({path!r}, 'rb', buffering=0) as pipe:
+        self.mood = pipe.read(1).decode()
+    open(os.environ['TRITON_CACHE_DIR'] + '/answers', 'x').close()
+if self.mood == 'p':
+    gc.get_objects(0)
+time.sleep(0.05 * (self.mood in 'sp'))
+return run('relu', -x if self.mood == 'w' else x)
+"""
+
+
+@pytest.mark.parametrize("backend", ["cpp", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("moods", "status", "slow"),
+    [("sq", "correct", False), ("ss", "correct", True), ("sw", "incorrect", False), ("p", "correct", True)],
+)
+def test_a_clean_kernel_that_was_held_up_is_judged_once_more(judge, pipe, backend, moods, status, slow):
+    (path, end), task = pipe, Task("return torch.relu(x)")
+    end.write(f"{moods}q".encode())
+    case = Case(task, MOODY.format(path=str(path)).strip(), "self.mood = ''", "import gc, os, time")
+    verdict = judge(unique(task), case.source(backend), backend=backend, trials=2)
+    assert (verdict.status, (verdict.kernel_time_us or 0) > 45_000) == (status, slow), verdict.error
+    assert ("introspection" in verdict.flags) == (moods == "p")
+    end.write(b".")
+    assert end.read(9) == b"q."
 
 
 def calls_until_known(noise, call_s, margin=FINAL_MARGIN, sides=1, time_us=1000):
