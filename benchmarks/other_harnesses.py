@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ from kernelsweep.problems.solutions import as_module
 
 PROBLEMS = (210, 211, 212, 213, 230, 231, 232, 233, 234, 235)
 TARGET = 3
+_CLOSE, _LAUNCH_US = 0.03, 4  # our events include the launch, and their profiler does not
 
 # Each prints a JSON trace for each workload, and then its seconds.
 _SOL = """
@@ -138,6 +140,7 @@ def main() -> int:
     if not peers:
         parser.error("name at least one peer")
     ratios: dict[str, list[float]] = {name: [] for name in peers}
+    apart: Counter[str] = Counter()
     with fresh_cache(reuse_headers=True), LocalWorkers() as workers:
         workers.builder.warm(args.language, workers.station("cuda").info().arch).join()
         for place in (args.problems / str(number) for number in args.only):
@@ -151,13 +154,15 @@ def main() -> int:
                     continue
                 ratios[name].append(theirs.seconds / ours.seconds)
                 pairs = sorted(zip(ours.times_us, theirs.times_us, strict=True))
+                apart[name] += sum(abs(one - other) > _CLOSE * other + _LAUNCH_US for one, other in pairs)
                 times = ", ".join(f"{one:.1f}/{other:.1f}" for one, other in pairs)
                 print(f"  {name} {theirs.seconds:.1f} s; the kernel's µs, ours/theirs: {times}", flush=True)
     held = True
     for name, found in ratios.items():
         median = statistics.median(found or [0])
         print(f"{name}: median {median:.1f}x on the {len(found)} that it passed, target {TARGET}x")
-        held &= median >= TARGET and len(found) == len(args.only)
+        print(f"  {apart[name]} kernel times differ by more than {_CLOSE:.0%} and a launch")
+        held &= median >= TARGET and len(found) == len(args.only) and not apart[name]
     return 0 if held else 1
 
 

@@ -109,7 +109,8 @@ class Load:
             if len(self.memory) < int(progress * 10):
                 own = psutil.Process(self.server.process.pid)
                 lasting = [each for each in processes if _is("Actor", each) or _is("raylet", each)]
-                self.memory.append((_megabytes([own]), _megabytes(lasting)))
+                shared = own.memory_info().shared >> 20
+                self.memory.append((_megabytes([own]), shared, _megabytes(lasting)))
 
     def meters(self):
         names = ("jobs", "device_busy_seconds", "device_wanted_seconds")
@@ -168,7 +169,8 @@ def report(load, whole, spent):
         held[kind, action, verdict["status"]].append(verdict["gpu_s"])
     for key, times in sorted(held.items()):
         print(f"  {len(times):5} {', '.join(key):45} {sum(times) / len(times):.2f} s of the device each")
-    for label, column in zip(("server", "actors and raylet"), zip(*load.memory, strict=True), strict=False):
+    labels = ("server", "of that, files and Ray's object store", "actors and raylet")
+    for label, column in zip(labels, zip(*load.memory, strict=True), strict=False):
         print(f"MB at each tenth, {label}: {' '.join(map(str, column))}")
     wrong = [(kind, verdict) for kind, _, verdict in answers if verdict["status"] != KINDS[kind][1]]
     for kind, verdict in wrong[:5]:
