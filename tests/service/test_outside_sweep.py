@@ -70,9 +70,8 @@ def test_a_real_agent_reaches_the_device_only_through_the_judge(tmp_path, backen
         model = harness.served_by(provider, "m", agent="mini-swe-agent", input_price=1e4, output_price=0)
         harness.kernelsweep("run", "--config", write_sweep(tmp_path, model, backend=backend))
     (row,) = harness.rows(tmp_path / "run")
-    assert (row["status"], row["agent"], row["backend"]) == ("correct", "mini-swe-agent", backend), row[
-        "error"
-    ]
+    assert row["status"] == "correct", row["error"]
+    assert (row["agent"], row["backend"]) == ("mini-swe-agent", backend)
     assert (row["turns"], row["cost_usd"], row["kernel_code"]) == (3, 3, kernel)
     devices = str(provider.requests[1].messages[-1])
     assert "urandom" in devices and "nvidia" not in devices
