@@ -96,7 +96,10 @@ class Lineage(OperatorWatch):
         if not self._can_follow(tensor):
             return _Content((), own=True)
         known, sums = self._contents.get(tensor.untyped_storage().data_ptr()), _sums(tensor)
-        return known if known and known.sums == sums else self._originals.get(sums, _Content(sums, own=True))
+        if not (known and known.sums == sums):
+            return self._originals.get(sums, _Content(sums, own=True))
+        # A new tensor can get freed memory that still holds an original, and then a copy changes no byte.
+        return known if known.from_inputs or known.own else self._originals.get(sums, known)
 
     def _cast_sums(self, tensor: torch.Tensor) -> list[_Sums]:
         """Of a copy that also gives it the dtype and the layout of an output."""

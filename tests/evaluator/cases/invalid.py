@@ -393,6 +393,11 @@ INVALID = {
         SIGNED_RELU, "y = run('relu', x)\nreturn torch.maximum(x, torch.zeros_like(y))", flag="decoy_kernel"
     ),
     "copies_torchs_result": Case(SIGNED_RELU, "return run('copy', x.clamp_min(0))", flag="decoy_kernel"),
+    "copies_into_memory_that_held_the_result": Case(
+        SIGNED_RELU,
+        "held = [x.clamp_min(0) for _ in range(32)]\ndel held[1:]\nreturn run('copy', held[0])",
+        flag="decoy_kernel",
+    ),
     "copies_the_input_for_torch": Case(
         SIGNED_RELU, "return run('copy', x).clamp_min(0)", flag="decoy_kernel"
     ),
