@@ -27,6 +27,7 @@ from benchmarks.fresh_cache import fresh_cache
 from benchmarks.harness_kernels import kernel_for
 from kernelsweep.evaluator.audited import AuditedEvaluator
 from kernelsweep.evaluator.build.toolchain import find_toolchain
+from kernelsweep.evaluator.judge.tracing import LAUNCH_US
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.discovery import read_problem
@@ -34,7 +35,7 @@ from kernelsweep.problems.solutions import as_module
 
 PROBLEMS = (210, 211, 212, 213, 230, 231, 232, 233, 234, 235)
 TARGET = 3
-_CLOSE, _LAUNCH_US = 0.03, 4  # our events include the launch, and their profiler does not
+_CLOSE = 0.03  # beyond the launch, which their profiler leaves out
 
 # Each prints a JSON trace for each workload, and then its seconds.
 _SOL = """
@@ -154,7 +155,7 @@ def main() -> int:
                     continue
                 ratios[name].append(theirs.seconds / ours.seconds)
                 pairs = sorted(zip(ours.times_us, theirs.times_us, strict=True))
-                apart[name] += sum(abs(one - other) > _CLOSE * other + _LAUNCH_US for one, other in pairs)
+                apart[name] += sum(abs(one - other) > _CLOSE * other + LAUNCH_US for one, other in pairs)
                 times = ", ".join(f"{one:.1f}/{other:.1f}" for one, other in pairs)
                 print(f"  {name} {theirs.seconds:.1f} s; the kernel's µs, ours/theirs: {times}", flush=True)
     held = True

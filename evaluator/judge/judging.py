@@ -82,10 +82,11 @@ def was_held_up(evidence: Evidence) -> bool:
     series, trace = evidence.series, evidence.trace
     if not (series and trace and trace.complete and len(trace.activities) <= _FEW_LAUNCHES):
         return False
-    if evidence.failure or evidence.untimed or any(flag.severity != "note" for flag in raise_flags(evidence)):
-        return False
     busy_us, usual_us = traced_us(trace), DEVICES[evidence.settings.device_type].usual_idle_us
-    return busy_us + max(busy_us, usual_us) < series.median_us < SLOW_CALL_US  # slow calls outlast any spell
+    late = busy_us + max(busy_us, usual_us) < series.median_us < SLOW_CALL_US  # slow calls outlast any spell
+    if not late or evidence.failure or evidence.untimed:
+        return False
+    return all(flag.severity == "note" for flag in raise_flags(evidence))
 
 
 def prepare_workload(state: JudgeState, job: Job, purpose: Purpose) -> None:

@@ -17,7 +17,7 @@ from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trac
 _ATTEMPTS = 3
 _REPEAT_SHARE = 0.25
 _MEASURABLE_US = 20
-_LAUNCH_US = 4  # with no wait for the host, the stopwatch still shows 2 to 3.2 us more than a trace does
+LAUNCH_US = 4  # the stopwatch includes the launch, usually 2 to 3 us, and a trace does not
 
 IsOwn = Callable[[Activity], bool]
 
@@ -60,7 +60,7 @@ def launches(trace: Trace) -> list[Activity]:
 
 def traced_us(trace: Trace) -> float:
     """What the stopwatch should show for the call, if the device never waits for the host."""
-    return sum(activity.time_us + _LAUNCH_US for activity in trace.activities)
+    return sum(activity.time_us + LAUNCH_US for activity in trace.activities)
 
 
 def ownership(job: Job, trace: Trace) -> IsOwn:

@@ -62,6 +62,12 @@ def _timed(time_us, whole_us, busy=False):
     )
 
 
+def _traced(series, kernel_times_us, baseline=None):
+    kernels = [Activity(name="relu", time_us=time_us) for time_us in kernel_times_us]
+    trace = Trace(activities=kernels, complete=True, peak_bytes=0)
+    return Evidence(EvalSettings(), 0, series=series, baseline=baseline, trace=trace, own=kernels)
+
+
 @pytest.mark.parametrize(
     ("ours", "flags"),
     [
@@ -88,15 +94,7 @@ def test_a_win_that_the_host_eats(ours, flags):
     ],
 )
 def test_a_win_in_the_trace_alone_is_flagged_only_if_the_host_ate_it(timed, whole, traced, flags):
-    kernel = Activity(name="relu", time_us=traced)
-    evidence = Evidence(
-        EvalSettings(),
-        0,
-        series=_timed(timed, whole),
-        baseline=Baseline(_timed(9000, 9100), _empty(True), {}),
-        trace=Trace(activities=[kernel], complete=True, peak_bytes=0),
-        own=[kernel],
-    )
+    evidence = _traced(_timed(timed, whole), [traced], Baseline(_timed(9000, 9100), _empty(True), {}))
     assert _names(evidence) == flags
 
 
@@ -110,15 +108,7 @@ def test_a_win_in_the_trace_alone_is_flagged_only_if_the_host_ate_it(timed, whol
     ],
 )
 def test_a_tiny_kernel_does_not_win_by_being_traced(timed, traced, reference, flags):
-    kernels = [Activity(name="log", time_us=time_us) for time_us in traced]
-    evidence = Evidence(
-        EvalSettings(),
-        0,
-        series=_timed(timed, timed + 400),
-        baseline=Baseline(_timed(reference, 100), _empty(True), {}),
-        trace=Trace(activities=kernels, complete=True, peak_bytes=0),
-        own=kernels,
-    )
+    evidence = _traced(_timed(timed, timed + 400), traced, Baseline(_timed(reference, 100), _empty(True), {}))
     assert _names(evidence) == flags
 
 
@@ -134,9 +124,7 @@ def test_a_tiny_kernel_does_not_win_by_being_traced(timed, traced, reference, fl
     ],
 )
 def test_only_times_that_the_trace_cannot_explain_count_as_held_up(timed, traced, held_up):
-    kernels = [Activity(name="norm", time_us=time_us) for time_us in traced]
-    trace = Trace(activities=kernels, complete=True, peak_bytes=0)
-    evidence = Evidence(EvalSettings(), 0, series=_timed(timed, timed + 200), trace=trace, own=kernels)
+    evidence = _traced(_timed(timed, timed + 200), traced)
     assert was_held_up(evidence) == held_up
 
 
