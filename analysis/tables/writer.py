@@ -98,6 +98,8 @@ class TableWriter:
         """Derives these episodes' rows again."""
         for number, ids in self._by_part(set(episode_ids), EPISODES_IN_PART).items():
             self._refresh_part(number, ids)
+        # Arrow would keep the freed memory, once for each thread of a pool that has ever written.
+        pa.default_memory_pool().release_unused()
 
     def _stamp(self, episode_id: str) -> str:
         review = self._reviews.get(episode_id)
