@@ -141,6 +141,7 @@ class Verdict(Record):
     tf32: bool | None = None
     device_shared: bool | None = None
     containment: str | None = None
+    rules_version: int | None = None  # of the judge that decided; None for a verdict made elsewhere
 
     @classmethod
     def failed(cls, failure: Failure) -> Self:
