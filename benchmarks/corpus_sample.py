@@ -17,8 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelsweep.evaluator.build.arch import default_arch_list
-from kernelsweep.evaluator.build.toolchain import find_toolchain
+from kernelsweep.evaluator.build.toolchain import default_arch_list, find_toolchain
 
 SEED = 2026
 # The first this many of the shuffled corpus were never looked at while the fast path was tuned.

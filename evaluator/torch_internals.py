@@ -1,6 +1,6 @@
 """torch's private names, each behind one wrapper. tests/evaluator/test_torch_internals.py pins them all.
 
-Those of `cpp_extension` are replaced, not called, so they stay in build/intercept.py and build/torch_side.py.
+Those of `cpp_extension` are replaced, not called, so they stay in build/importing/ and build/stock/.
 """
 
 import copy

@@ -10,7 +10,7 @@ from typing import Any
 from kernelsweep.evaluator.backends.built_in import GpuBackend, chain_of, keep_binary, own_line
 from kernelsweep.evaluator.backends.hooks import after_call, after_import
 from kernelsweep.evaluator.backends.jit_watch import JitWatch
-from kernelsweep.evaluator.build.arch import gpu_code
+from kernelsweep.evaluator.build.toolchain import gpu_code
 
 _BINARY_STARTS = (b"\x7fELF", b"\x50\xed\x55\xba")  # a cubin, or a fatbin
 

@@ -8,7 +8,7 @@ from typing import Any
 from kernelsweep.evaluator.backends.built_in import GpuBackend, nvcc_version, own_line
 from kernelsweep.evaluator.backends.hooks import after_call, after_import
 from kernelsweep.evaluator.backends.jit_watch import JitWatch
-from kernelsweep.evaluator.build.arch import gpu_code
+from kernelsweep.evaluator.build.toolchain import gpu_code
 
 _KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)\(")
 _NVCC_ERROR = re.compile(r"^(\S+)\((\d+)\): (?:catastrophic )?error.*", re.MULTILINE)

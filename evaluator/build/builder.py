@@ -11,12 +11,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
-from kernelsweep.evaluator.build.arch import default_arch_list
-from kernelsweep.evaluator.build.causes import OWN_DOING_AFTER_KILLS, death_cause, failure_of
+from kernelsweep.evaluator.build.causes import KILLS_BEFORE_BLAME, death_cause, failure_of
 from kernelsweep.evaluator.build.extensions import BuiltExtension, answer_request
-from kernelsweep.evaluator.build.fast import prepare_fast
+from kernelsweep.evaluator.build.fast.build import prepare_fast
+from kernelsweep.evaluator.build.importing.request import ExtensionRequest
+from kernelsweep.evaluator.build.importing.staging import stage_extension
 from kernelsweep.evaluator.build.jit_cache import keep_jit_cache, seed_jit_cache
-from kernelsweep.evaluator.build.meta_run.ordering import (
+from kernelsweep.evaluator.build.meta_run.launch import (
     compile_kernels,
     compile_reference,
     draw_weights,
@@ -28,12 +29,10 @@ from kernelsweep.evaluator.build.pool import (
     BuildPool,
     OverLimit,
     Unsure,
+    default_slots,
     killed_from_outside,
 )
-from kernelsweep.evaluator.build.request import ExtensionRequest
-from kernelsweep.evaluator.build.slots import default_slots
-from kernelsweep.evaluator.build.staging import stage_extension
-from kernelsweep.evaluator.build.toolchain import find_toolchain, require_toolchain
+from kernelsweep.evaluator.build.toolchain import default_arch_list, find_toolchain, require_toolchain
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed, ChannelGarbled
 from kernelsweep.evaluator.isolation.forkserver import Child, shared_server
 from kernelsweep.evaluator.isolation.policy import Policy
@@ -147,7 +146,7 @@ class _Job:
 
     def _build_submission(self) -> Failure | None:
         try:
-            for _ in range(OWN_DOING_AFTER_KILLS):
+            for _ in range(KILLS_BEFORE_BLAME):
                 with contextlib.suppress(_Killed):
                     return self._import_and_build()
             return Failure(
@@ -170,7 +169,7 @@ class _Job:
             memory_bytes = int(self.order.settings.memory_limit_gb * 2**30)
             policy = Policy(scratch, readable=[staged], memory_bytes=memory_bytes)
             with self.context.timing("import"):
-                child = shared_server().spawn("kernelsweep.evaluator.build.importer:main", policy)
+                child = shared_server().spawn("kernelsweep.evaluator.build.importing.importer:main", policy)
             with self.context.pool.watching(child):
                 failure = self._attend(child, staged)
             self.jit_cache = keep_jit_cache(self.order, scratch)

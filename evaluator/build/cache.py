@@ -111,7 +111,7 @@ def _oldest_first(folder: Path) -> list[tuple[float, int, Path]]:
     return sorted(entries)
 
 
-def draws_cache() -> Cache:
+def weights_cache() -> Cache:
     """Apart from the builds, which a few large models would push out."""
     return Cache("weights")
 

@@ -11,7 +11,7 @@ from kernelsweep.evaluator.records.build import Extension
 from kernelsweep.evaluator.records.verdict import Cause, Failure
 
 # Nothing tells who sent a SIGKILL. An operator, or a machine short of memory, may well send several in a row.
-OWN_DOING_AFTER_KILLS = 8
+KILLS_BEFORE_BLAME = 8
 
 # The first that matches decides, since one error often brings others after it.
 _COMPILER_SAYS: dict[Cause, str] = {

@@ -3,24 +3,33 @@
 import functools
 import json
 import logging
+import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kernelsweep.evaluator.backends.backend import BACKENDS, HeaderLibrary
-from kernelsweep.evaluator.build.arch import default_arch_list, flags_for_card, require_support
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.diagnostics import explain, line_map
-from kernelsweep.evaluator.build.fast import build_fast
-from kernelsweep.evaluator.build.headers import included_libraries, language_of, with_libraries
+from kernelsweep.evaluator.build.fast.build import build_fast
+from kernelsweep.evaluator.build.importing.request import INCLUDED_NAME, ExtensionRequest
 from kernelsweep.evaluator.build.pool import BuildContext, Rejected, Unsure
-from kernelsweep.evaluator.build.request import ExtensionRequest
-from kernelsweep.evaluator.build.stock import build_stock
-from kernelsweep.evaluator.build.toolchain import Toolchain, find_toolchain
+from kernelsweep.evaluator.build.stock.build import build_stock
+from kernelsweep.evaluator.build.toolchain import (
+    Toolchain,
+    default_arch_list,
+    find_toolchain,
+    flags_for_card,
+    require_support,
+)
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.build import BuildOrder, Extension
 from kernelsweep.evaluator.records.settings import EvalSettings
 
 log = logging.getLogger(__name__)
+# `language_of` reads the device code's line table, which nvcc would otherwise compress.
+_UNCOMPRESSED = "--no-compress"
 
 
 @dataclass(frozen=True)
@@ -98,7 +107,36 @@ def _why_no_cuda(settings: EvalSettings) -> str | None:
 @functools.cache
 def _own_code_digest() -> str:
     """A new release may build differently, or mend a fault whose result was cached."""
-    files = [
-        path for pattern in ("*.py", "include/*") for path in sorted(Path(__file__).parent.glob(pattern))
-    ]
+    files = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".h", ".cpp"))
     return digest([path.read_text() for path in files])
+
+
+def included_libraries(request: ExtensionRequest, offered: Sequence[HeaderLibrary]) -> list[HeaderLibrary]:
+    """An extension that includes none of them is built as if they were not installed."""
+    names = {name.lstrip("/") for text in request.files.values() for name in INCLUDED_NAME.findall(text)}
+    return [
+        library
+        for library in offered
+        if any(os.path.isfile(folder / name) for folder in library.folders for name in names)
+    ]
+
+
+def with_libraries(request: ExtensionRequest, libraries: Sequence[HeaderLibrary]) -> ExtensionRequest:
+    if not libraries:
+        return request
+    folders = [str(folder) for library in libraries for folder in library.folders]
+    flags = [flag for library in libraries for flag in library.cuda_flags]
+    return request.model_copy(
+        update={
+            "include_paths": [*request.include_paths, *folders],
+            "cuda_cflags": [*request.cuda_cflags, *flags, _UNCOMPRESSED],
+        }
+    )
+
+
+def language_of(built: bytes, libraries: Sequence[HeaderLibrary]) -> str | None:
+    """The line table lists the folder of each file that gave instructions. To include one is not enough."""
+    for library in libraries:
+        if any(re.search(re.escape(bytes(folder)) + rb"(/\w+)*\0", built) for folder in library.folders):
+            return library.language
+    return None

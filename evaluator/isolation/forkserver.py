@@ -32,7 +32,7 @@ _FOR_RUNNERS = (
     "torch.utils.cpp_extension",
     "kernelsweep.evaluator.runner.preload",
     "kernelsweep.evaluator.backends.cpp",
-    "kernelsweep.evaluator.build.importer",
+    "kernelsweep.evaluator.build.importing.importer",
     "kernelsweep.evaluator.runner.main",
 )
 _START_TIMEOUT_S = 600.0  # importing torch from a network file system can take minutes

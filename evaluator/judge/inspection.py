@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.build.importing.staging import extensions_folder
 from kernelsweep.evaluator.build.jit_cache import jit_folder
-from kernelsweep.evaluator.build.staging import extensions_folder
 from kernelsweep.evaluator.judge import workloads
 from kernelsweep.evaluator.judge.baselines import ceilings_of, work_of
 from kernelsweep.evaluator.judge.prepared import PreparedProblem

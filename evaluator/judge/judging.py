@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
-from kernelsweep.evaluator.build.causes import OWN_DOING_AFTER_KILLS, failure_of
+from kernelsweep.evaluator.build.causes import KILLS_BEFORE_BLAME, failure_of
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.judge import scoring
 from kernelsweep.evaluator.judge.baselines import add_baseline, compiled_baseline, time_baseline_ahead
@@ -121,7 +121,7 @@ def _gather(
     """If it fails at once, each other way of setting its model up that could matter is tried."""
     first, setups = None, [_Setup()]
     for setup in setups:  # which grows as it is walked
-        for _ in range(OWN_DOING_AFTER_KILLS):
+        for _ in range(KILLS_BEFORE_BLAME):
             evidence = copy.deepcopy(blank)
             try:
                 others = _examine(state, prepared, job, evidence, purpose, setup)

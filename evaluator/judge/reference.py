@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelsweep.evaluator.build.draws import keeping_draws
+from kernelsweep.evaluator.build.meta_run.weights import caching_weights
 from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.judge.chunks import checksum
 from kernelsweep.evaluator.judge.compare import Outputs, compare, structure_mismatch
@@ -90,7 +90,7 @@ class Reference:
         allowance = _DOWNLOAD_ALLOWANCE if _MAY_DOWNLOAD.search(problem.source) else 1
         with self.guard("it was loading", allowance), _alone():
             self.loaded = load_problem(problem)
-            with keeping_draws():
+            with caching_weights():
                 self.model = construct(self.loaded.model_class, self.loaded, settings)
             # Before any cast. Those of the inputs are added as they are drawn.
             self.own_dtypes = {weight.dtype for weight in weights_of(self.model).values()}

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from kernelsweep.evaluator.build.cache import draws_cache
+from kernelsweep.evaluator.build.cache import weights_cache
 from kernelsweep.evaluator.build.causes import death_cause
 from kernelsweep.evaluator.build.jit_cache import inductor_environment
 from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled
@@ -63,7 +63,7 @@ class RunnerHandle:
             "CUDA_DEVICE_MAX_COPY_CONNECTIONS": "1",
             **inductor_environment(scratch, compiling),
         }
-        draws = draws_cache().path("")
+        draws = weights_cache().path("")
         with contextlib.suppress(OSError):  # it can be allowed only if it is there
             draws.mkdir(parents=True, exist_ok=True)
         memory = int(settings.memory_limit_gb * 2**30)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelsweep.evaluator.build.cache import draws_cache
-from kernelsweep.evaluator.build.draws import LEAST_BYTES
+from kernelsweep.evaluator.build.cache import weights_cache
+from kernelsweep.evaluator.build.meta_run.weights import MIN_CACHED_BYTES
 from kernelsweep.evaluator.devices.buffer import SharedBuffer
 from kernelsweep.evaluator.judge.chunks import same_bits
 from kernelsweep.evaluator.judge.compare import Outputs
@@ -76,7 +76,7 @@ class Session:
             source=source,
             known_names=names,
             trained=trained_shapes(self.reference.model),
-            draws=str(draws_cache().path("")) if self.reference.weight_bytes >= LEAST_BYTES else None,
+            draws=str(weights_cache().path("")) if self.reference.weight_bytes >= MIN_CACHED_BYTES else None,
         ).count
 
     def give_weights(self) -> int:

@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from kernelsweep.conf.identity import Affects, affecting
+from kernelsweep.evaluator.build.importing.staging import stage_extensions
 from kernelsweep.evaluator.build.jit_cache import keep_jit_cache, list_jit_cache, seed_jit_cache
-from kernelsweep.evaluator.build.staging import stage_extensions
 from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
 from kernelsweep.evaluator.judge.inputs import Inputs

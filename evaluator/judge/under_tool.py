@@ -10,8 +10,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from kernelsweep.evaluator.build.importing.staging import stage_extensions
 from kernelsweep.evaluator.build.jit_cache import seed_jit_cache
-from kernelsweep.evaluator.build.staging import stage_extensions
 from kernelsweep.evaluator.isolation.command import run_confined
 from kernelsweep.evaluator.isolation.policy import Exit, Policy
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED

@@ -8,7 +8,7 @@ import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.causes import crash_cause
-from kernelsweep.evaluator.build.intercept import describe_exception, import_submission
+from kernelsweep.evaluator.build.importing.intercept import describe_exception, import_submission
 from kernelsweep.evaluator.build.jit_cache import jit_folder
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.trace import expose_calls

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
-from kernelsweep.evaluator.build.draws import KeptDraws
 from kernelsweep.evaluator.build.jit_cache import inductor_environment, jit_folder
+from kernelsweep.evaluator.build.meta_run.weights import CachedWeights
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.devices.buffer import SharedBuffer
 from kernelsweep.evaluator.isolation.channel import Channel
@@ -127,7 +127,7 @@ class Runner:
         self._problem = load_problem(Problem(**problem))
         self._watch = self._watch or Watch(Path.cwd(), self._backend.packages if self._backend else ())
         self._class = load_model_class(self._problem, source, self.settings, self._arch, self._ask_for_build)
-        self._draws = KeptDraws(Path(draws)) if draws else contextlib.nullcontext()
+        self._draws = CachedWeights(Path(draws)) if draws else contextlib.nullcontext()
         self._model = self._construct()
         self._known_names, self._trained = known_names, trained
         spared = place(self._model, self.settings, known_names)

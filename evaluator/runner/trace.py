@@ -13,7 +13,7 @@ import torch
 from torch.autograd import DeviceType
 
 from kernelsweep.evaluator.backends.backend import Backend
-from kernelsweep.evaluator.build.intercept import loaded_module_names
+from kernelsweep.evaluator.build.importing.intercept import loaded_module_names
 from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.torch_internals import demangle, open_range, recording_events, spin_gpu
 from kernelsweep.evaluator.transfer.conditions import weights_of

@@ -7,7 +7,7 @@ import statistics
 
 import pytest
 
-from kernelsweep.evaluator.build.cache import draws_cache
+from kernelsweep.evaluator.build.cache import weights_cache
 from kernelsweep.evaluator.judge.timing import FINAL_MARGIN, TOOL_MARGIN, is_known
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -132,7 +132,7 @@ def test_a_kernel_that_is_slow_only_at_first_is_timed_anew(judge):
 @pytest.fixture
 def pipe():
     """A named pipe that a runner may read, and our end of it."""
-    path = draws_cache().path(f"pipe-{os.getpid()}")
+    path = weights_cache().path(f"pipe-{os.getpid()}")
     path.parent.mkdir(parents=True, exist_ok=True)
     os.mkfifo(path)
     with open(path, "r+b", buffering=0) as end:

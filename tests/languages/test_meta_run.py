@@ -11,7 +11,7 @@ import zipfile
 import pytest
 import torch
 
-from kernelsweep.evaluator.build.cache import draws_cache
+from kernelsweep.evaluator.build.cache import weights_cache
 from kernelsweep.evaluator.build.jit_cache import (
     inductor_environment,
     jit_folder,
@@ -170,7 +170,7 @@ def test_a_references_weights_are_drawn_unless_it_is_not_trusted(workers, tmp_pa
     for confined, kept in ((True, 0), (False, 1)):
         settings = EvalSettings(backend="triton", confine_problem=confined)
         asyncio.run(prepare_reference(workers, "weights", problem, settings, HOPPER))
-        assert len(list(draws_cache().path("").glob("*"))) == kept
+        assert len(list(weights_cache().path("").glob("*"))) == kept
 
 
 class NoCard:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
-from kernelsweep.evaluator.build.draws import keeping_draws
-from kernelsweep.evaluator.build.intercept import import_submission
+from kernelsweep.evaluator.build.importing.intercept import import_submission
 from kernelsweep.evaluator.build.jit_cache import jit_folder
 from kernelsweep.evaluator.build.meta_run.absent_card import MetaAsCard, describe_card
 from kernelsweep.evaluator.build.meta_run.compilers import compiling_only
+from kernelsweep.evaluator.build.meta_run.weights import caching_weights
 from kernelsweep.evaluator.isolation.channel import Channel
 from kernelsweep.evaluator.records.build import BuildOrder
 from kernelsweep.evaluator.records.device import DeviceInfo
@@ -67,7 +67,7 @@ def main(channel: Channel) -> None:
 
 def _draw_weights(problem: Problem, settings: EvalSettings) -> None:
     for part in problem.split():
-        with _carrying_on(), MetaAsCard(), keeping_draws():
+        with _carrying_on(), MetaAsCard(), caching_weights():
             loaded = load_problem(part)
             construct(loaded.model_class, loaded, settings)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelsweep.evaluator.build.arch import default_arch_list, flags_for_card
+from kernelsweep.evaluator.build.toolchain import default_arch_list, flags_for_card
 from kernelsweep.evaluator.records.base import HarnessError
 from tests.evaluator.builds.submissions import cuda_order
 from tests.evaluator.builds.test_cuda import code_of, program

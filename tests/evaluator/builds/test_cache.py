@@ -8,8 +8,7 @@ import pytest
 
 from kernelsweep.evaluator.build.cache import Cache
 from kernelsweep.evaluator.build.jit_cache import jit_folder, keep_jit_cache, seed_jit_cache
-from kernelsweep.evaluator.build.pool import BuildContext, BuildPool
-from kernelsweep.evaluator.build.slots import Slots
+from kernelsweep.evaluator.build.pool import BuildContext, BuildPool, Slots
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.settings import EvalSettings

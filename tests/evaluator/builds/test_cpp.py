@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from kernelsweep.evaluator.build.builder import Builder
-from kernelsweep.evaluator.build.staging import stage_extensions
+from kernelsweep.evaluator.build.importing.staging import stage_extensions
 from kernelsweep.evaluator.records.build import Build
 from tests.evaluator.builds.submissions import DOUBLE, cpp_order, line_of, order, unique
 
@@ -47,7 +47,7 @@ for call in (lambda: ext.pair(x, 1.5), lambda: ext.pair(x), lambda: ext.pair(x, 
 """
 ON_THE_DEVICE = """
 import json, pathlib, sys, torch
-from kernelsweep.evaluator.build.intercept import import_submission, loaded_module_names
+from kernelsweep.evaluator.build.importing.intercept import import_submission, loaded_module_names
 def leave(request):
     print(json.dumps(request))
     sys.exit(3)

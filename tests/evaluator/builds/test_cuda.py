@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.device_code import device_code
 from kernelsweep.evaluator.build import extensions
-from kernelsweep.evaluator.build.cuda import CudaUnit
-from kernelsweep.evaluator.build.staging import stage_extensions
+from kernelsweep.evaluator.build.importing.staging import stage_extensions
+from kernelsweep.evaluator.build.splitter.unit import CudaUnit
 from tests.evaluator.builds.submissions import cuda_order, line_of, unique
 
 pytestmark = pytest.mark.nvcc
@@ -63,7 +63,7 @@ def test_the_split_runs(builder, tmp_path):
     stage_extensions(build, tmp_path)
     script = """
 import pathlib, sys, torch
-from kernelsweep.evaluator.build.intercept import import_submission
+from kernelsweep.evaluator.build.importing.intercept import import_submission
 module = import_submission(sys.stdin.read(), {"torch": torch}, pathlib.Path(sys.argv[1]), sys.exit)
 print(module.ext.run(torch.ones(3, device="cuda")).tolist())
 """

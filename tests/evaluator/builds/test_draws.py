@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from kernelsweep.evaluator.build.cache import draws_cache
-from kernelsweep.evaluator.build.draws import KeptDraws, keeping_draws
+from kernelsweep.evaluator.build.cache import weights_cache
+from kernelsweep.evaluator.build.meta_run.weights import CachedWeights, caching_weights
 
 SIDE = 1100  # its square, in fp32, is just large enough to be kept
 
@@ -41,32 +41,32 @@ def same(ones, others):
 @pytest.fixture(autouse=True)
 def entries(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELSWEEP_CACHE_DIR", str(tmp_path))
-    return draws_cache().path("")
+    return weights_cache().path("")
 
 
 @pytest.mark.parametrize(("make", "kept"), [(linear, 1), (mixed, 5), (unusual, 0)])
 def test_kept_draws_are_the_real_ones(entries, make, kept):
     for _ in range(2):
-        with keeping_draws():
+        with caching_weights():
             got = [drawn(make), drawn(make, seed=7)]
         assert same(got[0], drawn(make)) and same(got[1], drawn(make, seed=7))
         assert len(list(entries.glob("*"))) == 2 * kept
 
 
 def test_a_runner_reads_what_was_kept_and_adds_nothing(entries):
-    with keeping_draws():
+    with caching_weights():
         drawn(linear)
     (entry,) = entries.iterdir()
     with entry.open("r+b") as file:
         file.write(bytes(4))
-    with KeptDraws(entries):
+    with CachedWeights(entries):
         assert drawn(linear)[0][0, 0] == 0
         drawn(mixed)
     assert list(entries.iterdir()) == [entry]
 
 
 def test_a_draw_that_was_cut_short_is_made_again(entries):
-    with keeping_draws():
+    with caching_weights():
         drawn(linear)
         (entry,) = entries.iterdir()
         whole = entry.read_bytes()

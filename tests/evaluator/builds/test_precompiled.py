@@ -7,15 +7,17 @@ import sys
 
 import pytest
 
-from kernelsweep.evaluator.build import host, pool, precompiled
-from kernelsweep.evaluator.build.flags import HostFlags
+from kernelsweep.evaluator.build import pool
+from kernelsweep.evaluator.build.fast import host, precompiled
+from kernelsweep.evaluator.build.fast.flags import HostFlags
 from kernelsweep.evaluator.build.toolchain import find_toolchain
 from tests.evaluator.builds.submissions import unique
 
 HEADER = "small.h"
 SHARES_THE_CACHE = """
 import pathlib, sys
-from kernelsweep.evaluator.build import host, pool
+from kernelsweep.evaluator.build import pool
+from kernelsweep.evaluator.build.fast import host
 from kernelsweep.evaluator.build.toolchain import find_toolchain
 host.OWN_HEADERS = pool.OWN_HEADERS = pathlib.Path(sys.argv[1])
 context = pool.BuildContext(pool.BuildPool(1), 60)

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from kernelsweep.evaluator.build.diagnostics import explain
-from kernelsweep.evaluator.build.flags import cxx_flags, nvcc_flags
+from kernelsweep.evaluator.build.fast.flags import cxx_flags, nvcc_flags
+from kernelsweep.evaluator.build.fast.tokens import compact
 from kernelsweep.evaluator.build.pool import Unsure
-from kernelsweep.evaluator.build.split import Split
-from kernelsweep.evaluator.build.tokens import compact
+from kernelsweep.evaluator.build.splitter.split import Split
 
 FEATURES = Path(__file__).with_name("features.cu").read_text()
 KERNEL = "__global__ void k(float* x) { x[0] = 1; }\n"

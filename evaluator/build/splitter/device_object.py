@@ -10,10 +10,10 @@ import re
 from dataclasses import dataclass
 
 from kernelsweep.evaluator.build.cache import digest
-from kernelsweep.evaluator.build.host import HostCompiler
-from kernelsweep.evaluator.build.outline import Outline
+from kernelsweep.evaluator.build.fast.host import HostCompiler
+from kernelsweep.evaluator.build.fast.tokens import Edit, apply_edits, compact
 from kernelsweep.evaluator.build.pool import Rejected, Unsure, read_output, together, write_files
-from kernelsweep.evaluator.build.tokens import Edit, apply_edits, compact
+from kernelsweep.evaluator.build.splitter.outline import Outline
 from kernelsweep.evaluator.build.toolchain import Toolchain
 
 # Only nvcc's host pass finds the errors in code that the card never gets.

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kernelsweep.evaluator.build.pool import Unsure
-from kernelsweep.evaluator.build.tokens import (
+from kernelsweep.evaluator.build.fast.tokens import (
     Token,
     after_template_arguments,
     closing,
@@ -13,6 +12,7 @@ from kernelsweep.evaluator.build.tokens import (
     tokenize,
     words_of,
 )
+from kernelsweep.evaluator.build.pool import Unsure
 
 _ATTRIBUTES = {
     *("__launch_bounds__", "__maxnreg__", "__cluster_dims__", "__align__", "__attribute__", "alignas"),

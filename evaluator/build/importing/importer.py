@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS, Backend
-from kernelsweep.evaluator.build import intercept
 from kernelsweep.evaluator.build.causes import import_cause
+from kernelsweep.evaluator.build.importing import intercept
+from kernelsweep.evaluator.build.importing.staging import extensions_folder
 from kernelsweep.evaluator.build.jit_cache import jit_folder
-from kernelsweep.evaluator.build.staging import extensions_folder
 from kernelsweep.evaluator.isolation.channel import Channel
 from kernelsweep.evaluator.records.verdict import Cause
 from kernelsweep.evaluator.torch_internals import on_gpu_use

@@ -1,27 +1,32 @@
 """The fast build: each source in parts that are compiled side by side and cached by content."""
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-from kernelsweep.evaluator.build.cuda import CudaUnit
 from kernelsweep.evaluator.build.diagnostics import first_error
-from kernelsweep.evaluator.build.flags import HostFlags, cxx_flags, link_flags
-from kernelsweep.evaluator.build.host import WHOLE_HEADER, HostCompiler, starts_with_header
-from kernelsweep.evaluator.build.lean import LEAN_HEADER
-from kernelsweep.evaluator.build.own_headers import flattened, uses_folders
+from kernelsweep.evaluator.build.fast.flags import HostFlags, cxx_flags, link_flags
+from kernelsweep.evaluator.build.fast.host import WHOLE_HEADER, HostCompiler, starts_with_header
+from kernelsweep.evaluator.build.fast.lean_header import LEAN_HEADER
+from kernelsweep.evaluator.build.fast.unsplit import WholeUnit
+from kernelsweep.evaluator.build.importing.request import INCLUDED_NAME, ExtensionRequest, is_cuda
 from kernelsweep.evaluator.build.pool import BuildContext, Rejected, Unsure, together
-from kernelsweep.evaluator.build.request import ExtensionRequest, is_cuda
-from kernelsweep.evaluator.build.stock import StockFlags, stock_flags
-from kernelsweep.evaluator.build.survey import survey_headers
+from kernelsweep.evaluator.build.splitter.errors import survey_headers
+from kernelsweep.evaluator.build.splitter.unit import CudaUnit
+from kernelsweep.evaluator.build.stock.build import StockFlags, stock_flags
 from kernelsweep.evaluator.build.toolchain import Toolchain, find_toolchain
-from kernelsweep.evaluator.build.whole import WholeUnit
 
 T = TypeVar("T")
 
 _MAX_SOURCES = 8
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]')
+_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b.*", re.MULTILINE)
+_FOLDER_FLAG = re.compile(r"-I/[\w/+.-]+")
+_DEEPEST = 8
+_MOST_CHARS = 4 << 20
 
 
 def build_fast(
@@ -164,3 +169,37 @@ def _with_device_errors(rejection: Rejected, units: Sequence[Unit]) -> Rejected:
         except Unsure:
             continue
     return Rejected("\n".join(outputs))
+
+
+def flattened(request: ExtensionRequest) -> ExtensionRequest:
+    """The submission's own headers are written out where they are included, and -I flags join the folders."""
+    files = {name: _expand(request.files, name, set(), 0) for name in request.sources}
+    folders = [folder for folder in request.include_paths if os.path.isabs(folder)]
+    folders += [flag[2:] for flag in request.cuda_cflags if _FOLDER_FLAG.fullmatch(flag)]
+    flags = [flag for flag in request.cuda_cflags if not _FOLDER_FLAG.fullmatch(flag)]
+    return request.model_copy(update={"files": files, "include_paths": folders, "cuda_cflags": flags})
+
+
+def uses_folders(text: str, folders: list[str]) -> bool:
+    return any(
+        os.path.isfile(f"{folder}/{name}") for folder in folders for name in INCLUDED_NAME.findall(text)
+    )
+
+
+def _expand(files: dict[str, str], name: str, once: set[str], depth: int) -> str:
+    if depth > _DEEPEST:
+        raise Unsure("headers that include each other")
+    if depth and _ONCE.search(files[name]):
+        once.add(name)
+    lines, room = (_ONCE.sub("", files[name]) if depth else files[name]).split("\n"), _MOST_CHARS
+    for at, line in enumerate(lines):
+        if found := _INCLUDE.match(line):
+            places = (os.path.normpath(PurePosixPath(name).parent / found[1]), os.path.normpath(found[1]))
+            if (own := next((place for place in places if place in files), None)) in once:
+                lines[at] = ""
+            elif own:
+                text = _expand(files, own, once, depth + 1)
+                lines[at] = f'#line 1 "{own}"\n{text}\n#line {at + 2} "{name}"{line[found.end() :]}'
+                if (room := room - len(text)) < 0:
+                    raise Unsure("headers that are included too often")
+    return "\n".join(lines)

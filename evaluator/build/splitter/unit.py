@@ -4,18 +4,17 @@ import re
 from collections.abc import Sequence
 
 from kernelsweep.evaluator.build.cache import digest
-from kernelsweep.evaluator.build.certainty import Certainty
-from kernelsweep.evaluator.build.device_object import DeviceCompiler
 from kernelsweep.evaluator.build.diagnostics import first_error
-from kernelsweep.evaluator.build.flags import nvcc_flags
-from kernelsweep.evaluator.build.host import TYPES_HEADER, WHOLE_HEADER, HostCompiler, starts_with_header
+from kernelsweep.evaluator.build.fast.flags import nvcc_flags
+from kernelsweep.evaluator.build.fast.host import TYPES_HEADER, WHOLE_HEADER, HostCompiler, starts_with_header
+from kernelsweep.evaluator.build.fast.tokens import compact
+from kernelsweep.evaluator.build.importing.request import ExtensionRequest
 from kernelsweep.evaluator.build.pool import OWN_HEADERS, Rejected, Unsure, together
-from kernelsweep.evaluator.build.request import ExtensionRequest
-from kernelsweep.evaluator.build.sides import TORCH_NAMESPACES
-from kernelsweep.evaluator.build.split import Split
-from kernelsweep.evaluator.build.stock import LINE_INFO, StockFlags
-from kernelsweep.evaluator.build.survey import survey_headers
-from kernelsweep.evaluator.build.tokens import compact
+from kernelsweep.evaluator.build.splitter.device_object import DeviceCompiler
+from kernelsweep.evaluator.build.splitter.errors import Certainty, survey_headers
+from kernelsweep.evaluator.build.splitter.sides import TORCH_NAMESPACES
+from kernelsweep.evaluator.build.splitter.split import Split
+from kernelsweep.evaluator.build.stock.build import LINE_INFO, StockFlags
 from kernelsweep.evaluator.build.toolchain import Toolchain
 
 _HOST_PRELUDE = (OWN_HEADERS / "kernelsweep_cuda_host.h").read_text()

@@ -10,6 +10,7 @@ from kernelsweep.evaluator.build.cache import digest
 
 # The name under which a module is built when its own makes no difference to the code.
 ANY_NAME = "kernelsweep_extension"
+INCLUDED_NAME = re.compile(r'^\s*#\s*include\s*["<]([^">\n]+)', re.MULTILINE)
 
 
 class ExtensionRequest(BaseModel):

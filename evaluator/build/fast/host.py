@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelsweep.evaluator.build.cache import digest
-from kernelsweep.evaluator.build.flags import HostFlags
-from kernelsweep.evaluator.build.lean import LEAN_HEADER, LEFT_OUT, lean_versions
+from kernelsweep.evaluator.build.fast.flags import HostFlags
+from kernelsweep.evaluator.build.fast.lean_header import LEAN_HEADER, LEFT_OUT, lean_versions
+from kernelsweep.evaluator.build.fast.precompiled import keep_header
+from kernelsweep.evaluator.build.fast.tokens import tokenize
 from kernelsweep.evaluator.build.pool import (
     OWN_HEADERS,
     SETUP,
@@ -20,8 +22,6 @@ from kernelsweep.evaluator.build.pool import (
     read_output,
     write_files,
 )
-from kernelsweep.evaluator.build.precompiled import keep_header
-from kernelsweep.evaluator.build.tokens import tokenize
 from kernelsweep.evaluator.build.toolchain import Toolchain
 from kernelsweep.evaluator.isolation.policy import Exit
 

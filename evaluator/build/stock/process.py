@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils import cpp_extension
 
-from kernelsweep.evaluator.build.request import ANY_NAME, ExtensionRequest
+from kernelsweep.evaluator.build.importing.request import ANY_NAME, ExtensionRequest
 from kernelsweep.evaluator.isolation.channel import Channel
 
 _ASK_TIMEOUT_S = 60.0

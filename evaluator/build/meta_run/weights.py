@@ -16,9 +16,9 @@ import torch
 from torch.nn import init
 from torch.overrides import TorchFunctionMode
 
-from kernelsweep.evaluator.build.cache import Cache, digest, draws_cache
+from kernelsweep.evaluator.build.cache import Cache, digest, weights_cache
 
-LEAST_BYTES = 4 << 20
+MIN_CACHED_BYTES = 4 << 20
 _PIECE_BYTES = 16 << 20
 _READERS = 8  # most of a read is the kernel's zeroing of new pages
 _FILLS = (torch.Tensor.uniform_, torch.Tensor.normal_, init.uniform_, init.normal_, init.kaiming_uniform_)
@@ -26,7 +26,7 @@ _FACTORIES = {torch.rand: torch.Tensor.uniform_, torch.randn: torch.Tensor.norma
 _PLAIN = (int, float, str, type(None))
 
 
-class KeptDraws(TorchFunctionMode):
+class CachedWeights(TorchFunctionMode):
     """Reads draws from `folder`. Only a process that holds no submission is given `cache`, to add to them."""
 
     def __init__(self, folder: Path, cache: Cache | None = None) -> None:
@@ -67,9 +67,9 @@ class KeptDraws(TorchFunctionMode):
                 self._cache.adopt(key, scratch / key)
 
 
-def keeping_draws() -> KeptDraws:
-    cache = draws_cache()
-    return KeptDraws(cache.path(""), cache)
+def caching_weights() -> CachedWeights:
+    cache = weights_cache()
+    return CachedWeights(cache.path(""), cache)
 
 
 def _is_worth_keeping(tensor: torch.Tensor) -> bool:
@@ -79,7 +79,7 @@ def _is_worth_keeping(tensor: torch.Tensor) -> bool:
         and tensor.is_cpu
         and tensor.is_floating_point()
         and tensor.is_contiguous()
-        and tensor.nbytes >= LEAST_BYTES
+        and tensor.nbytes >= MIN_CACHED_BYTES
     )
 
 

@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 
 from kernelsweep.conf.identity import Affects, affecting
-from kernelsweep.evaluator.build.cache import digest, draws_cache
+from kernelsweep.evaluator.build.cache import digest, weights_cache
+from kernelsweep.evaluator.build.importing.staging import stage_extension
 from kernelsweep.evaluator.build.jit_cache import (
     inductor_environment,
     keep_jit_cache,
@@ -15,7 +16,6 @@ from kernelsweep.evaluator.build.jit_cache import (
     seed_jit_cache,
 )
 from kernelsweep.evaluator.build.pool import BuildContext, killed_from_outside
-from kernelsweep.evaluator.build.staging import stage_extension
 from kernelsweep.evaluator.isolation.channel import ChannelClosed
 from kernelsweep.evaluator.isolation.forkserver import shared_server
 from kernelsweep.evaluator.isolation.policy import Policy
@@ -65,7 +65,7 @@ def compile_reference(context: BuildContext, order: BuildOrder) -> bytes | None:
 
 def draw_weights(context: BuildContext, order: BuildOrder) -> None:
     """Into this node's cache."""
-    weights = draws_cache().root
+    weights = weights_cache().root
     weights.mkdir(parents=True, exist_ok=True)
     environment = {name: value for name, value in os.environ.items() if name == "KERNELSWEEP_CACHE_GB"}
     environment["KERNELSWEEP_CACHE_DIR"] = str(weights.parent)

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from kernelsweep.evaluator.build.tokens import tokenize
+from kernelsweep.evaluator.build.fast.tokens import tokenize
 
 LEAN_HEADER = "kernelsweep_lean.h"
 # Each operator's header includes these and needs none of them. They are empty while the header is made.

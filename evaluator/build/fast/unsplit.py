@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelsweep.evaluator.build.diagnostics import first_error
-from kernelsweep.evaluator.build.flags import nvcc_flags
-from kernelsweep.evaluator.build.host import HostCompiler
-from kernelsweep.evaluator.build.lean import LEAN_HEADER, UMBRELLA, leanest_version
+from kernelsweep.evaluator.build.fast.flags import nvcc_flags
+from kernelsweep.evaluator.build.fast.host import HostCompiler
+from kernelsweep.evaluator.build.fast.lean_header import LEAN_HEADER, UMBRELLA, leanest_version
+from kernelsweep.evaluator.build.importing.request import ExtensionRequest
 from kernelsweep.evaluator.build.pool import OWN_HEADERS, Unsure
-from kernelsweep.evaluator.build.request import ExtensionRequest
-from kernelsweep.evaluator.build.stock import LINE_INFO, StockFlags
+from kernelsweep.evaluator.build.stock.build import LINE_INFO, StockFlags
 from kernelsweep.evaluator.build.toolchain import Toolchain
 
 _OPERATOR = re.compile(r"\b(?:torch|at)\s*::\s*(\w+?)(?:_outf?)?\s*\(")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelsweep.evaluator.build.cache import digest
+from kernelsweep.evaluator.build.importing.request import ExtensionRequest
 from kernelsweep.evaluator.build.pool import (
     SETUP_TIMEOUT_S,
     BuildContext,
@@ -17,7 +18,6 @@ from kernelsweep.evaluator.build.pool import (
     read_output,
     write_files,
 )
-from kernelsweep.evaluator.build.request import ExtensionRequest
 from kernelsweep.evaluator.build.toolchain import Toolchain
 from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled
 from kernelsweep.evaluator.isolation.forkserver import shared_server
@@ -88,7 +88,7 @@ def _ask_torch(
     timeout_s: float,
     readable: Sequence[Path] = (),
 ) -> tuple[dict[str, Any], Exit]:
-    target = f"kernelsweep.evaluator.build.torch_side:{function}"
+    target = f"kernelsweep.evaluator.build.stock.process:{function}"
     child = shared_server().spawn(target, compiler_policy(folder, env, readable), timeout_s)
     with context.pool.watching(child):
         try:

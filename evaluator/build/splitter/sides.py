@@ -1,8 +1,8 @@
 """What the host's file and the device's file each keep of one declaration."""
 
-from kernelsweep.evaluator.build.outline import Declaration
+from kernelsweep.evaluator.build.fast.tokens import Edit, removal, words_of
 from kernelsweep.evaluator.build.pool import Unsure
-from kernelsweep.evaluator.build.tokens import Edit, removal, words_of
+from kernelsweep.evaluator.build.splitter.outline import Declaration
 
 TORCH_NAMESPACES = {"torch", "at", "c10"}
 _INLINE = {"inline", "__inline__", "__forceinline__"}

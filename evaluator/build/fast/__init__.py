@@ -1,0 +1,1 @@
+"""The fast build, which avoids compiling torch's headers for each submission."""

@@ -1,0 +1,1 @@
+"""The stock build: torch's own, with ninja. It decides whatever the fast build cannot."""
