@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.conf.extras import install_command
 
 REDACTED = "[redacted]"
 # Anything shorter is a placeholder such as "EMPTY", and replacing it would damage a model's code.
@@ -52,7 +53,7 @@ def missing_key(settings: ModelSettings) -> str | None:
     if provider_of(settings) is None:
         return f"litellm knows no provider for {settings.id}; write PROVIDER/MODEL, as in openai/gpt-5.2"
     if settings.id.startswith("vertex_ai") and not _importable("google.auth"):
-        return f"{settings.id} needs Google's sign-in package: pip install 'kernelsweep[vertex]'"
+        return f"{settings.id} needs Google's sign-in package: {install_command('vertex')}"
     if key or keyless(settings):
         return None
     if _variable(settings) in os.environ:

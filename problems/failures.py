@@ -4,6 +4,8 @@ import re
 import traceback
 from collections.abc import Iterator
 
+from kernelsweep.conf.extras import install_command
+
 # Of the file name under which a problem's source is compiled.
 FILE_PREFIX = "kernelsweep_problem_"
 
@@ -39,7 +41,7 @@ def _package_advice(error: BaseException) -> str:
         return ""
     package = error.name.partition(".")[0]
     if package in _EXTRA_PACKAGES and package == error.name:
-        return f"It needs {package}: run `pip install 'kernelsweep[models]'` on every node. "
+        return f"It needs {package}: run `{install_command('models')}` on every node. "
     return f"It needs the module {error.name}: install it on every node (files beside it do not travel). "
 
 

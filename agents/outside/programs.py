@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kernelsweep.agents.outside.settings import OutsideAgent
 from kernelsweep.agents.outside.tool_command import GATEWAY, NAME
+from kernelsweep.conf.extras import install_command
 from kernelsweep.evaluator.records.base import HarnessError
 
 _KEY = "kept-by-the-gateway"
@@ -105,7 +106,7 @@ def program_of(agent: OutsideAgent, model_id: str, places: Mapping[str, str]) ->
         raise HarnessError(f"the agent's program {name} is missing or not executable{advice}")
     uses_mcp = agent.name in ("codex", "opencode") or "{mcp_config}" in " ".join(words)
     if uses_mcp and not importlib.util.find_spec("mcp"):
-        raise HarnessError(f"{agent.label} gets its tools over MCP: pip install 'kernelsweep[mcp]'")
+        raise HarnessError(f"{agent.label} gets its tools over MCP: {install_command('mcp')}")
     values = {
         **places,
         "model": model,

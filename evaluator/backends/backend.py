@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kernelsweep.conf.extras import install_command
 from kernelsweep.conf.registry import Registry
 from kernelsweep.evaluator.records.base import HarnessError
 
@@ -78,10 +79,8 @@ class Backend:
         """Raises HarnessError, with the command that installs what is missing."""
         for module, distribution in self.packages.items():
             if not is_installed(module):
-                wanted = f"'kernelsweep[{self.extra}]'" if self.extra else distribution
-                raise HarnessError(
-                    f"{distribution} is not installed. Install it with `pip install {wanted}`."
-                )
+                command = install_command(self.extra) if self.extra else f"pip install {distribution}"
+                raise HarnessError(f"{distribution} is not installed. Install it with `{command}`.")
 
     def version(self) -> str | None:
         """Of the language's compiler. Every verdict records it."""

@@ -4,6 +4,7 @@ import importlib.util
 from dataclasses import dataclass, fields
 from urllib.parse import urlsplit
 
+from kernelsweep.conf.extras import install_command
 from kernelsweep.conf.validation import choice
 from kernelsweep.sweep.errors import UsageError
 
@@ -47,4 +48,4 @@ class TrackSettings:
     def require_packages(self) -> None:
         for name in self.chosen():
             if importlib.util.find_spec(name) is None:
-                raise UsageError(f"track.{name} needs its package: pip install 'kernelsweep[{name}]'")
+                raise UsageError(f"track.{name} needs its package: {install_command(name)}")

@@ -282,7 +282,9 @@ def test_the_probe_says_what_to_fix():
 
 def test_vertex_without_its_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "google.auth", None)
-    assert "kernelsweep[vertex]" in missing_key(ModelSettings(id="vertex_ai/gemini-3.5-flash"))
+    assert "pip install 'google-auth[requests]'" in missing_key(
+        ModelSettings(id="vertex_ai/gemini-3.5-flash")
+    )
 
 
 @pytest.mark.parametrize(

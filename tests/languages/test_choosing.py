@@ -1,7 +1,10 @@
 """Which languages are offered, and which a backend accepts. None of this needs a language's packages."""
 
+import re
+
 import pytest
 
+from kernelsweep.conf.extras import install_command
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.judge.evidence import Evidence
 from kernelsweep.evaluator.judge.flags import raise_flags
@@ -36,7 +39,7 @@ def test_another_language_is_rejected_or_noted(backend, ran, flag):
 def test_a_missing_package_is_answered_with_its_extra(language, monkeypatch):
     backend = BACKENDS[language]
     monkeypatch.setattr(backend, "packages", {"not_installed.at_all": "a-distribution"})
-    with pytest.raises(HarnessError, match=rf"pip install 'kernelsweep\[{language}\]'"):
+    with pytest.raises(HarnessError, match=re.escape(install_command(language))):
         backend.require()
 
 

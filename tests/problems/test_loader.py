@@ -116,7 +116,7 @@ def test_failures_are_explained(body, words):
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "einops", None)
-    assert "kernelsweep[models]" in failure("import einops")
+    assert "pip install einops 'transformers>=" in failure("import einops")
 
 
 def test_a_variable_called_world_size_is_no_call_for_ranks():

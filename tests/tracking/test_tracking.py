@@ -62,7 +62,7 @@ def test_an_unreachable_tracker_is_reported_and_the_sweep_finishes(report):
 @pytest.mark.parametrize(
     ("override", "complaint"),
     [
-        ("track.wandb.project=mine", "pip install 'kernelsweep[wandb]'"),
+        ("track.wandb.project=mine", "pip install 'wandb>="),
         ("track.mlflow.experimnt=mine", "Did you mean track.mlflow.experiment?"),
         ("track.mlflow.tracking_uri=postgresql://me:hunter2@127.0.0.1/db", "MLFLOW_TRACKING_URI"),
     ],
