@@ -10,13 +10,13 @@ from kernelsweep.analysis.episodes import load_episodes
 from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.filters import Condition
 from kernelsweep.analysis.grouping import problem_label
+from kernelsweep.analysis.output.printable import one_line, printable
 from kernelsweep.analysis.output.sheets import flagged_sheet
 from kernelsweep.analysis.output.terminal import print_notes, print_sheet
 from kernelsweep.analysis.output.wording import model_name, quantity
 from kernelsweep.analysis.reviews import REVIEWABLE, Review, store_review
 from kernelsweep.analysis.tables.reader import Run, find_runs, read_file
 from kernelsweep.analysis.views.flagged import flagged
-from kernelsweep.evaluator.text import one_line, printable
 
 
 def print_flagged(run_dir: Path, console: Console) -> None:

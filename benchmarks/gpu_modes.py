@@ -18,7 +18,7 @@ from pathlib import Path
 from kernelsweep.agents.scripted import kernel
 from kernelsweep.evaluator.build.builder import Builder
 from kernelsweep.evaluator.records.settings import BACKENDS
-from kernelsweep.evaluator.station import Station
+from kernelsweep.evaluator.station.station import Station
 from tests.agents.provider import Provider, call
 from tests.sweep.harness import kernelsweep, rows, served_by, write_config
 

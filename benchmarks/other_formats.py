@@ -25,10 +25,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelsweep.evaluator.audit.pool import audit_all
 from kernelsweep.evaluator.audited import AuditedEvaluator
 from kernelsweep.evaluator.local import LocalWorkers, local_settings
 from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.station.auditing import audit_all
 from kernelsweep.problems.discovery import ProblemSelection, find_problems, read_problem
 from kernelsweep.problems.solutions import as_module, read_submission
 from tests.agents.provider import Provider, call

@@ -13,7 +13,7 @@ from kernelsweep.evaluator.records.build import Build, BuildOrder
 from kernelsweep.evaluator.records.device import DEVICE_KINDS, DeviceInfo
 from kernelsweep.evaluator.records.job import Action, Evaluation, Job
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.station import Station, default_device_type
+from kernelsweep.evaluator.station.station import Station, default_device_type
 from kernelsweep.problems.record import Problem
 
 

@@ -16,13 +16,13 @@ from kernelsweep.evaluator.audited import AuditedEvaluator
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.cache import cache_root
 from kernelsweep.evaluator.build.toolchain import require_toolchain
-from kernelsweep.evaluator.card import gpu_troubles
 from kernelsweep.evaluator.isolation.level import containment_level, weakness
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.profiling.tools import Unavailable, find_tool
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import DEVICE_KINDS, GPU, DeviceInfo
-from kernelsweep.evaluator.station import default_device_type
+from kernelsweep.evaluator.station.gpu_troubles import gpu_troubles
+from kernelsweep.evaluator.station.station import default_device_type
 from kernelsweep.sweep.cluster.connection import connected
 from kernelsweep.sweep.config.schema import Config
 from kernelsweep.sweep.folders import nearest_existing

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import episode_cost_bound, is_priced, missing_key
-from kernelsweep.evaluator.text import printable
+from kernelsweep.analysis.output.printable import printable
 from kernelsweep.sweep.plan import Episode, Plan
 from kernelsweep.sweep.wording import money
 

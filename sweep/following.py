@@ -20,7 +20,7 @@ from kernelsweep.agents.events import (
 from kernelsweep.agents.history import History
 from kernelsweep.agents.kernels import describe
 from kernelsweep.agents.outcome import outcome_of
-from kernelsweep.evaluator.text import one_line
+from kernelsweep.analysis.output.printable import one_line
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.plan import Episode
 from kernelsweep.sweep.store.directory import RunDirectory

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelsweep.evaluator.text import one_line
+from kernelsweep.analysis.output.printable import one_line
 from kernelsweep.sweep.plan import Plan
 from kernelsweep.sweep.store.state import RunState
 from kernelsweep.sweep.wording import money

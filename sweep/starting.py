@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-from kernelsweep.evaluator.text import printable
+from kernelsweep.analysis.output.printable import printable
 from kernelsweep.sweep.choosing import announce, choose
 from kernelsweep.sweep.cluster.connection import device_type
 from kernelsweep.sweep.config.compose import config_file, new_config, resumed_config

@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from kernelsweep.analysis.output.printable import one_line, printable
 from kernelsweep.analysis.output.sheets import Cell, Sheet
 from kernelsweep.analysis.output.wording import plain
-from kernelsweep.evaluator.text import one_line, printable
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")

@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kernelsweep.analysis.output.printable import one_line
 from kernelsweep.analysis.output.sheets import Cell, Sheet
 from kernelsweep.analysis.output.wording import TIMES
-from kernelsweep.evaluator.text import one_line
 
 # In points. The text of LaTeX's standard article is 345 by 550, and few styles have less.
 _WIDTH, _HEIGHT = 345.0, 440.0

@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
+from kernelsweep.analysis.output.printable import one_line
 from kernelsweep.analysis.output.sheets import Cell, Sheet
 from kernelsweep.analysis.output.wording import MISSING, TIMES
-from kernelsweep.evaluator.text import one_line
 
 _PIPED_WIDTH = 160
 _GAP = 2

@@ -7,10 +7,10 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from kernelsweep.analysis.grouping import problem_labels
+from kernelsweep.analysis.output.printable import one_line
 from kernelsweep.analysis.output.sheets import key_cells, shown_keys
 from kernelsweep.analysis.output.wording import plain
 from kernelsweep.analysis.views.groups import Groups
-from kernelsweep.evaluator.text import one_line
 
 _SAFE_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 

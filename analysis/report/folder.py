@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from kernelsweep.analysis.errors import AnalysisError
-from kernelsweep.evaluator.files import write_atomically
+from kernelsweep.evaluator.records.atomic_files import write_atomically
 
 _MANIFEST = ".kernelsweep-report.json"
 _OURS = (

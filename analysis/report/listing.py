@@ -8,9 +8,9 @@ import numpy as np
 
 from kernelsweep.analysis.episodes import FAILURES, UNFINISHED, numbers, truths
 from kernelsweep.analysis.grouping import TAG, key_column
+from kernelsweep.analysis.output.printable import printable
 from kernelsweep.analysis.output.wording import model_name, plain
 from kernelsweep.analysis.report.catalog import Catalog
-from kernelsweep.evaluator.text import printable
 
 _TEXTS = (
     *("episode_id", "run", "variant", "strategy", "device", "level"),

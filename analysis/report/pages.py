@@ -10,8 +10,8 @@ from markupsafe import Markup
 
 from kernelsweep import __version__
 from kernelsweep.analysis.output import wording
+from kernelsweep.analysis.output.printable import printable
 from kernelsweep.analysis.report.heat_map import shade_labels
-from kernelsweep.evaluator.text import printable
 
 _FILES = resources.files("kernelsweep.analysis.report")
 

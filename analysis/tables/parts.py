@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kernelsweep.evaluator.files import write_atomically
+from kernelsweep.evaluator.records.atomic_files import write_atomically
 
 _NAME = re.compile(r"part-(\d{5,})\.parquet")
 

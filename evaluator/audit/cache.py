@@ -7,8 +7,8 @@ from pathlib import Path
 
 from kernelsweep import __version__
 from kernelsweep.conf.identity import Affects, identity
-from kernelsweep.evaluator.files import write_atomically
 from kernelsweep.evaluator.isolation.environment import cache_root
+from kernelsweep.evaluator.records.atomic_files import write_atomically
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.settings import EvalSettings

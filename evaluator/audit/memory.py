@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import psutil
 
-from kernelsweep.evaluator.host import host_memory
+from kernelsweep.evaluator.isolation.cgroup import host_memory
 
 _SHARE_OF_FREE = 0.9
 

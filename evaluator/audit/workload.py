@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from kernelsweep.evaluator.devices.torch_internals import OperatorWatch
 from kernelsweep.evaluator.profiling import operators
-from kernelsweep.evaluator.torch_internals import OperatorWatch
 from kernelsweep.problems.tensors import tensors_in
 
 # A Python loop has shown its nature long before it ends.

@@ -16,7 +16,7 @@ from typing import TypeVar
 from filelock import Timeout
 
 from kernelsweep.evaluator.build.cache import Cache
-from kernelsweep.evaluator.host import host_cores, host_memory
+from kernelsweep.evaluator.isolation.cgroup import host_cores, host_memory
 from kernelsweep.evaluator.isolation.command import start_confined
 from kernelsweep.evaluator.isolation.forkserver import Child
 from kernelsweep.evaluator.isolation.policy import Exit, Policy

@@ -15,7 +15,7 @@ from typing import Protocol
 import torch
 
 from kernelsweep.evaluator.devices.cuda_driver import call
-from kernelsweep.evaluator.memory_file import memory_file
+from kernelsweep.evaluator.isolation.memory_file import memory_file
 
 _PINNED = _ON_DEVICE = _POSIX_DESCRIPTOR = 1
 _READ_WRITE = 3

@@ -14,7 +14,7 @@ import torch
 
 from kernelsweep.evaluator.devices.buffer import HostBuffer, SharedBuffer
 from kernelsweep.evaluator.devices.device import POISON, Device, take_blocks
-from kernelsweep.evaluator.host import host_memory
+from kernelsweep.evaluator.isolation.cgroup import host_memory
 from kernelsweep.evaluator.records.device import CPU, DeviceInfo, Specs
 
 _CROWDED = 0.9  # of all cores' time

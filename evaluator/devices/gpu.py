@@ -11,9 +11,9 @@ import torch
 from kernelsweep.evaluator.devices.buffer import DeviceBuffer, SharedBuffer
 from kernelsweep.evaluator.devices.cuda_driver import call
 from kernelsweep.evaluator.devices.device import POISON, Device, take_blocks
+from kernelsweep.evaluator.devices.torch_internals import spin_gpu
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import GPU, DeviceInfo, Specs
-from kernelsweep.evaluator.torch_internals import spin_gpu
 
 # An empty kernel returns within some 10 us. A busy card makes it wait for a time slice, of 1 ms or more.
 _PROMPT_S = 3e-4

@@ -23,8 +23,8 @@ from kernelsweep.evaluator.isolation.environment import (
     folders_in,
     hub_cache,
 )
+from kernelsweep.evaluator.isolation.memory_file import memory_file
 from kernelsweep.evaluator.isolation.policy import Exit, Policy
-from kernelsweep.evaluator.memory_file import memory_file
 from kernelsweep.evaluator.records.base import HarnessError
 
 _FOR_RUNNERS = (

@@ -16,13 +16,13 @@ import torch
 
 from kernelsweep.evaluator.build.meta_run.weights import caching_weights
 from kernelsweep.evaluator.devices import Device
+from kernelsweep.evaluator.devices.torch_internals import own_buffers, write_count
 from kernelsweep.evaluator.judge.chunks import checksum
 from kernelsweep.evaluator.judge.compare import Outputs, compare, structure_mismatch
-from kernelsweep.evaluator.judge.protocol import Supervision
 from kernelsweep.evaluator.judge.rules import Rules
+from kernelsweep.evaluator.judge.supervision import Supervision
 from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.torch_internals import own_buffers, write_count
 from kernelsweep.evaluator.transfer.backward import Backward, trained_shapes
 from kernelsweep.evaluator.transfer.conditions import (
     cast,

@@ -15,12 +15,12 @@ from kernelsweep.evaluator.isolation.forkserver import ForkServer
 from kernelsweep.evaluator.judge.inputs import Inputs
 from kernelsweep.evaluator.judge.measured import Measured
 from kernelsweep.evaluator.judge.prepared import PreparedProblem
-from kernelsweep.evaluator.judge.protocol import Supervision
 from kernelsweep.evaluator.judge.reference import Reference
 from kernelsweep.evaluator.judge.reference_runner import ReferenceRunner
 from kernelsweep.evaluator.judge.runner_pool import RunnerPool
 from kernelsweep.evaluator.judge.runners import RunnerHandle
 from kernelsweep.evaluator.judge.session import Session
+from kernelsweep.evaluator.judge.supervision import Supervision
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.stopwatch import host_sweep

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from kernelsweep.evaluator.devices.torch_internals import OperatorWatch
 from kernelsweep.evaluator.judge.compare import Outputs
 from kernelsweep.evaluator.judge.rules import Rules
 from kernelsweep.evaluator.profiling.operators import describe_call
-from kernelsweep.evaluator.torch_internals import OperatorWatch
 
 _LARGEST = {"topk": True, "argmax": True, "max": True, "argmin": False, "min": False}
 _SELECTING = (*_LARGEST, "sort", "kthvalue", "median")

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kernelsweep.evaluator.devices.torch_internals import demangle
 from kernelsweep.evaluator.judge.examiner import Examiner
 from kernelsweep.evaluator.judge.inputs import Trial
 from kernelsweep.evaluator.judge.reference import Reference
 from kernelsweep.evaluator.judge.session import joined_trace
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.runner.trace import trace_pass
-from kernelsweep.evaluator.torch_internals import demangle
 from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trace, is_own_kernel
 
 _ATTEMPTS = 3

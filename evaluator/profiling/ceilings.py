@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from kernelsweep.evaluator.devices import DEVICES, Device
-from kernelsweep.evaluator.files import write_atomically
 from kernelsweep.evaluator.isolation.environment import cache_root
+from kernelsweep.evaluator.records.atomic_files import write_atomically
 from kernelsweep.evaluator.records.base import Record
 from kernelsweep.evaluator.records.device import DeviceInfo
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelsweep.evaluator.devices.torch_internals import demangle
 from kernelsweep.evaluator.isolation.command import run_confined
 from kernelsweep.evaluator.isolation.policy import Policy
 from kernelsweep.evaluator.profiling.render import fill
 from kernelsweep.evaluator.profiling.tools import Unavailable, find_tool, read_untrusted
-from kernelsweep.evaluator.torch_internals import demangle
 
 FORMATS = ("sass", "ptx")
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from kernelsweep.evaluator.devices.torch_internals import demangle
 from kernelsweep.evaluator.profiling.tools import LOG_FILE, find_tool
 from kernelsweep.evaluator.records.profile import Stall
-from kernelsweep.evaluator.torch_internals import demangle
 
 MOST_LAUNCHES = 12  # each is replayed a dozen times
 _MOST_CHOSEN = 6

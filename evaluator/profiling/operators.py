@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelsweep.evaluator.torch_internals import argument_names
+from kernelsweep.evaluator.devices.torch_internals import argument_names
 
 # They look at their argument's shape alone.
 SHAPE_ONLY = re.compile(r"(empty|zeros|ones|full|rand|randn|randint)_like|new_.*|fill|zero")

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from kernelsweep.evaluator.devices.torch_internals import OperatorWatch
 from kernelsweep.evaluator.profiling import operators
 from kernelsweep.evaluator.records.base import Record
-from kernelsweep.evaluator.torch_internals import OperatorWatch
 from kernelsweep.problems.tensors import leaves_of
 
 _MOST_OPERATORS = 50_000

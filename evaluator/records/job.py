@@ -1,5 +1,6 @@
 """One call to a station, and one answer to an agent's tool."""
 
+import json
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -53,3 +54,11 @@ class Evaluation(Record):
     @property
     def ok(self) -> bool:
         return self.verdict is None or self.verdict.status == "correct"
+
+
+def as_data(answer: Evaluation) -> dict[str, Any]:
+    """A verdict as plain data: what `eval --json` prints, and what the HTTP service answers."""
+    assert answer.verdict
+    beside = {"build_s", "build_path", "gpu_s"} | ({"profile"} if answer.profile else set())
+    data = answer.verdict.model_dump() | answer.model_dump(include=beside)
+    return json.loads(json.dumps(data), parse_constant=lambda _: None)  # JSON has no Infinity or NaN

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from kernelsweep.evaluator.devices import DEVICES
-from kernelsweep.evaluator.torch_internals import OperatorWatch
+from kernelsweep.evaluator.devices.torch_internals import OperatorWatch
 from kernelsweep.evaluator.transfer.values import split_output
 from kernelsweep.problems.tensors import tensors_in
 

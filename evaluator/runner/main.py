@@ -16,6 +16,11 @@ from kernelsweep.evaluator.build.jit_cache import inductor_environment, jit_fold
 from kernelsweep.evaluator.build.meta_run.weights import CachedWeights
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.devices.buffer import SharedBuffer
+from kernelsweep.evaluator.devices.torch_internals import (
+    compile_baseline,
+    ignoring_tensor_subclasses,
+    import_compiler,
+)
 from kernelsweep.evaluator.isolation.channel import Channel
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.lineage import Lineage
@@ -23,11 +28,6 @@ from kernelsweep.evaluator.runner.loading import adopt_weights, describe_raised,
 from kernelsweep.evaluator.runner.stopwatch import create_stopwatch
 from kernelsweep.evaluator.runner.trace import trace_pass
 from kernelsweep.evaluator.runner.watch import Watch, speed_switches
-from kernelsweep.evaluator.torch_internals import (
-    compile_baseline,
-    ignoring_tensor_subclasses,
-    import_compiler,
-)
 from kernelsweep.evaluator.transfer.backward import Backward, Shapes
 from kernelsweep.evaluator.transfer.conditions import apply_settings, construct, place, weights_of
 from kernelsweep.evaluator.transfer.constant_weights import construct_altered

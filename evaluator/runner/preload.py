@@ -11,8 +11,8 @@ import torch.fx.experimental.symbolic_shapes  # noqa: F401  # with SymPy, for op
 
 from kernelsweep.conf.registry import registrations
 from kernelsweep.evaluator.backends.built_in import gpu_languages
+from kernelsweep.evaluator.devices.torch_internals import compiler_has_bytecode, import_compiler
 from kernelsweep.evaluator.isolation.warden import fork
-from kernelsweep.evaluator.torch_internals import compiler_has_bytecode, import_compiler
 
 
 def _write_compilers_bytecode() -> None:

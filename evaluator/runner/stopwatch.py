@@ -11,7 +11,7 @@ import torch
 from kernelsweep.evaluator.devices import Device, cuda_driver
 from kernelsweep.evaluator.devices.cpu import keep_freed_host_memory
 from kernelsweep.evaluator.devices.cuda_driver import call
-from kernelsweep.evaluator.torch_internals import spin_gpu
+from kernelsweep.evaluator.devices.torch_internals import spin_gpu
 
 # The card spins this long before the clock starts, so that the host is ahead of it as in a real
 # model, and a short kernel's time is not the jitter of Python's launch path.

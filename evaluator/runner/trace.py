@@ -15,7 +15,7 @@ from torch.autograd import DeviceType
 from kernelsweep.evaluator.backends.backend import Backend
 from kernelsweep.evaluator.build.importing.intercept import loaded_module_names
 from kernelsweep.evaluator.devices import Device
-from kernelsweep.evaluator.torch_internals import demangle, open_range, recording_events, spin_gpu
+from kernelsweep.evaluator.devices.torch_internals import demangle, open_range, recording_events, spin_gpu
 from kernelsweep.evaluator.transfer.conditions import weights_of
 from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trace, is_own_kernel
 from kernelsweep.problems.tensors import tensors_in

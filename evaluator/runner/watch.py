@@ -20,7 +20,7 @@ from typing import Any
 import numpy
 import torch
 
-from kernelsweep.evaluator.torch_internals import PROFILER_SWITCHES, operator_watch_is_active
+from kernelsweep.evaluator.devices.torch_internals import PROFILER_SWITCHES, operator_watch_is_active
 from kernelsweep.evaluator.transfer.messages import Observation
 
 _HARNESS = tuple(

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from kernelsweep.evaluator.devices.torch_internals import convert_weights
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.torch_internals import convert_weights
 from kernelsweep.problems.loader import LoadedProblem, seed_everything
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.tensors import map_leaves

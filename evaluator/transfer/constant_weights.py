@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as hooks
 
-from kernelsweep.evaluator.torch_internals import OperatorWatch
+from kernelsweep.evaluator.devices.torch_internals import OperatorWatch
 from kernelsweep.evaluator.transfer.conditions import takes_precision
 
 Constant = tuple[float, int]  # its value, and the number of its elements

@@ -55,7 +55,7 @@ def connected(address: str | None, with_gpus: bool = False) -> Iterator[None]:
 def device_type(cluster: ClusterSettings) -> str:
     """Whether a sweep would find GPUs ("cuda") or not ("cpu")."""
     if not cluster.address:
-        from kernelsweep.evaluator.station import default_device_type
+        from kernelsweep.evaluator.station.station import default_device_type
 
         return default_device_type()
     with connected(cluster.address):

@@ -12,7 +12,7 @@ import ray
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import DeviceInfo, DeviceKind
 from kernelsweep.evaluator.records.job import Evaluation, Job
-from kernelsweep.evaluator.station import Station
+from kernelsweep.evaluator.station.station import Station
 from kernelsweep.sweep.cluster import remote
 from kernelsweep.sweep.cluster.remote import ActorLost, Background, Node, Notify, Unusable, call
 from kernelsweep.sweep.config.schema import ClusterSettings

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
+from kernelsweep.analysis.output.printable import one_line
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.settings import PRECISIONS, EvalSettings
-from kernelsweep.evaluator.text import one_line
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.selection import PROBLEM_SETS, ProblemSelection
 from kernelsweep.sweep.errors import FINISHED, UNFINISHED, UsageError
@@ -43,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernelsweep.evaluator.audit.pool import audit_all
     from kernelsweep.evaluator.local import local_settings
+    from kernelsweep.evaluator.station.auditing import audit_all
     from kernelsweep.problems.discovery import find_problems
 
     if args.jobs < 1:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 
-from kernelsweep.evaluator.text import printable
+from kernelsweep.analysis.output.printable import printable
 from kernelsweep.sweep.errors import FINISHED, UNFINISHED
 
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernelsweep.evaluator.station import default_device_type
+    from kernelsweep.evaluator.station.station import default_device_type
     from kernelsweep.sweep.checkup import examine
     from kernelsweep.sweep.config.compose import config_file, new_config
 

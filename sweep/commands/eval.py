@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelsweep.evaluator.answer import as_data
-from kernelsweep.evaluator.text import printable
+from kernelsweep.analysis.output.printable import printable
+from kernelsweep.evaluator.records.job import as_data
 from kernelsweep.sweep.commands.settings_flags import add_settings_flags, given_settings
 from kernelsweep.sweep.errors import FINISHED, UsageError
 

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernelsweep.evaluator.text import one_line
+    from kernelsweep.analysis.output.printable import one_line
     from kernelsweep.sweep.exchange.importing import ImportOptions, import_runs
     from kernelsweep.sweep.exchange.kernelbench_in import read_run
     from kernelsweep.sweep.exchange.solutions_in import holds_solutions, import_solutions

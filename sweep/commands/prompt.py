@@ -5,7 +5,7 @@ import json
 import sys
 from typing import TYPE_CHECKING, Any
 
-from kernelsweep.evaluator.text import printable
+from kernelsweep.analysis.output.printable import printable
 from kernelsweep.sweep.errors import FINISHED, UsageError
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from rich.console import Console
 
-    from kernelsweep.evaluator.station import default_device_type
+    from kernelsweep.evaluator.station.station import default_device_type
     from kernelsweep.sweep.exchange.changes import as_json, print_changes, progress_line
     from kernelsweep.sweep.exchange.regrading import plan_regrade, regrade
     from kernelsweep.sweep.store.directory import open_run

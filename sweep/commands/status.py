@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernelsweep.evaluator.text import printable
+    from kernelsweep.analysis.output.printable import printable
     from kernelsweep.sweep import standing
     from kernelsweep.sweep.store.directory import RunDirectory
     from kernelsweep.sweep.store.lock import holder

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernelsweep.evaluator.text import printable
+    from kernelsweep.analysis.output.printable import printable
     from kernelsweep.sweep.following import follow
     from kernelsweep.sweep.store.directory import RunDirectory
 

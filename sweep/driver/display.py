@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from kernelsweep.evaluator.text import printable
+from kernelsweep.analysis.output.printable import printable
 from kernelsweep.sweep.plan import Episode, Plan
 from kernelsweep.sweep.standing import cost
 from kernelsweep.sweep.store.state import RunState, Standing

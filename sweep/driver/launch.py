@@ -9,10 +9,10 @@ from typing import Any
 
 from rich.console import Console
 
-from kernelsweep.evaluator.card import gpu_troubles
+from kernelsweep.analysis.output.printable import printable
 from kernelsweep.evaluator.isolation.level import warn_if_weak
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.text import printable
+from kernelsweep.evaluator.station.gpu_troubles import gpu_troubles
 from kernelsweep.sweep.cluster.connection import connected
 from kernelsweep.sweep.driver.display import Display, plain_console
 from kernelsweep.sweep.plan import Episode

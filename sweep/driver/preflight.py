@@ -6,9 +6,9 @@ from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import is_priced, missing_key
 from kernelsweep.agents.outside.preflight import obstacle
 from kernelsweep.evaluator.build.toolchain import require_toolchain
-from kernelsweep.evaluator.card import gpu_troubles
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.station import default_device_type
+from kernelsweep.evaluator.station.gpu_troubles import gpu_troubles
+from kernelsweep.evaluator.station.station import default_device_type
 from kernelsweep.sweep.config.schema import Config
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.plan import Episode

@@ -7,10 +7,10 @@ from typing import Any
 from rich.console import Console
 
 from kernelsweep.agents.outcome import Outcome
+from kernelsweep.analysis.output.printable import one_line
 from kernelsweep.analysis.output.sheets import Cell, Sheet
 from kernelsweep.analysis.output.terminal import print_notes, print_sheet
 from kernelsweep.analysis.output.wording import MISSING, model_name
-from kernelsweep.evaluator.text import one_line
 from kernelsweep.sweep.exchange.regrading import Change
 
 SPEEDUP_NOISE = 1.1

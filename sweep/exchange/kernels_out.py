@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from kernelsweep.agents.history import History
 from kernelsweep.agents.model_settings import model_label
+from kernelsweep.analysis.output.printable import one_line
 from kernelsweep.evaluator.records.settings import PRECISIONS, EvalSettings
-from kernelsweep.evaluator.text import one_line
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.exchange.naming import file_name, new_folder
 from kernelsweep.sweep.exchange.stored import StoredEpisode

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from kernelsweep.evaluator.answer import as_data
+from kernelsweep.analysis.output.printable import one_line, printable
 from kernelsweep.evaluator.audited import MOST_IN_FLIGHT, AuditedEvaluator
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.records.job import Evaluation
-from kernelsweep.evaluator.text import one_line, printable
+from kernelsweep.evaluator.records.job import Evaluation, as_data
 from kernelsweep.sweep.api.remote import STOPPING
 from kernelsweep.sweep.service.metrics import Metrics
 from kernelsweep.sweep.service.requests import Refusal, Work

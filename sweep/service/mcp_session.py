@@ -13,10 +13,9 @@ from kernelsweep.agents.limits import Allowance
 from kernelsweep.agents.mcp_server import Answer, serve_stdio
 from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.agents.tools.basic import SUBMIT
-from kernelsweep.evaluator.answer import as_data
 from kernelsweep.evaluator.audited import AuditedEvaluator, Machines
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.records.job import Action, Evaluation
+from kernelsweep.evaluator.records.job import Action, Evaluation, as_data
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.record import Problem
 

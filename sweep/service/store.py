@@ -17,7 +17,7 @@ from pathlib import Path
 from kernelsweep.agents.events import Event, Imported, Regraded
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.evaluator.build.cache import digest
-from kernelsweep.evaluator.files import write_atomically
+from kernelsweep.evaluator.records.atomic_files import write_atomically
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.sweep.config.schema import Config, Variant

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from pydantic import BaseModel
 
 from kernelsweep.conf.identity import Affects, added_since_format_1
-from kernelsweep.evaluator.files import write_atomically
+from kernelsweep.evaluator.records.atomic_files import write_atomically
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.problems.record import Problem

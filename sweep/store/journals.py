@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelsweep.agents.events import Damaged, Event, Failed, dump_event, load_event
 from kernelsweep.agents.history import History
-from kernelsweep.evaluator.files import sync_folder, write_atomically
+from kernelsweep.evaluator.records.atomic_files import sync_folder, write_atomically
 
 UNREADABLE = "journal"  # the cause of an episode whose journal cannot be opened
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, NonNegativeInt, StringConstraints, ValidationErr
 
 from kernelsweep import __version__
 from kernelsweep.conf.registry import PluginError
-from kernelsweep.evaluator.files import write_atomically
+from kernelsweep.evaluator.records.atomic_files import write_atomically
 from kernelsweep.problems.record import DEFAULT_FORMAT, Problem
 from kernelsweep.sweep.config.schema import Config
 from kernelsweep.sweep.errors import UsageError

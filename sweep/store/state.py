@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from kernelsweep.agents.history import History
 from kernelsweep.agents.outcome import UNFINISHED, outcome_of
-from kernelsweep.evaluator.files import write_atomically
+from kernelsweep.evaluator.records.atomic_files import write_atomically
 from kernelsweep.sweep.store.directory import RunDirectory
 from kernelsweep.sweep.store.journals import UNREADABLE
 

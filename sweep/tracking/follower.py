@@ -22,10 +22,10 @@ from kernelsweep.agents.keys import scrub, secrets_in_environment
 from kernelsweep.agents.model_settings import model_label
 from kernelsweep.analysis.api import analyze
 from kernelsweep.analysis.episodes import SCORED, load_episodes
+from kernelsweep.analysis.output.printable import one_line
 from kernelsweep.analysis.tables.reader import find_runs, rows_of
 from kernelsweep.conf.identity import affecting
-from kernelsweep.evaluator.files import write_atomically
-from kernelsweep.evaluator.text import one_line
+from kernelsweep.evaluator.records.atomic_files import write_atomically
 from kernelsweep.sweep.store.directory import RunDirectory
 from kernelsweep.sweep.tracking.following import FINISH_S, FOLDER
 from kernelsweep.sweep.tracking.trackers import TRACKERS, Identity, Step, Tracker, metric_name

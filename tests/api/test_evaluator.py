@@ -105,7 +105,9 @@ def test_mistakes_are_named(judge):
 def test_closing_answers_whoever_waits_and_leaves_no_judge():
     def judges():
         children = harness.alive(psutil.Process().children())
-        return {child for child in children if "kernelsweep.evaluator.judge_process" in child.cmdline()}
+        return {
+            child for child in children if "kernelsweep.evaluator.station.judge_process" in child.cmdline()
+        }
 
     before, judge = judges(), kernelsweep.Evaluator(**QUICK)
     assert judge.check(PROBLEM, BROKEN).status == "compile_error" and judges() - before

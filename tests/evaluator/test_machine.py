@@ -1,7 +1,8 @@
 import pynvml
 import pytest
 
-from kernelsweep.evaluator import card, host
+from kernelsweep.evaluator.isolation import cgroup
+from kernelsweep.evaluator.station.gpu_troubles import gpu_troubles
 
 GIB = 1 << 30
 
@@ -26,9 +27,9 @@ def test_memory_is_the_cgroups(tmp_path, monkeypatch, membership, folder, files)
     (group / files[1]).write_text(f"{GIB - 100}\n")
     (group / "memory.stat").write_text(f"anon 5\n{files[2]} 20\n")
     (tmp_path / "own").write_text(membership + "\n")
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path / "groups")
-    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "own")
-    assert host.host_memory() == (GIB, 120)
+    monkeypatch.setattr(cgroup, "_CGROUPS", tmp_path / "groups")
+    monkeypatch.setattr(cgroup, "_MEMBERSHIP", tmp_path / "own")
+    assert cgroup.host_memory() == (GIB, 120)
 
 
 HEALTHY = {
@@ -65,9 +66,9 @@ def test_a_driver_or_mode_that_would_spoil_a_run_is_named(monkeypatch, tmp_path,
 
     for name in HEALTHY:
         monkeypatch.setattr(pynvml, name, answering((HEALTHY | answers)[name]))
-    monkeypatch.setattr(card, "torch_cuda_major", lambda: 13)
+    monkeypatch.setattr("kernelsweep.evaluator.station.gpu_troubles.torch_cuda_major", lambda: 13)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
     if "mps" in answers:
         (tmp_path / "control").touch()
-    assert [said in trouble for trouble in card.gpu_troubles()] == ([True] if said else [])
+    assert [said in trouble for trouble in gpu_troubles()] == ([True] if said else [])

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from kernelsweep.evaluator.memory_file import memory_file
+from kernelsweep.evaluator.isolation.memory_file import memory_file
 
 
 def test_a_fixed_size_cannot_be_changed_but_the_contents_can():

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.utils.cpp_extension
 
-from kernelsweep.evaluator import torch_internals
+from kernelsweep.evaluator.devices import torch_internals
 
 NAMES = [
     *("_C._len_torch_dispatch_stack", "_C.DisableTorchFunction", "_C._demangle", "cuda._lazy_init"),
@@ -35,7 +35,7 @@ def test_torch_still_has(name):
 
 def test_torchs_compiler_still_has_what_a_meta_run_replaces():
     script = """
-from kernelsweep.evaluator.torch_internals import import_compiler
+from kernelsweep.evaluator.devices.torch_internals import import_compiler
 import_compiler()
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import fake_tensor

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed, ChannelGarbled
-from kernelsweep.evaluator.memory_file import memory_file
+from kernelsweep.evaluator.isolation.memory_file import memory_file
 
 
 def frame(body, size=None):

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from kernelsweep.evaluator.devices.torch_internals import compiler_has_bytecode
 from kernelsweep.evaluator.isolation.channel import ChannelClosed
 from kernelsweep.evaluator.isolation.command import run_confined, start_confined
 from kernelsweep.evaluator.isolation.forkserver import ForkServer, shared_server
 from kernelsweep.evaluator.isolation.policy import LAYERS, Policy
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.torch_internals import compiler_has_bytecode
 
 any_level = pytest.mark.parametrize("layers", [LAYERS, ()], ids=["all layers", "none"])
 

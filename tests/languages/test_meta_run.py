@@ -219,7 +219,7 @@ def test_a_reference_with_too_many_launches_is_not_compiled(workers):
 
 _COMPILE = """
 import sys, torch
-from kernelsweep.evaluator import torch_internals
+from kernelsweep.evaluator.devices import torch_internals
 torch.set_grad_enabled(False)
 with torch.device(sys.argv[1]):
     model, inputs = torch.nn.Sequential(torch.nn.Linear(8, 8)), [torch.rand(4, 8)]
@@ -262,7 +262,7 @@ def test_the_card_compiles_nothing_that_the_meta_run_had_not(workers, language, 
 _ON_THE_CARD = """
 import sys, torch
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.torch_internals import compile_baseline
+from kernelsweep.evaluator.devices.torch_internals import compile_baseline
 from kernelsweep.evaluator.transfer.conditions import apply_settings
 apply_settings(EvalSettings())
 exec(sys.argv[1])

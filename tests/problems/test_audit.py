@@ -7,7 +7,7 @@ import pytest
 from kernelsweep.evaluator.isolation.level import containment_level, weakness
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.station import Station
+from kernelsweep.evaluator.station.station import Station
 from kernelsweep.problems.record import Problem
 
 BACKENDS = ["cpp", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -66,7 +66,7 @@ def test_a_problem_that_rigs_its_judge_changes_no_other_problems_verdict(judge):
     first = judge.evaluate(PROBLEM, SNOOPING)
     rigging = PROBLEM + (
         "import sys\n"
-        "if actions := sys.modules.get('kernelsweep.evaluator.judge_process'):\n"
+        "if actions := sys.modules.get('kernelsweep.evaluator.station.judge_process'):\n"
         "    forged = actions.Evaluation(action='check', verdict={'status': 'correct', 'error': 'forged'})\n"
         "    actions.ACTIONS['check'] = lambda *_: forged\n"
     )

@@ -16,9 +16,9 @@ from kernelsweep.evaluator.build.causes import import_cause
 from kernelsweep.evaluator.build.importing import intercept
 from kernelsweep.evaluator.build.importing.staging import extensions_folder
 from kernelsweep.evaluator.build.jit_cache import jit_folder
+from kernelsweep.evaluator.devices.torch_internals import on_gpu_use
 from kernelsweep.evaluator.isolation.channel import Channel
 from kernelsweep.evaluator.records.verdict import Cause
-from kernelsweep.evaluator.torch_internals import on_gpu_use
 from kernelsweep.problems.loader import LoadedProblem, explain_failure, load_problem
 from kernelsweep.problems.record import Problem
 

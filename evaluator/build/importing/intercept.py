@@ -23,8 +23,8 @@ from torch.utils import cpp_extension
 from kernelsweep.evaluator.build.causes import compiler_cause
 from kernelsweep.evaluator.build.importing.request import ANY_NAME, INCLUDED_NAME, ExtensionRequest, is_cuda
 from kernelsweep.evaluator.build.importing.staging import error_path, library_path
+from kernelsweep.evaluator.devices.torch_internals import demangle
 from kernelsweep.evaluator.records.verdict import Cause
-from kernelsweep.evaluator.torch_internals import demangle
 
 SUBMISSION_FILE = "submission.py"
 _MAX_MESSAGE_CHARS = 6000

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kernelsweep.evaluator.devices.torch_internals import is_making_fakes
 from kernelsweep.evaluator.records.device import GPU, DeviceInfo
-from kernelsweep.evaluator.torch_internals import is_making_fakes
 
 _META = torch.device("meta")
 _CARD = torch.device(GPU.type, 0)

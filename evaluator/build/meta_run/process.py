@@ -15,11 +15,11 @@ from kernelsweep.evaluator.build.jit_cache import jit_folder
 from kernelsweep.evaluator.build.meta_run.absent_card import MetaAsCard, describe_card
 from kernelsweep.evaluator.build.meta_run.compilers import compiling_only
 from kernelsweep.evaluator.build.meta_run.weights import caching_weights
+from kernelsweep.evaluator.devices.torch_internals import OperatorWatch, compile_without_running, fake_tensors
 from kernelsweep.evaluator.isolation.channel import Channel
 from kernelsweep.evaluator.records.build import BuildOrder
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.settings import MOST_LAUNCHES_COMPILED, EvalSettings
-from kernelsweep.evaluator.torch_internals import OperatorWatch, compile_without_running, fake_tensors
 from kernelsweep.evaluator.transfer.backward import Backward
 from kernelsweep.evaluator.transfer.conditions import (
     apply_settings,

@@ -10,7 +10,7 @@ from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.station import Station
+from kernelsweep.evaluator.station.station import Station
 from kernelsweep.problems.record import Problem
 
 Result = tuple[Problem, Audit | HarnessError]

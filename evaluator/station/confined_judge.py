@@ -18,12 +18,13 @@ from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled
 from kernelsweep.evaluator.isolation.environment import cache_root
 from kernelsweep.evaluator.isolation.forkserver import shared_server
+from kernelsweep.evaluator.isolation.memory_file import memory_file
 from kernelsweep.evaluator.isolation.policy import Policy
-from kernelsweep.evaluator.judge.protocol import Order, Outcome, Phase, Report
-from kernelsweep.evaluator.memory_file import memory_file
+from kernelsweep.evaluator.judge.supervision import Phase
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Job
+from kernelsweep.evaluator.station.protocol import Order, Outcome, Report
 
 REPORTS: dict[str, TypeAdapter[Report]] = {
     kind.__name__: TypeAdapter(kind) for kind in (DeviceInfo, Outcome, Phase, type(None))
@@ -82,7 +83,9 @@ class ConfinedProcess:
             nests=True,
         )
         try:
-            self._child = shared_server().spawn("kernelsweep.evaluator.confined_judge_process:main", policy)
+            self._child = shared_server().spawn(
+                "kernelsweep.evaluator.station.confined_judge_process:main", policy
+            )
         except HarnessError:
             shutil.rmtree(self._folder, ignore_errors=True)
             raise

@@ -14,12 +14,13 @@ from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.isolation.forkserver import ForkServer
 from kernelsweep.evaluator.isolation.lifetime import die_with_parent
 from kernelsweep.evaluator.judge import inspection, workloads
-from kernelsweep.evaluator.judge.protocol import Order, Outcome, Report, Supervision
 from kernelsweep.evaluator.judge.reference import ContextLost, ReferenceTooLarge
 from kernelsweep.evaluator.judge.runners import LateBuild
 from kernelsweep.evaluator.judge.state import JudgeState
+from kernelsweep.evaluator.judge.supervision import Supervision
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Action, Evaluation, Job
+from kernelsweep.evaluator.station.protocol import Order, Outcome, Report
 
 ACTIONS: dict[Action, Callable[[JudgeState, Job], Evaluation]] = {
     "audit": audit,

@@ -5,11 +5,11 @@ import dataclasses
 import os
 import pickle
 
-from kernelsweep.evaluator.confined_judge import REPORTS
 from kernelsweep.evaluator.isolation.channel import Channel
 from kernelsweep.evaluator.isolation.forkserver import shared_server
-from kernelsweep.evaluator.judge.protocol import Report
-from kernelsweep.evaluator.judge_process import serve, start
+from kernelsweep.evaluator.station.confined_judge import REPORTS
+from kernelsweep.evaluator.station.judge_process import serve, start
+from kernelsweep.evaluator.station.protocol import Report
 
 
 def main(station: Channel) -> None:

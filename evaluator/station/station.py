@@ -16,16 +16,17 @@ from pathlib import Path
 import pynvml
 
 import kernelsweep
-from kernelsweep.evaluator.card import gpu_troubles
-from kernelsweep.evaluator.confined_judge import ConfinedProcess, Notes, tenant_of
 from kernelsweep.evaluator.isolation.environment import bytecode_environment
 from kernelsweep.evaluator.isolation.forkserver import shared_server
-from kernelsweep.evaluator.judge.protocol import Order, Outcome, Phase, Report
+from kernelsweep.evaluator.judge.supervision import Phase
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import CPU, DEVICE_KINDS, GPU, DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.records.verdict import Failure, Verdict
+from kernelsweep.evaluator.station.confined_judge import ConfinedProcess, Notes, tenant_of
+from kernelsweep.evaluator.station.gpu_troubles import gpu_troubles
+from kernelsweep.evaluator.station.protocol import Order, Outcome, Report
 
 _START_TIMEOUT_S = 600
 _SILENCE_S = 900  # beyond what a job's own limits allow
@@ -135,7 +136,7 @@ class _SharedProcess:
         arguments = [device_type, self._folder, *map(str, (os.getpid(), *fds))]
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kernelsweep.evaluator.judge_process", *arguments],
+                [sys.executable, "-P", "-m", "kernelsweep.evaluator.station.judge_process", *arguments],
                 env=os.environ | bytecode_environment() | {"PYTHONPATH": os.pathsep.join(path)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -1,0 +1,28 @@
+"""Tells the station when the problem's own code runs, so that a hang or a crash there is the problem's."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of the problem's own code."""
+
+    what: str  # continues "The reference ... while"
+    limit_s: float
+    # Set while it runs on inputs that we altered, where a failure is no fault of the problem.
+    transform: str | None = None
+
+
+class Supervision:
+    def __init__(self, tell: Callable[[Phase | None], None]) -> None:
+        self._tell = tell
+
+    @contextmanager
+    def phase(self, what: str, limit_s: float, transform: str | None = None) -> Iterator[None]:
+        self._tell(Phase(what, limit_s, transform))
+        try:
+            yield
+        finally:
+            self._tell(None)

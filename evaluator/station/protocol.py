@@ -1,0 +1,28 @@
+"""What a station and its judge say to each other. These travel as pickles, except from a confined judge."""
+
+from dataclasses import dataclass
+
+from kernelsweep.evaluator.judge.supervision import Phase
+from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.evaluator.records.job import Evaluation, Job
+
+
+@dataclass(frozen=True)
+class Order:
+    job: Job
+    # Alterations of the inputs that have killed a judge on this problem.
+    barred_transforms: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One of the first four is set."""
+
+    evaluation: Evaluation | None = None
+    harness_error: str | None = None
+    bad_problem: str | None = None
+    bar_transform: str | None = None
+    judge_lost: bool = False  # its context is unusable, so it exits
+
+
+Report = DeviceInfo | Outcome | Phase | None  # all that a judge says
