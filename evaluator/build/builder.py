@@ -27,8 +27,8 @@ from kernelsweep.evaluator.build.pool import (
     SETUP_TIMEOUT_S,
     BuildContext,
     BuildPool,
-    OverLimit,
-    Unsure,
+    CompilerOverLimit,
+    Fallback,
     default_slots,
     killed_from_outside,
 )
@@ -110,7 +110,7 @@ class Builder:
             arch_list = default_arch_list(arch) if with_cuda else ""
             tools = find_toolchain(with_cuda)
             prepare_fast(BuildContext(self._pool, SETUP_TIMEOUT_S), tools, arch_list)
-        except (HarnessError, OSError, RuntimeError, Unsure, OverLimit) as error:
+        except (HarnessError, OSError, RuntimeError, Fallback, CompilerOverLimit) as error:
             log.debug("headers were not precompiled: %s", error)  # a build that needs them will say so
 
 
@@ -152,7 +152,7 @@ class _Job:
             return Failure(
                 "crashed", "other", "The process was killed each time that it imported the submission."
             )
-        except OverLimit as limit:
+        except CompilerOverLimit as limit:
             if limit.timed_out:
                 return Failure("timeout", "build", str(limit))
             return Failure("compile_error", "other", str(limit))

@@ -14,7 +14,7 @@ from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.diagnostics import explain, line_map
 from kernelsweep.evaluator.build.fast.build import build_fast
 from kernelsweep.evaluator.build.importing.request import INCLUDED_NAME, ExtensionRequest
-from kernelsweep.evaluator.build.pool import BuildContext, Rejected, Unsure
+from kernelsweep.evaluator.build.pool import BuildContext, CompileFailed, Fallback
 from kernelsweep.evaluator.build.stock.build import build_stock
 from kernelsweep.evaluator.build.toolchain import (
     Toolchain,
@@ -80,13 +80,13 @@ def _compile(
     try:
         try:
             if stock_only:
-                raise Unsure("the stock_build setting")
+                raise Fallback("the stock_build setting")
             library = build_fast(context, tools, request, arch_list, readable)
-        except Unsure as doubt:
+        except Fallback as doubt:
             log.debug("stock build, because of %s", doubt)
             facts = {"build_path": "stock", "stock_reason": str(doubt)}
             library = build_stock(context, tools, request, arch_list, readable)
-    except Rejected as rejection:
+    except CompileFailed as rejection:
         facts["output"] = str(rejection)
     return json.dumps(facts).encode() + b"\n" + library
 

@@ -47,15 +47,15 @@ _DISK_FULL = re.compile(
 BYTES_PER_SLOT = 3 << 30
 
 
-class Rejected(Exception):
+class CompileFailed(Exception):
     """The stock build fails, or is sure to. The message is the compiler's output."""
 
 
-class Unsure(Exception):
+class Fallback(Exception):
     """Only the stock build can tell. The message says why."""
 
 
-class OverLimit(Exception):
+class CompilerOverLimit(Exception):
     """A compiler hit a limit of ours. That depends on the settings and the load, so it is never cached."""
 
     def __init__(self, ended: Exit) -> None:
@@ -155,7 +155,7 @@ class BuildContext:
     def judge(self, ended: Exit) -> Exit:
         self.pool.check_open()
         if ended.limit:
-            raise OverLimit(ended)
+            raise CompilerOverLimit(ended)
         if killed_from_outside(ended) or (not ended.ok and _KILLED.search(ended.output)):
             raise HarnessError("a compiler was killed from outside, perhaps for want of memory")
         if not ended.ok and _DISK_FULL.search(ended.output):

@@ -11,11 +11,11 @@ from kernelsweep.evaluator.build.diagnostics import first_error
 from kernelsweep.evaluator.build.fast.flags import HostFlags, cxx_flags, link_flags
 from kernelsweep.evaluator.build.fast.host import WHOLE_HEADER, HostCompiler, starts_with_header
 from kernelsweep.evaluator.build.fast.lean_header import LEAN_HEADER
-from kernelsweep.evaluator.build.fast.unsplit import WholeUnit
+from kernelsweep.evaluator.build.fast.unsplit import UnsplitUnit
 from kernelsweep.evaluator.build.importing.request import INCLUDED_NAME, ExtensionRequest, is_cuda
-from kernelsweep.evaluator.build.pool import BuildContext, Rejected, Unsure, together
+from kernelsweep.evaluator.build.pool import BuildContext, CompileFailed, Fallback, together
 from kernelsweep.evaluator.build.splitter.errors import survey_headers
-from kernelsweep.evaluator.build.splitter.unit import CudaUnit
+from kernelsweep.evaluator.build.splitter.unit import SplitUnit
 from kernelsweep.evaluator.build.stock.build import StockFlags, stock_flags
 from kernelsweep.evaluator.build.toolchain import Toolchain, find_toolchain
 
@@ -36,13 +36,13 @@ def build_fast(
     arch_list: str,
     readable: Sequence[Path] = (),
 ) -> bytes:
-    """Raises Rejected only for an error that the stock build has too, and Unsure for any other trouble."""
+    """Raises CompileFailed only for an error that the stock build has too, and otherwise Fallback."""
     flat = flattened(request)
     try:
         return _build(context, tools, flat, arch_list, readable)
-    except Rejected as rejection:
+    except CompileFailed as rejection:
         if request.include_paths or flat != request:
-            raise Unsure(f"an error beside headers of its own: {first_error(str(rejection))}") from None
+            raise Fallback(f"an error beside headers of its own: {first_error(str(rejection))}") from None
         raise
 
 
@@ -54,9 +54,9 @@ def _build(
     readable: Sequence[Path],
 ) -> bytes:
     if len(request.sources) > _MAX_SOURCES:
-        raise Unsure("many sources")
+        raise Fallback("many sources")
     if not re.fullmatch(r"\w+", request.name, re.ASCII):
-        raise Unsure("a name that is not an identifier")
+        raise Fallback("a name that is not an identifier")
     host = _host_compiler(context)
     stock = stock_flags(context, tools, arch_list)
     linking = [*link_flags(request.ldflags), *stock.link]
@@ -66,12 +66,12 @@ def _build(
         needs_library = uses_folders(request.files[name], request.include_paths)
         if not (is_cuda(name) and request.with_cuda):
             if needs_library:
-                raise Unsure(f"{name} includes a library's headers")
+                raise Fallback(f"{name} includes a library's headers")
             return CppUnit(host, stock, request, name)
         if not needs_library:
-            with contextlib.suppress(Unsure):
-                return CudaUnit(host, tools, stock, request, name)
-        return WholeUnit(host, tools, stock, request, name, readable)
+            with contextlib.suppress(Fallback):
+                return SplitUnit(host, tools, stock, request, name)
+        return UnsplitUnit(host, tools, stock, request, name, readable)
 
     def check(name: str) -> Callable[[], None]:
         def run() -> None:
@@ -82,7 +82,7 @@ def _build(
 
     try:
         _gather([check(name) for name in request.sources])
-    except Rejected as rejection:
+    except CompileFailed as rejection:
         raise _with_device_errors(rejection, units) from None
     units.sort(key=lambda unit: request.sources.index(unit.name))
     return host.link(
@@ -107,7 +107,7 @@ class CppUnit:
         if not name.endswith((".cpp", ".cc", ".cxx")) or not starts_with_header(
             request.files[name], "extension|torch"
         ):
-            raise Unsure(f"{name} does not start with torch/extension.h")
+            raise Fallback(f"{name} does not start with torch/extension.h")
         self.name = name
         self._host = host
         self._text = f'#line 1 "{name}"\n{request.files[name]}'
@@ -116,7 +116,7 @@ class CppUnit:
 
     def check(self) -> None:
         if errors := self._host.first_errors(self._text, WHOLE_HEADER, self._flags, self._extra):
-            raise Rejected(errors)
+            raise CompileFailed(errors)
 
     def compile_ahead(self) -> None:
         self._host.compile_ahead(self._text, self._flags, self._extra)
@@ -125,13 +125,13 @@ class CppUnit:
         return [self._host.compile(self._text, WHOLE_HEADER, self._flags, self._extra, is_whole_file=True)]
 
 
-Unit = CppUnit | CudaUnit | WholeUnit
+Unit = CppUnit | SplitUnit | UnsplitUnit
 
 
 def _host_compiler(context: BuildContext) -> HostCompiler:
     tools = find_toolchain(with_cuda=False)
     if not tools.is_gcc:
-        raise Unsure("a compiler other than g++")
+        raise Fallback("a compiler other than g++")
     return HostCompiler(context, tools, stock_flags(context, tools, "").cxx)
 
 
@@ -143,32 +143,32 @@ def _gather(tasks: Sequence[Callable[[], T]]) -> list[T]:
         def run() -> list[T]:
             try:
                 return [task()]
-            except (Rejected, Unsure) as trouble:
+            except (CompileFailed, Fallback) as trouble:
                 troubles.append(trouble)
                 return []
 
         return run
 
     results = together(*map(attempt, tasks))
-    if errors := sorted(str(trouble) for trouble in troubles if isinstance(trouble, Rejected)):
-        raise Rejected("\n".join(errors))
+    if errors := sorted(str(trouble) for trouble in troubles if isinstance(trouble, CompileFailed)):
+        raise CompileFailed("\n".join(errors))
     if troubles:
         raise troubles[0]
     return [result for (result,) in results]
 
 
-def _with_device_errors(rejection: Rejected, units: Sequence[Unit]) -> Rejected:
+def _with_device_errors(rejection: CompileFailed, units: Sequence[Unit]) -> CompileFailed:
     """A second of nvcc may save the model a turn."""
     outputs = [str(rejection)]
     for unit in units:
         try:
-            if isinstance(unit, CudaUnit):
+            if isinstance(unit, SplitUnit):
                 unit.check_device()
-        except Rejected as more:
+        except CompileFailed as more:
             outputs.insert(0, str(more))
-        except Unsure:
+        except Fallback:
             continue
-    return Rejected("\n".join(outputs))
+    return CompileFailed("\n".join(outputs))
 
 
 def flattened(request: ExtensionRequest) -> ExtensionRequest:
@@ -188,7 +188,7 @@ def uses_folders(text: str, folders: list[str]) -> bool:
 
 def _expand(files: dict[str, str], name: str, once: set[str], depth: int) -> str:
     if depth > _DEEPEST:
-        raise Unsure("headers that include each other")
+        raise Fallback("headers that include each other")
     if depth and _ONCE.search(files[name]):
         once.add(name)
     lines, room = (_ONCE.sub("", files[name]) if depth else files[name]).split("\n"), _MOST_CHARS
@@ -201,5 +201,5 @@ def _expand(files: dict[str, str], name: str, once: set[str], depth: int) -> str
                 text = _expand(files, own, once, depth + 1)
                 lines[at] = f'#line 1 "{own}"\n{text}\n#line {at + 2} "{name}"{line[found.end() :]}'
                 if (room := room - len(text)) < 0:
-                    raise Unsure("headers that are included too often")
+                    raise Fallback("headers that are included too often")
     return "\n".join(lines)

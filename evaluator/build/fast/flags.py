@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from kernelsweep.evaluator.build.pool import Unsure
+from kernelsweep.evaluator.build.pool import Fallback
 
 # These change the code that is generated, and so which precompiled header fits.
 _CODE = (
@@ -75,7 +75,7 @@ def nvcc_flags(flags: list[str], stock: list[str]) -> tuple[list[str], HostFlags
     if any(flag.startswith("-std=") for flag in flags):
         base = [flag for flag in base if not flag.startswith("-std=")]
     elif _matching(words, _STANDARD):
-        raise Unsure("two language standards")
+        raise Fallback("two language standards")
     return [*base, *words], cxx_flags(host, stock)
 
 
@@ -92,4 +92,4 @@ def _matching(words: list[str], pattern: str) -> tuple[str, ...]:
 def _refuse_others(words: list[str], *patterns: str) -> None:
     for word in words:
         if not re.fullmatch("|".join(patterns), word):
-            raise Unsure(f"the flag {word}")
+            raise Fallback(f"the flag {word}")

@@ -16,9 +16,9 @@ from kernelsweep.evaluator.build.pool import (
     OWN_HEADERS,
     SETUP,
     BuildContext,
-    OverLimit,
-    Rejected,
-    Unsure,
+    CompileFailed,
+    CompilerOverLimit,
+    Fallback,
     read_output,
     write_files,
 )
@@ -65,7 +65,7 @@ class HostCompiler:
         ended, _ = self._compile("parse", text + _ENDING, header, list(flags.language), options)
         errors = [line for line in ended.output.splitlines() if re.match(r"\S.*\berror: ", line)]
         if not errors or _BROKEN_COMPILER.search(ended.output):
-            raise Unsure("the parser gave no answer")
+            raise Fallback("the parser gave no answer")
         if all(_END_MARK in line for line in errors):
             self.context.cache.put(passed, b"")
             return None
@@ -74,10 +74,10 @@ class HostCompiler:
                 "parse", text, header, list(flags.language), [*options, "-Wfatal-errors"]
             )
             if ended.ok:
-                raise Unsure("the end of the file is unclear")
+                raise Fallback("the end of the file is unclear")
         # The parser ran without the flags that shape code, and those define macros.
         if flags.code and _DEPENDS_ON_MACROS.search(text):
-            raise Unsure("an error that may depend on the flags")
+            raise Fallback("an error that may depend on the flags")
         return "\n".join(line for line in ended.output.splitlines() if not line.startswith("<end>"))
 
     def compile(
@@ -94,8 +94,8 @@ class HostCompiler:
             if made is not None:
                 return made
             if is_whole_file and not _BROKEN_COMPILER.search(ended.output):
-                raise Rejected(ended.output)
-            raise Unsure("the host code parses, but does not compile")
+                raise CompileFailed(ended.output)
+            raise Fallback("the host code parses, but does not compile")
 
         key = self._key(
             "object", _text_digest(LEAN_HEADER), lean_versions(text), text, header, flags.all, extra
@@ -106,7 +106,7 @@ class HostCompiler:
         """Beside `first_errors`, if a core is idle and no header must be made. An error stops it early."""
         has_header = self.context.cache.path(self._header_key(LEAN_HEADER, flags.for_header)).exists()
         if has_header and self.context.pool.slots.free >= _SLOTS_TO_SPARE:
-            with contextlib.suppress(OverLimit):
+            with contextlib.suppress(CompilerOverLimit):
                 self._compile_lean(text, flags, extra)
 
     def binding(self) -> bytes:
@@ -114,7 +114,7 @@ class HostCompiler:
             text = (OWN_HEADERS / _BINDING).read_text()
             ended, made = self._compile(SETUP, text, WHOLE_HEADER, [], ["-ffunction-sections"])
             if made is None:
-                raise Unsure(f"our bindings do not compile with this torch: {ended.output[:2000]}")
+                raise Fallback(f"our bindings do not compile with this torch: {ended.output[:2000]}")
             return made
 
         return self.context.cached(self._key("binding", _text_digest(_BINDING)), make)
@@ -144,7 +144,7 @@ class HostCompiler:
         ]
         _, library = self.run("link", argv, files | stand_ins, tools=tools)
         if library is None:
-            raise Unsure("the parts do not link")
+            raise Fallback("the parts do not link")
         return library
 
     def run(
@@ -181,7 +181,7 @@ class HostCompiler:
         def make() -> bytes:
             argv = [self.tools.cxx, "-shared", "-nostdlib", "empty.cpp", "-o", "out"]
             if (made := self.run(SETUP, argv, {"empty.cpp": ""})[1]) is None:
-                raise Unsure("an empty library does not link")
+                raise Fallback("an empty library does not link")
             return made
 
         return self.context.cached(self._key("empty library"), make)
@@ -215,7 +215,7 @@ class HostCompiler:
         with self.context.cache.scratch() as folder:
             write_files(folder, dict.fromkeys(LEFT_OUT if header == LEAN_HEADER else (), ""))
             if not self.context.run(SETUP, [*argv, "-o", made.name], folder, self.tools.env).ok:
-                raise Unsure(f"torch's headers do not compile with {' '.join(flags) or 'its own flags'}")
+                raise Fallback(f"torch's headers do not compile with {' '.join(flags) or 'its own flags'}")
             (folder / made.name).rename(made)
 
     def _key(self, *parts: object) -> str:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kernelsweep.evaluator.build.pool import Unsure
+from kernelsweep.evaluator.build.pool import Fallback
 
 _COMMENT = r"//(?:\\\n|[^\n])*|/\*.*?\*/"
 _STRING = r'"(?:\\.|[^"\\\n])*"'
@@ -63,7 +63,7 @@ def closing(tokens: Sequence[Token], opening: int) -> int:
                 break
             if not expected:
                 return at
-    raise Unsure("brackets that do not match")
+    raise Fallback("brackets that do not match")
 
 
 def after_template_arguments(tokens: Sequence[Token], at: int) -> int:

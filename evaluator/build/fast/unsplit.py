@@ -9,7 +9,7 @@ from kernelsweep.evaluator.build.fast.flags import nvcc_flags
 from kernelsweep.evaluator.build.fast.host import HostCompiler
 from kernelsweep.evaluator.build.fast.lean_header import LEAN_HEADER, UMBRELLA, leanest_version
 from kernelsweep.evaluator.build.importing.request import ExtensionRequest
-from kernelsweep.evaluator.build.pool import OWN_HEADERS, Unsure
+from kernelsweep.evaluator.build.pool import OWN_HEADERS, Fallback
 from kernelsweep.evaluator.build.stock.build import LINE_INFO, StockFlags
 from kernelsweep.evaluator.build.toolchain import Toolchain
 
@@ -17,7 +17,7 @@ _OPERATOR = re.compile(r"\b(?:torch|at)\s*::\s*(\w+?)(?:_outf?)?\s*\(")
 _WITH_PYTHON = re.compile(r"torch/extension\.h")
 
 
-class WholeUnit:
+class UnsplitUnit:
     """Its errors are left to the stock build, since they may come from a header that was left out."""
 
     def __init__(
@@ -45,7 +45,7 @@ class WholeUnit:
         argv = [self._tools.nvcc, *self._flags, "-c", self.name, "-o", "out"]
         ended, made = self._host.run("whole file", argv, {self.name: self._text}, self._readable, self._tools)
         if made is None:
-            raise Unsure(f"nvcc doubts {self.name} with few headers: {first_error(ended.output)}")
+            raise Fallback(f"nvcc doubts {self.name} with few headers: {first_error(ended.output)}")
         return [made]
 
 
@@ -53,7 +53,7 @@ def _with_few_headers(text: str) -> str:
     if not UMBRELLA.search(text):
         return text
     if (lean := leanest_version(text, numbered=True)) is None:
-        raise Unsure("a file that needs both nvcc and all of torch's headers")
+        raise Fallback("a file that needs both nvcc and all of torch's headers")
     operators = "".join(
         f"#if __has_include(<ATen/ops/{name}.h>)\n#include <ATen/ops/{name}.h>\n#endif\n"
         for name in sorted(set(_OPERATOR.findall(text)))

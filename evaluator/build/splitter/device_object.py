@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.fast.host import HostCompiler
 from kernelsweep.evaluator.build.fast.tokens import Edit, apply_edits, compact
-from kernelsweep.evaluator.build.pool import Rejected, Unsure, read_output, together, write_files
+from kernelsweep.evaluator.build.pool import CompileFailed, Fallback, read_output, together, write_files
 from kernelsweep.evaluator.build.splitter.outline import Outline
 from kernelsweep.evaluator.build.toolchain import Toolchain
 
@@ -29,10 +29,10 @@ class DeviceCompiler:
     flags: list[str]
 
     def compile(self, text: str) -> bytes:
-        """Raises Rejected with nvcc's output."""
+        """Raises CompileFailed with nvcc's output."""
 
         def make() -> bytes:
-            with contextlib.suppress(Unsure):
+            with contextlib.suppress(Fallback):
                 return self._from_halves(text)
             return self._nvcc("device", "-c", text)[1]
 
@@ -46,12 +46,12 @@ class DeviceCompiler:
         if _LEAVES_CODE_OUT.search(text) or not all(
             re.search(rf"\b{name}<", instances) for name in templates
         ):
-            raise Unsure("code that only the host pass checks")
+            raise Fallback("code that only the host pass checks")
         edits = [Edit(found.head[-1].end, found.tokens[-1].end, " {}") for found in kernels]
         emptied = compact(apply_edits(text, edits, outline.directives))
 
         def launchers() -> tuple[bytes, bytes]:
-            with contextlib.suppress(Rejected):  # its lines are not the submission's
+            with contextlib.suppress(CompileFailed):  # its lines are not the submission's
                 return self._nvcc("launchers", "-c", emptied)
             return b"", b""
 
@@ -59,10 +59,10 @@ class DeviceCompiler:
             launchers, lambda: self._nvcc("device", "-fatbin", text)
         )
         if not expected or expected != found:
-            raise Unsure("halves that do not fit")
+            raise Fallback("halves that do not fit")
         argv = ["objcopy", "--update-section", ".nv_fatbin=fatbin", "empty.o", "out"]
         if (joined := self.host.run("link", argv, {"empty.o": empty, "fatbin": fatbin})[1]) is None:
-            raise Unsure("objcopy failed")
+            raise Fallback("objcopy failed")
         return joined
 
     def _nvcc(self, step: str, phase: str, text: str) -> tuple[bytes, bytes]:
@@ -75,7 +75,7 @@ class DeviceCompiler:
                 argv = [self.tools.nvcc, *self.flags, "--keep", phase, "device.cu", "-o", "out"]
                 ended = context.run(step, argv, folder, self.tools.env)
                 if not ended.ok or (made := read_output(folder / "out")) is None:
-                    raise Rejected(ended.output)
+                    raise CompileFailed(ended.output)
                 stubs = b"".join(read_output(path) or b"" for path in folder.glob("*.stub.c"))
             return b"".join(sorted(set(_REGISTRATION.findall(_TEMPORARY.sub(b"", stubs))))) + b"\n" + made
 

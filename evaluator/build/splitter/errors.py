@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.diagnostics import Diagnostic, parse_diagnostics
 from kernelsweep.evaluator.build.fast.host import HostCompiler
-from kernelsweep.evaluator.build.pool import SETUP, Unsure
+from kernelsweep.evaluator.build.pool import SETUP, Fallback
 from kernelsweep.evaluator.build.splitter.sides import TORCH_NAMESPACES
 from kernelsweep.evaluator.build.splitter.split import Split
 from kernelsweep.evaluator.build.stock.build import StockFlags
@@ -42,7 +42,7 @@ _FILE_MARK = re.compile(r'^# \d+ "([^"]*)".*$', re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Survey:
+class StockHeaders:
     macros: frozenset[str]
     files: frozenset[str]  # each without the folders up to "include/"
     standard_headers: frozenset[str]
@@ -50,14 +50,14 @@ class Survey:
     builtins: frozenset[str]  # functions that nvcc declares by itself
 
 
-def survey_headers(host: HostCompiler, tools: Toolchain, stock: StockFlags) -> Survey:
+def survey_headers(host: HostCompiler, tools: Toolchain, stock: StockFlags) -> StockHeaders:
     flags = [flag for flag in stock.nvcc if not flag.startswith("-gencode")]
     flags += [flag for flag in stock.nvcc if flag.startswith("-gencode")][:1]
 
     def preprocess(*argv: str) -> str:
         _, text = host.run(SETUP, [*argv, "-E", "unit.cu", "-o", "out"], {"unit.cu": _PRELUDE}, tools=tools)
         if text is None:
-            raise Unsure("torch's headers do not pass the preprocessor")
+            raise Fallback("torch's headers do not pass the preprocessor")
         return text.decode(errors="replace")
 
     def make() -> bytes:
@@ -88,16 +88,16 @@ def _compare(for_nvcc: str, for_gcc: str) -> dict[str, list[str]]:
 
 
 @functools.lru_cache(maxsize=4)
-def _parsed(stored: bytes) -> Survey:
-    return Survey(**{name: frozenset(values) for name, values in json.loads(stored).items()})
+def _parsed(stored: bytes) -> StockHeaders:
+    return StockHeaders(**{name: frozenset(values) for name, values in json.loads(stored).items()})
 
 
 @dataclass(frozen=True)
-class Certainty:
+class ErrorFilter:
     name: str
     text: str
     split: Split
-    survey: Survey
+    survey: StockHeaders
     is_declared: Callable[[str], bool]  # by the real headers, at global scope
 
     def of_host(self, output: str) -> str | None:

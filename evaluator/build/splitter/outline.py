@@ -12,7 +12,7 @@ from kernelsweep.evaluator.build.fast.tokens import (
     tokenize,
     words_of,
 )
-from kernelsweep.evaluator.build.pool import Unsure
+from kernelsweep.evaluator.build.pool import Fallback
 
 _ATTRIBUTES = {
     *("__launch_bounds__", "__maxnreg__", "__cluster_dims__", "__align__", "__attribute__", "alignas"),
@@ -159,7 +159,7 @@ def _extent(tokens: Sequence[Token], at: int) -> tuple[int, int, int | None]:
                 return closing(tokens, at), head_end or at, parameters
             head_end = head_end or at
         at = (closing(tokens, at) if text in ("(", "[", "{") else at) + 1
-    raise Unsure("a declaration without an end")
+    raise Fallback("a declaration without an end")
 
 
 def _function_name(before_parameters: Sequence[Token]) -> set[str]:

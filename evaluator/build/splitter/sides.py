@@ -1,7 +1,7 @@
 """What the host's file and the device's file each keep of one declaration."""
 
 from kernelsweep.evaluator.build.fast.tokens import Edit, removal, words_of
-from kernelsweep.evaluator.build.pool import Unsure
+from kernelsweep.evaluator.build.pool import Fallback
 from kernelsweep.evaluator.build.splitter.outline import Declaration
 
 TORCH_NAMESPACES = {"torch", "at", "c10"}
@@ -91,7 +91,7 @@ def _replaced(found: Declaration, attributes: str = _MUST_LINK, body: str = ";")
     """A device function as the host sees it: by default, only declared."""
     marker = next((token for token in found.head if token.text in ("__global__", "__device__")), None)
     if marker is None:
-        raise Unsure("the host names a device function that is declared through a macro")
+        raise Fallback("the host names a device function that is declared through a macro")
     marked = Edit(marker.start, marker.end, attributes)
     return [marked, *_without(found, _INLINE), *_without_body(found, body)]
 
@@ -116,5 +116,5 @@ def _reference_to_symbol(found: Declaration) -> Edit:
 
 def _only_name(found: Declaration) -> str:
     if len(found.names) != 1 or found.specifiers & {"constexpr", "extern", "template"}:
-        raise Unsure("the host names a device variable that is declared in an unusual way")
+        raise Fallback("the host names a device variable that is declared in an unusual way")
     return min(found.names)

@@ -17,7 +17,7 @@ from kernelsweep.evaluator.build.fast.tokens import (
     removal,
     words_of,
 )
-from kernelsweep.evaluator.build.pool import Unsure
+from kernelsweep.evaluator.build.pool import Fallback
 from kernelsweep.evaluator.build.splitter import sides
 from kernelsweep.evaluator.build.splitter.outline import Declaration, Outline
 
@@ -187,13 +187,13 @@ class Split:
         host = outline.expand(word for found in host_functions for word in found.words)
         doubtful = (host & _ONLY_NVCC_CAN_JUDGE) | set(filter(_OTHER_FORMS.fullmatch, host))
         if found_words := (everything & _UNSUPPORTED) | doubtful:
-            raise Unsure(f"{min(found_words)} where only nvcc understands it")
+            raise Fallback(f"{min(found_words)} where only nvcc understands it")
         for body in outline.macros.values():
             texts = {token.text for token in body}
             if "__global__" in texts or {"__device__", "{"} <= texts:
-                raise Unsure("a macro that defines device code")
+                raise Fallback("a macro that defines device code")
         if any("<<<" in {token.text for token in found.tokens} for found in self._device_roots):
-            raise Unsure("a launch beside device code")
+            raise Fallback("a launch beside device code")
 
     def _name_namespaces(self) -> list[Edit]:
         """What is in an unnamed namespace could not be reached from the other half."""
@@ -208,7 +208,7 @@ class Split:
 def _instantiation(number: int, instance: str) -> str:
     found = re.fullmatch(r"void (.*>)(\(.*\))", instance)
     if not found:
-        raise Unsure(f"the kernel {instance}")
+        raise Fallback(f"the kernel {instance}")
     return f"void* kernelsweep_instance_{number} = (void*)static_cast<void (*){found[2]}>(&{found[1]});"
 
 
@@ -228,9 +228,9 @@ def rewrite_launches(tokens: Sequence[Token], kernels: Set[str], overloaded: Set
             edits += _launch(tokens, start, after)
             launches += 1
         elif following == "(" and token.text not in overloaded and tokens[start].text not in ("torch", "at"):
-            raise Unsure(f"a call to {token.text} that is not a launch")
+            raise Fallback(f"a call to {token.text} that is not a launch")
     if launches != sum(token.text == "<<<" for token in tokens):
-        raise Unsure("a launch of something other than a kernel's name")
+        raise Fallback("a launch of something other than a kernel's name")
     return edits
 
 
@@ -244,7 +244,7 @@ def _launch(tokens: Sequence[Token], start: int, opening: int) -> list[Edit]:
     at = opening + 1
     while [token.text for token in tokens[at : at + 4]] != [">", ">", ">", "("]:
         if at >= len(tokens) or tokens[at].text == ";":
-            raise Unsure("a launch without an end")
+            raise Fallback("a launch without an end")
         at = (closing(tokens, at) if tokens[at].text in ("(", "[", "{") else at) + 1
     pairs = zip(tokens[start:opening], tokens[start + 1 : opening + 1], strict=True)
     kernel = "".join(

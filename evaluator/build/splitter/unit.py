@@ -9,9 +9,9 @@ from kernelsweep.evaluator.build.fast.flags import nvcc_flags
 from kernelsweep.evaluator.build.fast.host import TYPES_HEADER, WHOLE_HEADER, HostCompiler, starts_with_header
 from kernelsweep.evaluator.build.fast.tokens import compact
 from kernelsweep.evaluator.build.importing.request import ExtensionRequest
-from kernelsweep.evaluator.build.pool import OWN_HEADERS, Rejected, Unsure, together
+from kernelsweep.evaluator.build.pool import OWN_HEADERS, CompileFailed, Fallback, together
 from kernelsweep.evaluator.build.splitter.device_object import DeviceCompiler
-from kernelsweep.evaluator.build.splitter.errors import Certainty, survey_headers
+from kernelsweep.evaluator.build.splitter.errors import ErrorFilter, survey_headers
 from kernelsweep.evaluator.build.splitter.sides import TORCH_NAMESPACES
 from kernelsweep.evaluator.build.splitter.split import Split
 from kernelsweep.evaluator.build.stock.build import LINE_INFO, StockFlags
@@ -34,13 +34,13 @@ _HALF_HEADERS = {"cuda_fp16.h": r"(?i)half|^(__h|h2)|^__nv_", "cuda_bf16.h": r"(
 _PRIVATE_STUBS_SINCE = (12, 8)
 
 
-class CudaUnit:
+class SplitUnit:
     def __init__(
         self, host: HostCompiler, tools: Toolchain, stock: StockFlags, request: ExtensionRequest, name: str
     ) -> None:
         text = request.files[name]
         if not starts_with_header(text, "types|extension|torch"):
-            raise Unsure(f"{name} does not start with torch's headers")
+            raise Fallback(f"{name} does not start with torch's headers")
         self._host, self.name = host, name
         self._header = WHOLE_HEADER if starts_with_header(text, "extension|torch") else TYPES_HEADER
         nvcc, self._flags = nvcc_flags(request.cuda_cflags, stock.nvcc)
@@ -52,7 +52,7 @@ class CudaUnit:
         self._extra = [named, *stock.cxx, *(flag for flag in stock.nvcc if flag.startswith("-D"))]
         self._split = Split(text)
         self._survey = survey_headers(host, tools, stock)
-        self._certainty = Certainty(name, text, self._split, self._survey, self._is_declared)
+        self._certainty = ErrorFilter(name, text, self._split, self._survey, self._is_declared)
         self._host_prelude = _HOST_PRELUDE + _includes(_half_headers(self._split.host_words))
         self._host_text = self._split.host_text()
         self._host_source = self._host_prelude + compact(self._host_text)
@@ -65,7 +65,9 @@ class CudaUnit:
         ]
         if errors := self._parse("\n".join(clashes)):
             sure = self._certainty.of_host(errors)
-            raise Rejected(sure) if sure else Unsure(f"g++ doubts the host code: {first_error(errors)}")
+            raise (
+                CompileFailed(sure) if sure else Fallback(f"g++ doubts the host code: {first_error(errors)}")
+            )
 
     def check_device(self) -> None:
         self._device_object([])
@@ -98,7 +100,7 @@ class CudaUnit:
             argv = ["sh", "-c", "nm --demangle a.o > out"]  # a tool's own output is cut when it is long
             _, listed = self._host.run("symbols", argv, {"a.o": host_object})
             if listed is None:
-                raise Unsure("nm failed")
+                raise Fallback("nm failed")
             return listed
 
         symbols = self._host.context.cached(digest("all symbols", host_object.hex()), list_symbols).decode()
@@ -113,11 +115,11 @@ class CudaUnit:
         for level in levels:
             try:
                 return self._device.compile(self._device_text(words, instances, level))
-            except Rejected as rejection:
+            except CompileFailed as rejection:
                 output = str(rejection)
             if sure := self._certainty.of_device(output, has_all_of_std=level == "all"):
-                raise Rejected(sure)
-        raise Unsure(f"nvcc doubts the device code: {first_error(output)}")
+                raise CompileFailed(sure)
+        raise Fallback(f"nvcc doubts the device code: {first_error(output)}")
 
     def _device_text(self, words: set[str], instances: Sequence[str], level: str) -> str:
         headers = [*_ALWAYS, *_WITH_STD * ("std" in words), *_half_headers(words)]

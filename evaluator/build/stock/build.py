@@ -12,8 +12,8 @@ from kernelsweep.evaluator.build.importing.request import ExtensionRequest
 from kernelsweep.evaluator.build.pool import (
     SETUP_TIMEOUT_S,
     BuildContext,
-    Rejected,
-    Unsure,
+    CompileFailed,
+    Fallback,
     compiler_policy,
     read_output,
     write_files,
@@ -57,7 +57,7 @@ def build_stock(
         if reply.get("built") and (library := read_output(folder / f"{request.name}.so")):
             return library
         context.judge(Exit(code=1, output=ended.output))
-        raise Rejected(ended.output.replace(f"{folder}/", ""))
+        raise CompileFailed(ended.output.replace(f"{folder}/", ""))
 
 
 def stock_flags(context: BuildContext, tools: Toolchain, arch_list: str) -> StockFlags:
@@ -68,7 +68,7 @@ def stock_flags(context: BuildContext, tools: Toolchain, arch_list: str) -> Stoc
                 context, "stock_flags", {"with_cuda": bool(tools.cuda_home)}, folder, env, SETUP_TIMEOUT_S
             )
         if "error" in reply:
-            raise Unsure(f"torch gave no flags: {reply['error']}")
+            raise Fallback(f"torch gave no flags: {reply['error']}")
         return json.dumps(reply).encode()
 
     flags = json.loads(context.cached(digest("flags", tools.fingerprint, arch_list), ask))

@@ -10,7 +10,7 @@ import torch
 from benchmarks.device_code import device_code
 from kernelsweep.evaluator.build import extensions
 from kernelsweep.evaluator.build.importing.staging import stage_extensions
-from kernelsweep.evaluator.build.splitter.unit import CudaUnit
+from kernelsweep.evaluator.build.splitter.unit import SplitUnit
 from tests.evaluator.builds.submissions import cuda_order, line_of, unique
 
 pytestmark = pytest.mark.nvcc
@@ -115,7 +115,7 @@ def test_joined_halves_have_the_instructions_of_one_whole_nvcc(builder, tmp_path
 
 
 def test_a_kernel_that_nvcc_did_not_define_never_links(builder, monkeypatch):
-    monkeypatch.setattr(CudaUnit, "_instances", lambda *_: [])
+    monkeypatch.setattr(SplitUnit, "_instances", lambda *_: [])
     monkeypatch.setattr(extensions, "build_stock", lambda *_: b"left to the stock build")
     top = f"template <class T> __global__ void fill(T* x) {{ x[0] = {unique()}; }}"
     build = builder.build(cuda_order(program(top=top, host="fill<<<1, 1>>>(x.data_ptr<float>());")))

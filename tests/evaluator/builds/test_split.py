@@ -8,7 +8,7 @@ import pytest
 from kernelsweep.evaluator.build.diagnostics import explain
 from kernelsweep.evaluator.build.fast.flags import cxx_flags, nvcc_flags
 from kernelsweep.evaluator.build.fast.tokens import compact
-from kernelsweep.evaluator.build.pool import Unsure
+from kernelsweep.evaluator.build.pool import Fallback
 from kernelsweep.evaluator.build.splitter.split import Split
 
 FEATURES = Path(__file__).with_name("features.cu").read_text()
@@ -63,7 +63,7 @@ def test_the_host_side_ignores_edits_to_device_code():
     ],
 )
 def test_what_only_nvcc_can_judge_is_left_to_it(code):
-    with pytest.raises(Unsure):
+    with pytest.raises(Fallback):
         Split(KERNEL + code).host_text()
 
 
@@ -79,7 +79,7 @@ def test_damaged_code_is_split_or_declined_and_never_crashes():
             assert split.host_text().count("\n") == text.count("\n")
             split.device_text([], with_torch=False)
             outcomes.add("split")
-        except Unsure:
+        except Fallback:
             outcomes.add("declined")
     assert outcomes == {"split", "declined"}
 
@@ -88,7 +88,7 @@ def test_damaged_code_is_split_or_declined_and_never_crashes():
     "flag", ["-rdc=true", "-Werror", "-include x.h", "-DX=$(id)", "-G", "-Xcompiler -fpermissive"]
 )
 def test_an_unknown_flag_means_a_stock_build(flag):
-    with pytest.raises(Unsure):
+    with pytest.raises(Fallback):
         nvcc_flags([flag], STOCK_NVCC)
 
 
