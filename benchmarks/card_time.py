@@ -1,6 +1,6 @@
 """How long a verdict holds the card, with default settings. Needs a GPU that nothing else is using.
 
-    python -m benchmarks.card_time CHECKOUT [--count 20] [--released CHECKOUT_OF_0.1]
+    python -m benchmarks.card_time CHECKOUT [--count 20]
 
 CHECKOUT is technoabsurdist/KernelBench. Of the CUDA kernels for levels 1 to 3 that it records as correct,
 shuffled with a fixed seed, the first for each problem are taken until enough are correct here too. Caches
@@ -11,10 +11,8 @@ another comment get a second one and a measurement. Builds and meta runs hold no
 import argparse
 import asyncio
 import json
-import os
 import re
 import statistics
-import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -111,23 +109,10 @@ def judge(workers: LocalWorkers, sample: Sample) -> list[Evaluation]:
     return answers
 
 
-def released_s(checkout: Path, sample: Sample) -> float:
-    """Its command starts a judge each time, so it can give only a first verdict."""
-    command = ["-m", "kernelsweep.sweep.cli", "eval", sample.problem, sample.submission, "--json"]
-    environment = os.environ | {"PYTHONPATH": f"{checkout / 'src'}:{os.environ.get('PYTHONPATH', '')}"}
-    done = subprocess.run(
-        [sys.executable, *map(str, command)], env=environment, stdout=subprocess.PIPE, check=True
-    )
-    return float(json.loads(done.stdout)["gpu_s"])
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--count", type=int, default=20)
-    parser.add_argument(
-        "--released", type=Path, help="also judge each kernel with this checkout of version 0.1"
-    )
     args = parser.parse_args()
     samples = list(recorded_as_correct(args.checkout.resolve()))[: int(_SPARE * args.count)]
     judged: dict[Sample, list[Evaluation]] = {}
@@ -149,8 +134,6 @@ def main() -> int:
         median_s = statistics.median(answer.gpu_s for answer in column)
         print(f"{title}: median {median_s:.2f} s of {len(column)}, target {target_s}; means: {means}")
         held &= median_s <= target_s
-    if args.released:
-        print(f"0.1: median {statistics.median(released_s(args.released, each) for each in judged):.2f} s")
     return 0 if held else 1
 
 

@@ -38,9 +38,13 @@ def name_of(sample: Path) -> str:
     return f"{sample.parent.name}/{sample.name}"
 
 
-def judge(workers: LocalWorkers, checkout: Path, language: str, sample: Path) -> dict[str, Any]:
+def problem_path(checkout: Path, sample: Path) -> Path:
     number = re.findall(r"problem_(\d+)", sample.name)[0]
-    problem = read_problem(next(checkout.glob(f"KernelBench/level2/{number}_*.py")), "cuda")
+    return next(checkout.glob(f"KernelBench/level2/{number}_*.py"))
+
+
+def judge(workers: LocalWorkers, checkout: Path, language: str, sample: Path) -> dict[str, Any]:
+    problem = read_problem(problem_path(checkout, sample), "cuda")
     settings = EvalSettings(
         backend=language,
         precision=PRECISIONS[language],

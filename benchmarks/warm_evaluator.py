@@ -1,11 +1,7 @@
-"""A warm Evaluator against one-shot `kernelsweep.evaluate`, on a small cpp kernel that is already built.
-
-`--released` names a checkout of another version, whose `evaluate` is then timed in place of this one's.
-"""
+"""A warm Evaluator against one-shot `kernelsweep.evaluate`, on a small cpp kernel that is already built."""
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -27,22 +23,20 @@ for _ in range(4):
 """
 
 
-def one_shot_s(files: list[Path], checkout: Path | None) -> float:
-    env = os.environ | ({"PYTHONPATH": str(checkout.absolute() / "src")} if checkout else {})
-    times = subprocess.check_output([sys.executable, "-P", "-c", _ONE_SHOT, *files], env=env, text=True)
+def one_shot_s(files: list[Path]) -> float:
+    times = subprocess.check_output([sys.executable, "-P", "-c", _ONE_SHOT, *files], text=True)
     return statistics.median(map(float, times.split()[1:]))  # the first call builds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--released", type=Path, metavar="CHECKOUT")
     parser.add_argument("--callers", type=int, default=200)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, "problem.py"), Path(folder, "submission.py")]
         for file, source in zip(files, BACKENDS["cpp"].known_good(EvalSettings(backend="cpp")), strict=True):
             file.write_text(source)
-        figures = {"evaluate_s": one_shot_s(files, args.released)}
+        figures = {"evaluate_s": one_shot_s(files)}
         with kernelsweep.Evaluator(backend="cpp", compile_baseline=False) as judge:
 
             def check_s(_: object = None) -> float:
