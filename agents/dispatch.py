@@ -25,7 +25,6 @@ async def answer_call(
     branch: Branch,
     tools: Mapping[str, Tool],
     evaluator: ProblemEvaluator,
-    takes_edits: bool,
 ) -> ToolResult:
     code, parent = "", None
     try:
@@ -33,7 +32,7 @@ async def answer_call(
         if call.name not in tools:
             raise BadCall(f"There is no tool named {call.name!r}. The tools are {', '.join(tools)}.")
         tool = tools[call.name]
-        arguments = _arguments(call, tool, takes_edits)
+        arguments = _arguments(call, tool)
         options = {name: _choice(tool, name, arguments.get(name)) for name in tool.options}
         if tool.takes_code:
             last_code = branch.last_code or find_module(reply.text, evaluator.problem.entry_points)
@@ -114,12 +113,12 @@ def _refuse_if_cut_off(reply: Reply, call: ToolCall) -> None:
         raise BadCall("Your reply was cut off at the length limit, so this call was not run. Be briefer.")
 
 
-def _arguments(call: ToolCall, tool: Tool, takes_edits: bool) -> dict[str, Any]:
+def _arguments(call: ToolCall, tool: Tool) -> dict[str, Any]:
     try:
         arguments = parse_arguments(call.arguments)
     except ValueError as error:
         raise BadCall(f"The arguments must be one JSON object: {error}.") from None
-    known = list(tool.parameters(takes_edits))
+    known = list(tool.parameters())
     # Code under another name must not pass for "the last kernel".
     if tool.takes_code and not arguments.get("kernel_code") and (unknown := sorted(arguments.keys() - known)):
         raise BadCall(f"{tool.name} has no argument {unknown[0]!r}. It takes {', '.join(known)}.")

@@ -112,7 +112,6 @@ class Player:
             branch=branch,
             tools=self.tools,
             evaluator=self.evaluator,
-            takes_edits=self.settings.optimises,
         )
         return await self.journal(await answer)
 

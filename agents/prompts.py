@@ -53,7 +53,7 @@ def opening(task: Task, agent: AgentSettings, tool_calling: bool) -> Started:
     text = "\n\n".join([*parts, agent.prompt]).strip()
     messages: list[Message] = [{"role": "system", "content": system}, {"role": "user", "content": text}]
     entry_point = " and ".join(task.problem.entry_points)
-    schemas = [tool.schema(agent.optimises, entry_point) for tool in tools.values()] if tool_calling else []
+    schemas = [tool.schema(entry_point) for tool in tools.values()] if tool_calling else []
     return Started(messages=messages, tools=schemas, strategy=agent.strategy_name)
 
 

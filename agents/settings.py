@@ -91,10 +91,9 @@ class AgentSettings:
         return (self.submit or self.configured_strategy.submit) == "best"
 
     @property
-    def optimises(self) -> bool:
-        """Whether a correct kernel is only a beginning. Then the prompt says so, and edits are taken."""
-        goes_on = self.submits_best or MEASURE.name in self.tools or bool(self.start_kernels)
-        return goes_on or self.strategy_name != "agent"
+    def first_pass_is_final(self) -> bool:
+        """For a model that answers in code blocks, and so cannot say that it is done."""
+        return not (self.submits_best or self.start_kernels or MEASURE.name in self.offered_tools())
 
     def offered_tools(self) -> list[str]:
         return self.configured_strategy.tools(resolve_tools(self.tools))

@@ -2,10 +2,9 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kernelsweep.agents.prompt_identity import FORMAT_1, prompt_identity
 from kernelsweep.conf.identity import affecting
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.config.schema import Config, Variant
@@ -35,17 +34,8 @@ def extend_plan(old: Plan, state: RunState, config: Config, find_problems: bool)
     kept = {(episode.model, episode.round): episode for episode in played}
     new = make_plan(config, problems)
     episodes = [kept.get((each.model, each.round), each) for each in new.episodes]
-    prompts = new.prompts | {each.variant: old.prompts.get(each.variant, FORMAT_1) for each in played}
+    prompts = new.prompts | {each.variant: old.prompts.get(each.variant, 1) for each in played}
     return dataclasses.replace(old, config=config, episodes=episodes, prompts=prompts)
-
-
-def refuse_other_prompts(plan: Plan, todo: Sequence[Episode]) -> None:
-    for name in dict.fromkeys(episode.variant for episode in todo):
-        if plan.prompts.get(name, FORMAT_1) != prompt_identity(plan.config.variants[name]):
-            raise UsageError(
-                f"the variant {name} began with other prompts or tools than are installed now; finish it "
-                "with the kernelsweep that its manifest.json names, and the same plug-ins"
-            )
 
 
 def _problems(old: Plan, config: Config, find: bool) -> dict[str, list[Problem]]:

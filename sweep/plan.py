@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from kernelsweep.agents.model_settings import model_label
-from kernelsweep.agents.prompt_identity import prompt_identity
+from kernelsweep.agents.prompts_version import prompts_version
 from kernelsweep.conf.identity import identity
 from kernelsweep.problems.discovery import find_problems
 from kernelsweep.problems.record import Problem
@@ -61,7 +61,9 @@ class EpisodeMaker:
         self._variants = {
             name: _digest(identity(variant.spelt_out())) for name, variant in config.variants.items()
         }
-        self.prompts = {name: prompt_identity(variant) for name, variant in config.variants.items()}
+        self.prompts = {
+            name: prompts_version(each, each.eval_settings()) for name, each in config.variants.items()
+        }
         self._problems: dict[Problem, str] = {}
 
     def make(self, model: str, problem: Problem, variant: str, sample: int) -> Episode:

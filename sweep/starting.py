@@ -14,7 +14,7 @@ from kernelsweep.sweep.driver.launch import launch
 from kernelsweep.sweep.driver.preflight import refuse_ignored_parameters, require_runnable
 from kernelsweep.sweep.dry_run import print_plan
 from kernelsweep.sweep.errors import UsageError
-from kernelsweep.sweep.extend import extend_plan, refuse_other_prompts
+from kernelsweep.sweep.extend import extend_plan
 from kernelsweep.sweep.plan import Plan, make_plan
 from kernelsweep.sweep.result import Run
 from kernelsweep.sweep.store.directory import RunDirectory, create_run, open_run, refuse_existing
@@ -68,7 +68,6 @@ def resume_run(
         if dry_run:
             print_plan(plan, todo)
             return Run(directory.path)
-        refuse_other_prompts(plan, todo)
         require_runnable(plan.config, todo)
         if todo or plan is not old:  # an earlier release could not read what is journaled next
             directory.replan(plan)

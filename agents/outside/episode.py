@@ -174,7 +174,6 @@ class _Episode:
                 branch=branch,
                 tools=player.tools,
                 evaluator=player.evaluator,
-                takes_edits=player.settings.optimises,
             )
             if result.evaluation:
                 # An evaluation, and no tool result: those are what the agent then shows to its model.

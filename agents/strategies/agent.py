@@ -34,12 +34,11 @@ class Agent(Strategy):
 
 async def _use_code_block(context: Context, reply: Reply) -> None:
     """A kernel in the reply's text goes to the tool that the model would have called."""
-    optimises = context.settings.optimises
-    if not (arguments := written_kernel(reply, context.problem, takes_edits=optimises)):
+    if not (arguments := written_kernel(reply, context.problem, takes_edits=True)):
         return
+    final = context.settings.first_pass_is_final
     checking = [tool.name for tool in (MEASURE, CHECK) if tool.name in context.tools]
-    name = checking[0] if checking and (optimises or context.turns_left) else SUBMIT.name
+    name = checking[0] if checking and (context.turns_left or not final) else SUBMIT.name
     result = await context.use_tool(reply, ToolCall(id=None, name=name, arguments=json.dumps(arguments)))
-    # With no tools and no timings a model can neither improve nor submit, so its first pass is final.
-    if passed(result.evaluation) and not (optimises or context.tool_calling):
+    if passed(result.evaluation) and final and not context.tool_calling:
         await context.use_tool(reply, ToolCall(id=None, name=SUBMIT.name))

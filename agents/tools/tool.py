@@ -9,14 +9,12 @@ from kernelsweep.agents.kernels import Kernel, describe
 from kernelsweep.evaluator.episode import ProblemEvaluator
 from kernelsweep.evaluator.records.job import Action, Evaluation
 
-_KERNEL_CODE = {
+_KERNEL_PARAMETERS = {
     "kernel_code": {
         "type": "string",
         "description": "A whole Python module that defines ModelNew. "
         "Leave it out to reuse the last one sent.",
-    }
-}
-_EDITS = {
+    },
     "edits": {
         "type": "array",
         "description": "In place of kernel_code: replacements in an earlier kernel, made in order. "
@@ -66,17 +64,16 @@ class Tool:
     options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     needs_gpu: bool = False  # not offered on the CPU
 
-    def parameters(self, takes_edits: bool) -> dict[str, Any]:
-        code = {**_KERNEL_CODE, **_EDITS} if takes_edits else _KERNEL_CODE
+    def parameters(self) -> dict[str, Any]:
         options = {
             name: {"type": "string", "enum": list(choices)} if choices else {"type": "string"}
             for name, choices in self.options.items()
         }
-        return {**code, **options} if self.takes_code else options
+        return {**_KERNEL_PARAMETERS, **options} if self.takes_code else options
 
-    def schema(self, takes_edits: bool = False, entry_point: str = "ModelNew") -> dict[str, Any]:
+    def schema(self, entry_point: str = "ModelNew") -> dict[str, Any]:
         """Descriptions say ModelNew, and a model reads the name that its own problem asks for."""
-        parameters = {"type": "object", "properties": self.parameters(takes_edits)}
+        parameters = {"type": "object", "properties": self.parameters()}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         renamed = json.dumps(function).replace("ModelNew", json.dumps(entry_point)[1:-1])
         return {"type": "function", "function": json.loads(renamed)}

@@ -43,7 +43,7 @@ class McpSession:
 
     async def serve(self) -> None:
         entry_point = " and ".join(self.problem.entry_points)
-        functions = [tool.schema(True, entry_point)["function"] for tool in self._tools.values()]
+        functions = [tool.schema(entry_point)["function"] for tool in self._tools.values()]
         functions = [
             each | {"description": _SUBMITTING} if each["name"] == SUBMIT.name else each for each in functions
         ]
@@ -74,7 +74,6 @@ class McpSession:
             branch=self._branch,
             tools=self._tools,
             evaluator=self,
-            takes_edits=True,
         )
         self._branch.add_step(result)
         if name == SUBMIT.name and result.evaluation:

@@ -151,10 +151,10 @@ def test_malformed_edits_go_back_to_the_model(edits):
     assert not played.of(ToolResult)[1].ok and "old" in played.of(ToolResult)[1].output
 
 
-def test_a_variant_that_does_not_optimise_takes_no_edits():
-    played = play(playback([call("run_correctness", edits=[])]), max_turns=1)
-    assert "no argument 'edits'" in played.of(ToolResult)[0].output
-    assert "edits" not in str(played.requests[0].body)
+def test_the_default_variant_takes_edits_too():
+    mend = call("submit_kernel", edits=[{"old": "incorrect", "new": "correct"}])
+    played = play(playback([call("run_correctness", kernel_code=code("incorrect")), mend]))
+    assert (played.outcome.status, played.outcome.kernel_code) == ("correct", code("correct"))
 
 
 @pytest.mark.parametrize("strategy", ["refine", "best_of_n", "beam", "evolve"])

@@ -1,23 +1,23 @@
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from kernelsweep.agents import prompt_identity, prompts, templating
 from kernelsweep.agents.code_blocks import find_module
-from kernelsweep.agents.events import Started, ToolResult
+from kernelsweep.agents.events import ToolResult
 from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.agents.prompts_version import prompts_version
 from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.agents.tools import TOOLS, resolve_tools
+from kernelsweep.agents.tools.basic import CHECK
 from kernelsweep.agents.tools.static_check import advise
 from kernelsweep.conf import registry
 from kernelsweep.conf.identity import identity
+from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.workloads import Tolerance, Workload
 from kernelsweep.sweep.config.schema import Variant
-from kernelsweep.sweep.store.directory import RunDirectory
 from tests.agents.episodes import AUDIT, GOOD, GPU, PROBLEM, MarkedEvaluator, code, fenced, play
 from tests.agents.provider import call, playback, together
 
@@ -228,40 +228,21 @@ def test_a_broken_tool_hurts_only_the_variant_that_names_it(monkeypatch):
         AgentSettings(tools=["misnamed"])
 
 
-@pytest.mark.parametrize("stored", ["analysis/format_v1", "sweep/format_v1_stopped"])
-def test_a_format_1_config_gets_the_prompts_that_it_journaled_and_keeps_their_identity(stored):
-    run, compared = RunDirectory(Path(__file__).parents[1] / stored), 0
-    for episode in run.plan.episodes:
-        variant = run.plan.config.variants[episode.variant]
-        assert prompt_identity.prompt_identity(variant) == 1
-        task = prompts.Task(episode.problem, variant.eval_settings(), run.device("cpu"), run.audit(episode))
-        for old in (e for e in run.journals.read(episode.episode_id) if isinstance(e, Started)):
-            new = prompts.opening(task, variant, bool(old.tools))
-            assert (new.messages, new.tools) == (old.messages, old.tools)
-            compared += 1
-    assert compared >= 3
+def test_the_prompts_version_follows_the_tools_and_example_that_a_variant_gets(monkeypatch):
+    def versions():
+        variants = [Variant(), Variant(tools=["none"]), Variant(backend="cpp")]
+        return [prompts_version(each, each.eval_settings()) for each in variants]
 
+    def changed():
+        return [now != was for now, was in zip(versions(), before, strict=True)]
 
-def test_the_prompts_identity_follows_the_wording_that_a_variant_gets(monkeypatch):
-    variants = [Variant(backend=backend) for backend in ("cpp", "cuda", "triton")]
-    variants += [Variant(strategy="refine"), Variant(strategy="beam")]
-
-    def identities(reworded=None):
-        prompt_identity._format_1_wording.cache_clear()
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                prompts, "render", lambda name, **kw: templating.render(name, **kw) + "!" * (name == reworded)
-            )
-            return [prompt_identity.prompt_identity(variant) for variant in variants]
-
-    def changed(template):
-        return [now != was for now, was in zip(identities(template), before, strict=True)]
-
-    before = identities()
-    assert before[:3] == [1, 1, 1] and len({1, *before[3:]}) == 3
-    assert changed("task.md") == [True] * 5
-    assert changed("proposal.md") == [False] * 4 + [True]
-    assert identities() == before
+    before = versions()
+    assert prompts_version(AgentSettings(max_turns=3, prompt="Hurry."), EvalSettings(trials=1)) == before[0]
+    with monkeypatch.context() as patch:
+        patch.setitem(TOOLS._loaded, CHECK.name, replace(CHECK, description="Reworded."))
+        assert changed() == [True, False, True]
+    monkeypatch.setattr(type(BACKENDS["cpp"]), "example", lambda self, settings: "Reworded.")
+    assert changed() == [False, False, True]
 
 
 def test_equal_searches_have_equal_identities():

@@ -12,8 +12,6 @@ import pytest
 import kernelsweep
 from kernelsweep.conf.identity import Affects, identity, setting
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.sweep.plan import make_plan
-from kernelsweep.sweep.store.directory import RunDirectory
 from tests.agents.provider import Provider, call, say
 from tests.sweep import harness
 from tests.sweep.harness import Command, rows
@@ -37,14 +35,6 @@ def endpoints(provider):
 @pytest.fixture
 def stopped(tmp_path):
     return shutil.copytree(STOPPED, tmp_path / "run")
-
-
-@pytest.mark.parametrize("fixture", [STOPPED, STOPPED.parents[1] / "analysis/format_v1"])
-def test_a_format_1_config_plans_the_same_ids_and_finds_its_audits(fixture):
-    run = RunDirectory(fixture)
-    again = make_plan(run.plan.config, run.plan.problems_by_variant())
-    assert [each.episode_id for each in again.episodes] == [each.episode_id for each in run.plan.episodes]
-    assert all(run.audit(each) for each in run.plan.episodes)
 
 
 def test_a_new_setting_counts_only_away_from_its_default_and_must_say_what_it_affects():
