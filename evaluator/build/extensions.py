@@ -4,7 +4,6 @@ import functools
 import json
 import logging
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.build.diagnostics import explain, line_map
 from kernelsweep.evaluator.build.fast.build import build_fast
 from kernelsweep.evaluator.build.importing.request import INCLUDED_NAME, ExtensionRequest
+from kernelsweep.evaluator.build.library import device_source_folders
 from kernelsweep.evaluator.build.pool import BuildContext, CompileFailed, Fallback
 from kernelsweep.evaluator.build.stock.build import build_stock
 from kernelsweep.evaluator.build.toolchain import (
@@ -135,8 +135,9 @@ def with_libraries(request: ExtensionRequest, libraries: Sequence[HeaderLibrary]
 
 
 def language_of(built: bytes, libraries: Sequence[HeaderLibrary]) -> str | None:
-    """The line table lists the folder of each file that gave instructions. To include one is not enough."""
+    """The first library whose headers gave instructions to a kernel. Including one is not enough."""
+    used = device_source_folders(built) if libraries else set()
     for library in libraries:
-        if any(re.search(re.escape(bytes(folder)) + rb"(/\w+)*\0", built) for folder in library.folders):
+        if any(each.is_relative_to(folder) for each in used for folder in library.folders):
             return library.language
     return None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kernelsweep.evaluator.build.library import string_constants
 from kernelsweep.evaluator.devices.torch_internals import demangle
 from kernelsweep.evaluator.judge.examiner import Examiner
 from kernelsweep.evaluator.judge.inputs import Trial
@@ -97,13 +98,13 @@ def languages_of(job: Job, trace: Trace, own: Sequence[Activity]) -> dict[str, s
 
 
 def _holds_kernel(library: bytes, name: str) -> bool:
-    """A library holds the symbol of each of its kernels, to register it with the driver."""
-    if f"\0{name}\0".encode() in library:
-        return True
     # A symbol that is too long to be demangled is cut short in the trace, but is its own base name.
-    hint = base_name(name).encode()
-    symbols = {symbol for symbol in re.findall(rb"_Z[\w$.]+", library) if hint in symbol}
-    return any(demangle(symbol.decode())[:LONGEST_NAME] == name for symbol in symbols)
+    hint = base_name(name)
+    return any(
+        text.endswith(name) or ("_Z" in text and demangle(text[text.index("_Z") :])[:LONGEST_NAME] == name)
+        for text in string_constants(library)
+        if hint in text
+    )
 
 
 def base_name(kernel: str) -> str:

@@ -65,8 +65,10 @@ def test_tritons_kernels_and_the_compilers_threads_are_told_from_the_submissions
         ("inductors", False),
     ],
 )
-def test_an_extensions_kernels_are_its_whole_symbols(name, own):
-    library = b"\0plain\0inductors\0_ZN5tiles3runIfEEvPT_\0"
+def test_an_extensions_kernels_are_its_whole_symbols(name, own, tmp_path):
+    names = b'const char* names[] = {"plain", "inductors", "_ZN5tiles3runIfEEvPT_"};'
+    subprocess.run(["c++", "-shared", "-fPIC", "-xc++", "-"], input=names, cwd=tmp_path, check=True)
+    library = (tmp_path / "a.out").read_bytes()
     build = Build(extensions=[Extension(request_key="k", module_name="m", library=library)])
     job = Job(
         action="check", problem=RELU.problem, settings=EvalSettings(), source="# commented()", build=build
