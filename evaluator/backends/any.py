@@ -53,7 +53,7 @@ class AnyLanguage(GpuBackend):
         return True
 
     def _importable(self) -> list[GpuBackend]:
-        """Unlike `installed`, it starts no compiler, so a runner may ask."""
+        """Languages whose packages are there. A runner uses this, since `installed` starts compilers."""
         others = (language for language in gpu_languages() if language is not self)
         return [language for language in others if all(map(is_installed, language.packages))]
 

@@ -83,13 +83,13 @@ class Backend:
                 raise HarnessError(f"{distribution} is not installed. Install it with `{command}`.")
 
     def version(self) -> str | None:
-        """Of the language's compiler. Every verdict records it."""
+        """The version of the language's compiler. Every verdict records it."""
         installed = importlib.metadata.distributions
         found = (f"{name} {each.version}" for name in self.packages.values() for each in installed(name=name))
         return ", ".join(dict.fromkeys(found)) or None
 
     def header_libraries(self, arch: str | None) -> Sequence[HeaderLibrary]:
-        """Those that a CUDA extension may include. `arch` is as for `prepare`."""
+        """The libraries that a CUDA extension may include. `arch` is as for `prepare`."""
         return ()
 
     def prepare(self, cache: Path, arch: str | None) -> None:

@@ -28,12 +28,13 @@ def render_example(name: str, settings: EvalSettings) -> str:
 class GpuBackend(Backend):
     """A built-in GPU language. Each watches the others' compilers too, to say what a submission used."""
 
-    #: Its entry point's, its example's, and the one that verdicts give its kernels.
+    #: The name of its entry point and of its example, and its kernels' `language` in a verdict.
     name: str
     #: Other languages whose kernels may run beside one in this language.
     companions: Sequence[str] = ()
     #: Patterns for MODULE.FUNCTION. An exception that came through the compiler's code, and through none
-    #: that launches a compiled kernel, is a compile error. Types cannot tell: kernels are traced as Python.
+    #: that launches a compiled kernel, is a compile error. The exception's type cannot tell, because
+    #: compilers run a kernel as Python and let its ordinary exceptions through.
     compiler_code: str | None = None
     launcher_code: str | None = None
 
@@ -73,7 +74,7 @@ class GpuBackend(Backend):
         return self.name in languages and set(languages) <= {self.name, *self.companions}
 
     def compile_error(self, error: BaseException) -> str | None:
-        # An earlier kernel's fault, or a full card, shows in whatever uses the device next.
+        # An earlier kernel's crash, or a full card, can surface inside a compiler and is no compile error.
         if not hasattr(self, "_watch") or crash_cause(error) != "raised an exception":
             return None
         for language in gpu_languages():
@@ -86,16 +87,16 @@ def gpu_languages() -> list[GpuBackend]:
     return [backend for name in BACKENDS.built_in if isinstance(backend := BACKENDS[name], GpuBackend)]
 
 
-def chain_of(error: BaseException) -> list[BaseException]:
-    """It, and each exception that was being handled when the one before was raised."""
+def exception_chain(error: BaseException) -> list[BaseException]:
+    """The error, then its cause or context, then that one's, and so on."""
     chain = [error]
     while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
         chain.append(earlier)
     return chain
 
 
-def own_line(path: str, number: int) -> str:
-    """As a traceback's frames are shown to a model."""
+def quote_line(path: str, number: int) -> str:
+    """A line of the submission, in the form that a model sees in tracebacks."""
     return f"{Path(path).name}, line {number}\n    {linecache.getline(path, number).strip()[:200]}"
 
 
@@ -104,6 +105,6 @@ def nvcc_version() -> str:
 
 
 def keep_binary(cache: Path, binary: bytes) -> None:
-    """For the disassembler, which reads every cubin in the cache."""
+    """Writes a cubin into the JIT cache, where the disassembler looks for it."""
     cache.mkdir(exist_ok=True)
     (cache / f"{hashlib.sha256(binary).hexdigest()[:16]}.cubin").write_bytes(binary)

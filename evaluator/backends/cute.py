@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kernelsweep.evaluator.backends.built_in import GpuBackend, chain_of, keep_binary, own_line
+from kernelsweep.evaluator.backends.built_in import GpuBackend, exception_chain, keep_binary, quote_line
 from kernelsweep.evaluator.backends.hooks import after_call, after_import
 from kernelsweep.evaluator.backends.jit_watch import JitWatch
 from kernelsweep.evaluator.build.toolchain import gpu_code
@@ -53,12 +53,12 @@ class Cute(GpuBackend):
             for place in _hidden_places(error)
             if os.path.isfile(place[0]) and watch.is_own_file(place[0])
         ]
-        return f"{message}\n{own_line(*own[-1])}" if own else message
+        return f"{message}\n{quote_line(*own[-1])}" if own else message
 
 
 def _hidden_places(error: BaseException) -> Iterator[tuple[str, int]]:
     """Files and lines that an error's own traceback does not show, the most exact last."""
-    for earlier in chain_of(error)[1:]:
+    for earlier in exception_chain(error)[1:]:
         for frame, line in traceback.walk_tb(earlier.__traceback__):
             yield frame.f_code.co_filename, line
     # Before a kernel is traced, its syntax is checked. That names the file, and only quotes the statement.

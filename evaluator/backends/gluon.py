@@ -4,7 +4,7 @@ from kernelsweep.evaluator.backends.built_in import GpuBackend
 
 
 class Gluon(GpuBackend):
-    """Every torch that kernelsweep runs on brings a Triton that has it."""
+    """Gluon is part of the Triton that comes with every supported torch."""
 
     name = extra = "gluon"
     packages = {"triton": "triton"}  # noqa: RUF012

@@ -1,4 +1,4 @@
-"""Ways to hear what another package does, in a process that holds a submission."""
+"""Calls us back after another package's function or import, in a process that holds a submission."""
 
 import functools
 import sys

@@ -18,7 +18,7 @@ from kernelsweep.evaluator.backends import hooks
 from kernelsweep.evaluator.backends.hooks import after_call
 
 _KERNEL_LOOKUPS = ("cuModuleGetFunction", "cuLibraryGetKernel")
-# These load whatever their caller wrote. Any other package loads kernels of its own.
+# These modules load a kernel on their caller's behalf, so they are skipped to find who owns it.
 _LOADERS = ("torch.cuda", "numba", "cuda.", "ctypes", __name__, hooks.__name__)
 
 
@@ -48,12 +48,12 @@ class JitWatch:
         return self._kernels
 
     def note(self, name: str, language: str, own: bool) -> None:
-        """A name that someone else's kernel also bears proves nothing."""
+        """A name is the submission's only if no other kernel has it, since a trace gives only names."""
         self._kernels[name] = own and self._kernels.get(name, True)
-        self.languages.setdefault(name, language)  # its compiler tells of it before the driver loads it
+        self.languages.setdefault(name, language)  # the driver notes it again later, as cuda
 
     def is_own_file(self, name: str) -> bool:
-        """Code that was made by `exec` has no file."""
+        """Code that `exec` made has no file, and counts as the submission's."""
         return Path(name).absolute().is_relative_to(self._folder) or not os.path.exists(name)
 
     def _watch_triton(self) -> None:
@@ -102,7 +102,7 @@ class JitWatch:
             function.errcheck = checked
 
     def _on_lookup(self, name: object) -> None:
-        """How a kernel is taken from a module that NVRTC has built."""
+        """Notes a kernel that is looked up by name in the driver, as those built by NVRTC are."""
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         caller = next(
             frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith(_LOADERS)
@@ -112,7 +112,7 @@ class JitWatch:
 
 
 def _is_inductors(function: Any) -> bool:
-    """Submissions load generated code through Inductor's cache too, but have no use for its heuristics."""
+    """Told by its import of Inductor's heuristics, since submissions may use Inductor's code cache too."""
     scope = function.fn.__globals__
     return str(scope.get("__name__")).startswith("torch._inductor") and "triton_heuristics" in scope
 

@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from kernelsweep.evaluator.backends.built_in import GpuBackend, nvcc_version, own_line
+from kernelsweep.evaluator.backends.built_in import GpuBackend, nvcc_version, quote_line
 from kernelsweep.evaluator.backends.hooks import after_call, after_import
 from kernelsweep.evaluator.backends.jit_watch import JitWatch
 from kernelsweep.evaluator.build.toolchain import gpu_code
 
 _KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\([^)]*\) )?(\w+)\(")
 _NVCC_ERROR = re.compile(r"^(\S+)\((\d+)\): (?:catastrophic )?error.*", re.MULTILINE)
-_MOST_ERRORS = 5
+_MAX_ERRORS = 5
 
 
 class TileLang(GpuBackend):
@@ -43,15 +43,15 @@ class TileLang(GpuBackend):
             "tilelang.jit.kernel", lambda module: after_call(module.JITKernel, "_set_adapter", ready)
         )
         if arch:
-            after_import("tilelang.cuda.target", lambda module: _aim_at(module, gpu_code(arch)))
+            after_import("tilelang.cuda.target", lambda module: _set_target(module, gpu_code(arch)))
 
     def explain(self, error: BaseException, watch: JitWatch) -> str | None:
         if (message := super().explain(error, watch)) is None:
             return None
         # nvcc's errors come after the whole generated source, which would fill the model's context.
-        found = list(_NVCC_ERROR.finditer(message))[:_MOST_ERRORS]
+        found = list(_NVCC_ERROR.finditer(message))[:_MAX_ERRORS]
         errors = [
-            f"{each[0].partition(': ')[2]}\n{own_line(each[1], int(each[2]))}"
+            f"{each[0].partition(': ')[2]}\n{quote_line(each[1], int(each[2]))}"
             if each[1].endswith(".py")
             else each[0]
             for each in found
@@ -59,8 +59,8 @@ class TileLang(GpuBackend):
         return "\n".join(errors) or message
 
 
-def _aim_at(targets: Any, code: str) -> None:
-    """TileLang asks the card for its target, and the builder has no card. So both are told the same one."""
+def _set_target(targets: Any, code: str) -> None:
+    """TileLang would ask the card, which the builder lacks. One fixed target makes their cache keys match."""
 
     def card() -> Any:
         return targets.Target({"kind": "cuda", "arch": code})

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelsweep.evaluator.backends.backend import Backend
-from kernelsweep.evaluator.backends.built_in import GpuBackend, own_line
+from kernelsweep.evaluator.backends.built_in import GpuBackend, quote_line
 from kernelsweep.evaluator.backends.jit_watch import JitWatch
 
 
@@ -58,4 +58,4 @@ def _missing_name(error: BaseException) -> list[tuple[Any, Any]]:
 def _line_in(function: Any, node: Any) -> str:
     decorators = next(at for at, line in enumerate(function.raw_src) if line.lstrip().startswith("def "))
     number = function.starting_line_number + decorators + node.lineno - 1
-    return own_line(function.fn.__code__.co_filename, number)
+    return quote_line(function.fn.__code__.co_filename, number)

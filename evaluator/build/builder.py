@@ -1,4 +1,4 @@
-"""Builds a submission: a runner imports it and says what it wants, and this side compiles that."""
+"""Builds a submission: a runner imports it and says which extensions it needs, and we compile them."""
 
 import contextlib
 import logging
@@ -52,7 +52,7 @@ class Builder:
 
     def __init__(self, slots: int | None = None) -> None:
         self._pool = BuildPool(default_slots() if slots is None else slots)
-        # An importer mostly waits for its compilers, but each is a process with torch in it.
+        # Importers mostly wait for compilers, so there are more than slots. Each holds torch, so not many.
         self._importers = threading.Semaphore(2 * self.slots)
         self._warming: dict[tuple[str, str | None], threading.Thread] = {}
         self._lock = threading.Lock()
@@ -76,12 +76,12 @@ class Builder:
         asked = time.perf_counter()
         with self._importers:
             start = time.perf_counter()
-            job = _Job(order, BuildContext(self._pool, order.settings.build_timeout_s))
+            run = _BuildRun(order, BuildContext(self._pool, order.settings.build_timeout_s))
             try:
-                failure = job.run()
+                failure = run.build()
             except OSError as fault:
                 raise HarnessError(f"cannot build in {self._pool.cache.root}: {fault}") from fault
-        extensions = [answer.extension for answer in job.answers.values()]
+        extensions = [answer.extension for answer in run.answers.values()]
         paths = {extension.build_path for extension in extensions}
         return Build(
             failure=failure.status if failure else None,
@@ -89,11 +89,11 @@ class Builder:
             error=failure.error if failure else None,
             extensions=extensions,
             build_path=next((path for path in ("stock", "fast") if path in paths), None),
-            jit_cache=job.jit_cache,
-            compiled=sum(answer.compiled for answer in job.answers.values()),
-            build_s=time.perf_counter() - start - job.context.queue_s,
-            queue_s=start - asked + job.context.queue_s,
-            steps_s=job.context.steps,
+            jit_cache=run.jit_cache,
+            compiled=sum(answer.compiled for answer in run.answers.values()),
+            build_s=time.perf_counter() - start - run.context.queue_s,
+            queue_s=start - asked + run.context.queue_s,
+            steps_s=run.context.steps,
         )
 
     def close(self) -> None:
@@ -123,11 +123,13 @@ class _Imported(Record):
 
 
 class _Killed(Exception):
-    """By an operator, by the kernel for want of memory, or by the submission itself."""
+    """The importer was killed: by an operator, for want of memory, or by the submission itself."""
 
 
 @dataclass
-class _Job:
+class _BuildRun:
+    """The state of one order while it is built."""
+
     order: BuildOrder
     context: BuildContext
     answers: dict[str, BuiltExtension] = field(default_factory=dict)
@@ -135,7 +137,7 @@ class _Job:
     has_jit_kernels: bool = False
     jit_cache: bytes | None = None
 
-    def run(self) -> Failure | None:
+    def build(self) -> Failure | None:
         if self.order.goal == "weights":
             draw_weights(self.context, self.order)
         elif self.order.goal == "reference":
@@ -171,20 +173,21 @@ class _Job:
             with self.context.timing("import"):
                 child = shared_server().spawn("kernelsweep.evaluator.build.importing.importer:main", policy)
             with self.context.pool.watching(child):
-                failure = self._attend(child, staged)
+                failure = self._serve_importer(child, staged)
             self.jit_cache = keep_jit_cache(self.order, scratch)
         if not failure and has_kernels_to_compile(self.order):
             extensions = [answer.extension for answer in self.answers.values()]
             self.jit_cache = compile_kernels(self.context, self.order, extensions)
         built = any(answer.extension.library for answer in self.answers.values())
+        # An extension that was asked for on the device has failed, and there is no other kernel to run.
         if late and not (failure or built or self.has_jit_kernels):
             return failure_of(late[0])
         return failure
 
-    def _attend(self, child: Child, staged: Path) -> Failure | None:
+    def _serve_importer(self, child: Child, staged: Path) -> Failure | None:
         self.submission_started = False
         try:
-            return self._converse(child.channel, staged)
+            return self._answer_requests(child.channel, staged)
         except TimeoutError:
             if not self.submission_started:
                 raise HarnessError("the process that imports submissions does not answer") from None
@@ -196,9 +199,9 @@ class _Job:
                 "crashed", "other", "The submission wrote to the harness's channel while it was imported."
             )
         except ChannelClosed:
-            return self._death(child)
+            return self._explain_death(child)
 
-    def _converse(self, channel: Channel, staged: Path) -> Failure | None:
+    def _answer_requests(self, channel: Channel, staged: Path) -> Failure | None:
         order = self.order
         arch = order.arch if order.settings.device_kind.is_gpu else None
         with self.context.timing("import"):
@@ -213,6 +216,7 @@ class _Job:
             )
             message = channel.receive(max(order.settings.timeout_s, SETUP_TIMEOUT_S))
         if "problem_error" in message:
+            # With a GPU, the problem may have failed only because the importer sees none. The judge decides.
             return None if arch else Failure.of_problem(message["problem_error"])
         self.submission_started = True
         left_s = order.settings.timeout_s
@@ -224,7 +228,7 @@ class _Job:
             if "request" not in message:
                 ended = _Imported.model_validate(message)
                 self.has_jit_kernels = ended.has_jit_kernels
-                return Failure("compile_error", ended.cause, _clean(ended.error)) if ended.cause else None
+                return Failure("compile_error", ended.cause, _shortened(ended.error)) if ended.cause else None
             stage_extension(self._answer(message["request"]).extension, staged)
             channel.send({"staged": True})
         return Failure(
@@ -237,7 +241,7 @@ class _Job:
             self.answers[request.key] = answer_request(self.context, self.order, request)
         return self.answers[request.key]
 
-    def _death(self, child: Child) -> Failure | None:
+    def _explain_death(self, child: Child) -> Failure | None:
         ended = child.cause_of_death()
         self.context.pool.check_open()
         if ended.lost or not self.submission_started:
@@ -251,5 +255,5 @@ class _Job:
         return Failure("crashed", death_cause(ended), error)
 
 
-def _clean(error: object) -> str:
+def _shortened(error: object) -> str:
     return str(error)[:_MAX_ERROR_CHARS].encode(errors="replace").decode()

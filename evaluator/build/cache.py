@@ -29,7 +29,7 @@ def digest(*parts: object) -> str:
 
 
 class Cache:
-    """An entry appears by one rename, so it is whole or absent. Locks die with their process."""
+    """An entry is moved in by one rename, so it is whole or absent. A killed process leaves no lock held."""
 
     def __init__(self, name: str = "builds") -> None:
         self.root = cache_root() / name
@@ -112,7 +112,7 @@ def _oldest_first(folder: Path) -> list[tuple[float, int, Path]]:
 
 
 def weights_cache() -> Cache:
-    """Apart from the builds, which a few large models would push out."""
+    """Weights have a cache of their own, because a few large models would evict every build."""
     return Cache("weights")
 
 

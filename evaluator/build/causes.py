@@ -1,6 +1,7 @@
 """Names the cause of a failure, from the exception or the exit that showed it.
 
-Compilers and the CUDA runtime say what went wrong only in words, so theirs are matched. Ours never are.
+Compilers and the CUDA runtime report errors only as text, so patterns are matched against their messages.
+Our own code passes a cause along with each failure, and its messages are never matched.
 """
 
 import re
@@ -10,7 +11,8 @@ from kernelsweep.evaluator.isolation.policy import Exit
 from kernelsweep.evaluator.records.build import Extension
 from kernelsweep.evaluator.records.verdict import Cause, Failure
 
-# Nothing tells who sent a SIGKILL. An operator, or a machine short of memory, may well send several in a row.
+# A SIGKILL does not say who sent it, and an operator or a machine short of memory may send several in a row.
+# So a submission is blamed only once its process has been killed this many times.
 KILLS_BEFORE_BLAME = 8
 
 # The first that matches decides, since one error often brings others after it.

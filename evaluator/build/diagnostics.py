@@ -122,12 +122,12 @@ def _errors_with_notes(output: str) -> list[tuple[Diagnostic, list[Diagnostic]]]
 
 
 def _place(found: Diagnostic, lines: Mapping[str, Sequence[int]]) -> int | None:
-    """A line that torch added takes the nearest one before it that the submission wrote."""
+    """The submission's line, or for a line that torch added, the nearest of its own before that."""
     return next((line for line in reversed(lines[found.file][: found.line]) if line), None)
 
 
 def _tool_errors(output: str) -> list[str]:
-    """The linker's, the assembler's and those about flags, which name no line."""
+    """Errors that name no source line: the linker's, the assembler's, and those about flags."""
     said = [line for line in output.splitlines() if line and not _NOISE.match(line)]
     chosen = [line for line in said if _TOOL_ERROR.search(line)] or said[-_MAX_ERRORS:]
     short = [re.sub(r"^(/\S+/|ptxas \S+, line \d+; )", "", line)[:_MAX_LINE_CHARS] for line in chosen]

@@ -40,7 +40,7 @@ class BuiltExtension:
 
 def answer_request(context: BuildContext, order: BuildOrder, request: ExtensionRequest) -> BuiltExtension:
     named = functools.partial(Extension, request_key=request.key, module_name=request.name)
-    if request.with_cuda and (refusal := _why_no_cuda(order.settings)):
+    if request.with_cuda and (refusal := _cuda_refusal(order.settings)):
         return BuiltExtension(named(error=refusal), compiled=False)
     tools = find_toolchain(request.with_cuda)
     arch_list = ""
@@ -82,16 +82,16 @@ def _compile(
             if stock_only:
                 raise Fallback("the stock_build setting")
             library = build_fast(context, tools, request, arch_list, readable)
-        except Fallback as doubt:
-            log.debug("stock build, because of %s", doubt)
-            facts = {"build_path": "stock", "stock_reason": str(doubt)}
+        except Fallback as reason:
+            log.debug("stock build, because of %s", reason)
+            facts = {"build_path": "stock", "stock_reason": str(reason)}
             library = build_stock(context, tools, request, arch_list, readable)
     except CompileFailed as rejection:
         facts["output"] = str(rejection)
     return json.dumps(facts).encode() + b"\n" + library
 
 
-def _why_no_cuda(settings: EvalSettings) -> str | None:
+def _cuda_refusal(settings: EvalSettings) -> str | None:
     name = settings.backend
     if not settings.device_kind.is_gpu:
         return f"The {name} backend runs on the CPU. Write C++ in cpp_sources, with no CUDA sources."
@@ -106,7 +106,7 @@ def _why_no_cuda(settings: EvalSettings) -> str | None:
 
 @functools.cache
 def _own_code_digest() -> str:
-    """A new release may build differently, or mend a fault whose result was cached."""
+    """Part of each key, because a new release may build differently or mend a fault that was cached."""
     files = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".h", ".cpp"))
     return digest([path.read_text() for path in files])
 

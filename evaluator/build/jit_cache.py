@@ -29,20 +29,20 @@ def jit_folder(scratch: Path) -> Path:
 
 
 def inductor_environment(scratch: Path, for_reference: bool) -> dict[str, str]:
-    """Only what is compiled of a reference goes into the folder that is kept."""
+    """Inductor's cache goes into the kept folder only for a reference. A submission's is thrown away."""
     folder = jit_folder(scratch) if for_reference else scratch
     return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
 def seed_jit_cache(job: Job | BuildOrder, scratch: Path) -> None:
-    """Before the submission is loaded. The compilers' own keys tell GPUs and versions apart."""
+    """Call it before the submission is loaded. Our key names no GPU or version: the compilers' own do."""
     if isinstance(job, Job):
         unpack_jit_cache(job.build.jit_cache, scratch)
     unpack_jit_cache(Cache().get(_key(job)), scratch)
 
 
 def keep_jit_cache(job: Job | BuildOrder, scratch: Path) -> bytes | None:
-    """Once its process is gone. A cache that cannot be kept only costs time."""
+    """Call it once the process has ended. A failure to store is ignored, since it only costs time."""
     if packed := pack_jit_cache(scratch):
         with contextlib.suppress(OSError):
             Cache().put(_key(job), packed)
@@ -57,9 +57,8 @@ def unpack_jit_cache(packed: bytes | None, scratch: Path) -> None:
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         for name in archive.namelist():
             path, data = folder / name, archive.read(name)
-            with contextlib.suppress(
-                FileExistsError, IsADirectoryError, NotADirectoryError
-            ):  # two caches clash
+            # A cache that was unpacked earlier may have a file where this one has a folder, or the reverse.
+            with contextlib.suppress(FileExistsError, IsADirectoryError, NotADirectoryError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.unlink(missing_ok=True)  # writing over a library would crash a runner that has it loaded
                 path.write_bytes(data.replace(_ANYWHERE, bytes(folder)) if _is_index(path) else data)

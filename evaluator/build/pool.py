@@ -31,7 +31,7 @@ SETUP_TIMEOUT_S = 1800.0
 _LOCK_POLL_S = 0.5
 _MAX_OUTPUT_BYTES = 256 << 20
 _COMPILER_MEMORY_BYTES = 16 << 30
-# Only at the start of a line, or after a tool's name: diagnostics also quote the submission's text.
+# Anchored at the start of a line, because diagnostics quote the submission, which could contain these words.
 _KILLED = re.compile(
     r"^(\S+ ?: (fatal )?error ?: |nvcc error +: )"
     r"((Killed|Terminated) signal terminated program|.* terminated with signal (9|15)\b"
@@ -48,11 +48,11 @@ BYTES_PER_SLOT = 3 << 30
 
 
 class CompileFailed(Exception):
-    """The stock build fails, or is sure to. The message is the compiler's output."""
+    """The stock build fails, or would fail in the same way. The message is the compiler's output."""
 
 
 class Fallback(Exception):
-    """Only the stock build can tell. The message says why."""
+    """A quick way of building cannot be used or trusted, so the next slower one is tried. Says why."""
 
 
 class CompilerOverLimit(Exception):
@@ -99,7 +99,7 @@ class BuildPool:
 
 @dataclass
 class BuildContext:
-    """One build's use of the pool."""
+    """One build's use of the pool: it runs tools, and adds up the time of each step and of queueing."""
 
     pool: BuildPool
     timeout_s: float
@@ -115,7 +115,7 @@ class BuildContext:
         return self.pool.cache
 
     def cached(self, key: str, make: Callable[[], bytes]) -> bytes:
-        """Whoever comes second waits for the first, in this process or another."""
+        """A second caller with the same key, in any process, waits for the first and takes its result."""
         if (data := self.cache.get(key)) is None:
             with self.locked(key):
                 if (data := self.cache.get(key)) is None:
@@ -143,16 +143,17 @@ class BuildContext:
         env: Mapping[str, str],
         readable: Sequence[Path | str] = (),
     ) -> Exit:
-        """Returns only an end that is the doing of the program's input."""
+        """Runs a confined tool in `folder`. A failure that it returns was caused by the tool's input."""
         policy = compiler_policy(folder, env, readable)
         timeout_s = SETUP_TIMEOUT_S if step == SETUP else self.timeout_s
         with self.slot(step), self.pool.watching(start_confined(argv, policy, timeout_s)) as child:
             ended = child.wait()
         if step == SETUP and ended.limit:
             raise HarnessError(f"the compiler {ended.describe()} on torch's headers")
-        return self.judge(ended)
+        return self.raise_if_our_fault(ended)
 
-    def judge(self, ended: Exit) -> Exit:
+    def raise_if_our_fault(self, ended: Exit) -> Exit:
+        """A limit, a kill, a full disk or a missing tool must not be cached as a compile error."""
         self.pool.check_open()
         if ended.limit:
             raise CompilerOverLimit(ended)
@@ -218,7 +219,7 @@ def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
 
 
 def read_output(path: Path) -> bytes | None:
-    """A confined process made this, so it may be a link to something that only we can read."""
+    """None unless it is a plain file: a confined process could leave a link to one of our secrets."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError:
@@ -246,19 +247,19 @@ class Slots:
             raise ValueError(f"compile slots must be at least 1, not {count}")
         self.count = count
         self.free = count
-        self._line: list[object] = []
+        self._queue: list[object] = []
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
     def hold(self, wanted: int = 1) -> Iterator[int]:
         taken, ticket = min(wanted, self.count), object()
         with self._changed:
-            self._line.append(ticket)
+            self._queue.append(ticket)
             try:
-                self._changed.wait_for(lambda: self._line[0] is ticket and self.free >= taken)
+                self._changed.wait_for(lambda: self._queue[0] is ticket and self.free >= taken)
                 self.free -= taken
             finally:
-                self._line.remove(ticket)
+                self._queue.remove(ticket)
                 self._changed.notify_all()
         try:
             yield taken

@@ -1,4 +1,7 @@
-"""Finds the compilers, and says what to install when one is missing. Imports no torch."""
+"""Finds the compilers, says what to install when one is missing, and names the GPU that a build is for.
+
+The builder sees no card, so nvcc is always told its target. This module imports no torch.
+"""
 
 import functools
 import importlib.util
@@ -149,7 +152,7 @@ def _torch_folder() -> Path:
 
 
 def torch_cuda_major() -> int | None:
-    """Of the CUDA that torch was built for."""
+    """The major version of the CUDA that torch was built for."""
     found = re.search(r"^cuda\b.*= *['\"](\d+)", (_torch_folder() / "version.py").read_text(), re.MULTILINE)
     return int(found[1]) if found else None
 
@@ -159,7 +162,7 @@ def _torch_identity() -> list[str]:
 
 
 def _processor() -> list[str]:
-    """What `-march=native` depends on, since a cache may lie on a shared disk."""
+    """What `-march=native` depends on. It is in the keys, since unlike machines may share a cache."""
     features = re.search(r"^(?:flags|Features)\s*:(.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return [platform.machine(), features[1] if features else ""]
 

@@ -77,7 +77,7 @@ def _importable_in(entry: Path) -> list[str]:
 
 
 def _package_folders() -> Iterator[str]:
-    """An editable install lies elsewhere, and ours is made of links."""
+    """An editable install lies outside site-packages, and kernelsweep's is a folder of symbolic links."""
     for name in ("kernelsweep", "torch", "triton"):
         spec = importlib.util.find_spec(name)
         for folder in (spec and spec.submodule_search_locations) or ():

@@ -38,7 +38,7 @@ class SpawnRequest:
 
 
 def confine(request: SpawnRequest, start_nested_server: Callable[[], None]) -> str:
-    """Returns the level reached."""
+    """Returns the layers that are in force, such as "namespaces+landlock+seccomp"."""
     private = "namespaces" in request.layers
     readable = [path for path in request.readable if os.path.exists(path)]
     writable = [path for path in request.writable if os.path.exists(path)]
@@ -88,7 +88,7 @@ def execute(argv: list[str]) -> None:
 
 
 def _set_limits(memory_bytes: int) -> None:
-    """Memory and processes are the warden's to watch: RLIMIT_AS breaks CUDA, and RLIMIT_NPROC spares root."""
+    """The warden limits memory and processes, since RLIMIT_AS breaks CUDA and RLIMIT_NPROC spares root."""
     largest_file = max(memory_bytes, _SMALLEST_FILE_LIMIT)
     for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_FSIZE, largest_file)):
         with contextlib.suppress(ValueError):  # it is lower already
@@ -99,7 +99,7 @@ def _set_limits(memory_bytes: int) -> None:
 
 
 def _thread_names(gpu: bool) -> list[str]:
-    """CUDA does not start unless it can name its threads, in whichever process uses it."""
+    """What must be writable under /proc, since CUDA does not start unless it can name its threads."""
     if not gpu:
         return []
     return ["/proc/self/task" if os.access("/proc/sys/kernel/core_pattern", os.W_OK) else "/proc"]

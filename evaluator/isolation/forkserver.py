@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
-from kernelsweep.evaluator.isolation import census
+from kernelsweep.evaluator.isolation import process_tree
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed
 from kernelsweep.evaluator.isolation.confine import NESTED_SERVER, SpawnRequest
 from kernelsweep.evaluator.isolation.environment import (
@@ -53,7 +53,7 @@ class Child:
 
     @property
     def running(self) -> bool:
-        """Its warden says nothing until it has ended."""
+        """The warden's next message is the child's exit, so a silent warden means that it still runs."""
         with self._lock:
             return self._exit is None and not select.select([self._control], [], [], 0)[0]
 
@@ -68,7 +68,7 @@ class Child:
         return self.wait(_STOP_TIMEOUT_S)
 
     def cause_of_death(self) -> Exit:
-        """Its channel closes a moment before it is gone, and stopping it in between would hide the cause."""
+        """Waits briefly first: a dying child's channel closes early, and a kill then would hide the cause."""
         deadline = time.monotonic() + _DYING_S
         while os.path.exists(f"/proc/{self.pid}") and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -85,7 +85,7 @@ class Child:
             return Exit(**_checked(self._control.receive(timeout_s)))
         except ChannelClosed:
             if "namespaces" not in self.containment:
-                census.kill(-self.pid)  # its group is all that we know of
+                process_tree.kill(-self.pid)  # with no warden, only its process group can be found
             return Exit(signal=signal.SIGKILL, output="Its warden was killed.", lost=True)
         except TimeoutError:
             raise HarnessError(f"process {self.pid} cannot be killed; a driver may have hung") from None

@@ -39,6 +39,6 @@ def weakness(level: str) -> str | None:
 
 @functools.cache
 def warn_if_weak() -> None:
-    """Warns once for each process. For whichever process speaks to the user."""
+    """Warns once. Call it in the process whose output the user sees."""
     if message := weakness(containment_level()):
         logging.getLogger("kernelsweep").warning(message)

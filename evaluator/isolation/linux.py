@@ -31,7 +31,7 @@ def prctl(option: int, value: int) -> None:
 
 
 def drop_privileges(keep: int | None = None) -> None:
-    """For good: not even root regains a capability by starting another program."""
+    """This is permanent: not even root regains a capability by starting another program."""
     prctl(PR_SET_NO_NEW_PRIVS, 1)
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0)
     sets = (ctypes.c_uint32 * 6)()  # effective, permitted and inheritable, for each half of the 64 bits

@@ -42,7 +42,7 @@ def enter() -> None:
 
 
 def replace_root(readable: Iterable[str], writable: Iterable[str], memory_bytes: int) -> None:
-    """Called inside the new process table."""
+    """Leaves only these paths visible. Call it in a child of the process that called `enter`."""
     readable, writable = list(readable), list(writable)
     links = dict(link for path in (*readable, *writable) for link in _links_on(path))
     binds = _outermost(readable, writable)

@@ -26,7 +26,7 @@ def main(fd: int, modules: list[str]) -> None:
 
 
 def _namespaces_work() -> bool:
-    """Kernels and container runtimes refuse at different steps, so try them all."""
+    """Tries a whole confinement, because kernels and container runtimes refuse at different steps."""
 
     def inside() -> None:
         namespaces.replace_root([sys.executable, "/sys"], allowlist.devices(gpu=False), 1 << 20)

@@ -12,17 +12,18 @@ import time
 import traceback
 from collections.abc import Callable
 
-from kernelsweep.evaluator.isolation import census, linux, namespaces
+from kernelsweep.evaluator.isolation import linux, namespaces, process_tree
 from kernelsweep.evaluator.isolation.channel import Channel, ChannelClosed
 from kernelsweep.evaluator.isolation.confine import NESTED_SERVER, SpawnRequest, confine, work
 from kernelsweep.evaluator.isolation.policy import Exit
 
-_CENSUS_EVERY_S = 0.2
-# A nested process over its limits is ended by its own warden, which must get there first.
-_CENSUSES_FOR_NESTED = 5
+_CHECK_EVERY_S = 0.2
+# A nested process has a warden of its own. The outer one waits this many checks, so that the inner one can
+# end the culprit alone.
+_CHECKS_FOR_NESTED = 5
 _KEPT_BYTES = 1 << 19  # of the output's start, and again of its end
 # Beyond this share of the machine's memory the kernel would start to kill, perhaps not the culprit.
-_MOST_OF_MEMORY = 0.9
+_MAX_MEMORY_SHARE = 0.9
 
 
 def fork(job: Callable[[], object]) -> int:
@@ -58,7 +59,7 @@ def serve(requests: socket.socket, readable: list[str], layers: list[str], neste
 
 
 def _guard(control: Channel, readable: list[str], layers: list[str], nested: bool) -> None:
-    """`control` is also the lifeline: it closes when the caller dies, however it dies."""
+    """`control` closes when the caller dies, however it dies, and the confined process is then ended."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
     with contextlib.suppress(ChannelClosed):
@@ -115,7 +116,7 @@ class _Warden:
         self._proc: int | None = None  # the private process table, where there is one
         self._stopped = False
         machine_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        request.memory_bytes = min(request.memory_bytes, int(machine_bytes * _MOST_OF_MEMORY))
+        request.memory_bytes = min(request.memory_bytes, int(machine_bytes * _MAX_MEMORY_SHARE))
 
     def start(self, channel: Channel | None) -> dict[str, object]:
         if "namespaces" in self._request.layers:
@@ -163,10 +164,10 @@ class _Warden:
         """Returns when the process ends, its caller hangs up or dies, or it breaks the limit returned."""
         child_ended = _pipe_for_signal(signal.SIGCHLD)
         deadline = time.monotonic() + (self._request.timeout_s or math.inf)
-        next_census = time.monotonic() + _CENSUS_EVERY_S
-        breaches, forgiven = 0, _CENSUSES_FOR_NESTED if self._request.nests else 0
+        next_check = time.monotonic() + _CHECK_EVERY_S
+        breaches, forgiven = 0, _CHECKS_FOR_NESTED if self._request.nests else 0
         while self._running():
-            wait_s = max(min(deadline, next_census) - time.monotonic(), 0)
+            wait_s = max(min(deadline, next_check) - time.monotonic(), 0)
             ready = select.select([control.fileno(), self._output.fd, child_ended], [], [], wait_s)[0]
             if control.fileno() in ready:
                 self._stopped = self._running()
@@ -177,12 +178,12 @@ class _Warden:
                 return "output"
             if time.monotonic() >= deadline:
                 return "time"
-            if time.monotonic() >= next_census:
+            if time.monotonic() >= next_check:
                 limit = self._broken_limit()
                 breaches = breaches + 1 if limit else 0
                 if breaches > forgiven:
                     return limit
-                next_census = time.monotonic() + _CENSUS_EVERY_S
+                next_check = time.monotonic() + _CHECK_EVERY_S
         return None
 
     def _running(self) -> bool:
@@ -195,9 +196,9 @@ class _Warden:
 
     def _broken_limit(self) -> str | None:
         if self._proc is None:
-            processes = census.descendants()
+            processes = process_tree.descendants()
         else:
-            processes = [process for process in census.in_table(self._proc) if process.pid != 1]
+            processes = [process for process in process_tree.in_table(self._proc) if process.pid != 1]
         threads = sum(process.threads for process in processes)
         if len(processes) > self._request.max_processes or threads > namespaces.MAX_THREADS:
             return "processes"
@@ -207,13 +208,13 @@ class _Warden:
 
     def end(self) -> int:
         for pid in filter(None, (self._pid, self._init)):
-            census.kill(pid)
+            process_tree.kill(pid)
         if self._pid:
-            census.kill(-self._pid)  # its group at one stroke, so that a fork bomb cannot outrun us
+            process_tree.kill(-self._pid)  # its group at one stroke, so that a fork bomb cannot outrun us
         status = os.waitpid(self._pid, 0)[1] if self._pid else 0
         if self._init:
             os.waitpid(self._init, 0)  # the kernel ends every process of its table first
-        census.end_descendants()
+        process_tree.end_descendants()
         return status
 
     def exit(self, status: int, limit: str | None) -> Exit:

@@ -22,7 +22,7 @@ from kernelsweep.evaluator.judge.timing import FINAL_MARGIN, TOOL_MARGIN, time_c
 from kernelsweep.evaluator.judge.tracing import launches, trace_reference
 from kernelsweep.evaluator.profiling.ceilings import Ceilings, ceilings
 from kernelsweep.evaluator.profiling.floor import floor_us
-from kernelsweep.evaluator.profiling.work import Work, measure_work
+from kernelsweep.evaluator.profiling.work import RequiredWork, measure_work
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.settings import MOST_LAUNCHES_COMPILED
@@ -91,7 +91,7 @@ def ceilings_of(state: JudgeState) -> Ceilings:
     return limits
 
 
-def work_of(state: JudgeState, job: Job) -> Work | None:
+def work_of(state: JudgeState, job: Job) -> RequiredWork | None:
     """At the shapes that are timed. That of a backward pass is not counted."""
     if job.settings.with_backward:
         return None
@@ -101,7 +101,7 @@ def work_of(state: JudgeState, job: Job) -> Work | None:
         with reference.guard("its work was counted", allowance=10):
             state.measured.put(key, measure_work(lambda: reference.model(*inputs)), lasting=False)
         reference.rewind()
-    work: Work | None = state.measured.own[key]
+    work: RequiredWork | None = state.measured.own[key]
     return work
 
 

@@ -17,7 +17,7 @@ from kernelsweep.evaluator.judge.state import JudgeState
 from kernelsweep.evaluator.judge.tracing import base_name, ownership
 from kernelsweep.evaluator.judge.under_tool import run_under
 from kernelsweep.evaluator.profiling import disassembly, ncu, sanitizer
-from kernelsweep.evaluator.profiling.assembly import kernels_of, with_counters
+from kernelsweep.evaluator.profiling.diagnosis import kernels_of, with_counters
 from kernelsweep.evaluator.profiling.floor import floor_us
 from kernelsweep.evaluator.profiling.render import fill, render
 from kernelsweep.evaluator.profiling.tools import Unavailable

@@ -1,4 +1,4 @@
-"""The most that a device was seen to move and to compute. Measured once, then read from the cache."""
+"""A device's highest bandwidth and arithmetic rates. Measured once, then read from the cache."""
 
 import contextlib
 import hashlib
@@ -34,7 +34,7 @@ def ceilings(info: DeviceInfo, keep: bool = True) -> Ceilings:
         return Ceilings.model_validate_json(path.read_bytes())
     measured = _measure(info)
     if keep:
-        with contextlib.suppress(OSError):  # without a cache it is only measured again
+        with contextlib.suppress(OSError):  # if it cannot be stored, it is measured again next time
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, measured.model_dump_json().encode(), sync=False)
     return measured

@@ -1,8 +1,13 @@
-"""From a kernel's figures to what limits it, and what to try."""
+"""Joins torch's times and ncu's counters for each kernel, and says what limits it and what to try."""
 
-from collections.abc import Iterator
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
+from kernelsweep.evaluator.profiling.ceilings import Ceilings
+from kernelsweep.evaluator.profiling.ncu import Launch
 from kernelsweep.evaluator.records.profile import Bottleneck, KernelProfile
+from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trace
 
 _BUSY_PCT = 60  # NVIDIA's own line between a busy unit and a kernel that waits
 _IDLE_PCT = 25
@@ -10,7 +15,7 @@ _SHORT_US = 5.0
 _WASTEFUL_PCT = 50
 _COALESCED_SECTORS = 4  # a warp's 32 adjacent floats; a broadcast uses few bytes of a sector, but only one
 _MANY_LAUNCHES = 8
-_MOST_HINTS = 3
+_MAX_HINTS = 3
 
 _STALL_ADVICE = {
     "long_scoreboard": "wait for global memory: keep more independent or wider loads in flight",
@@ -23,10 +28,40 @@ _STALL_ADVICE = {
 }
 
 
+def kernels_of(traces: Sequence[Trace], is_custom: Callable[[Activity], bool]) -> list[KernelProfile]:
+    """The longest first, each with its median time over the traces."""
+    seen: dict[tuple[str, bool], list[list[float]]] = defaultdict(list)
+    for trace in traces:
+        times = defaultdict(list)
+        for activity in trace.activities:
+            times[activity.name, is_custom(activity)].append(activity.time_us)
+        for key, launches in times.items():
+            seen[key].append(launches)
+    kernels = [
+        KernelProfile(
+            name=name,
+            custom=custom,
+            time_us=statistics.median(map(sum, calls)),
+            launches=statistics.median_low(map(len, calls)),
+        )
+        for (name, custom), calls in seen.items()
+    ]
+    return sorted(kernels, key=lambda kernel: -kernel.time_us)
+
+
+def with_counters(kernel: KernelProfile, launches: Sequence[Launch], ceilings: Ceilings) -> KernelProfile:
+    own = [each for each in launches if each.name[:LONGEST_NAME] == kernel.name[:LONGEST_NAME]]
+    if not own:
+        return diagnose(kernel, ceilings.bandwidth_gb_s, None)
+    longest = max(own, key=lambda launch: launch.figures["profiled_time_us"])
+    kernel = KernelProfile(**kernel.model_dump() | longest.figures)
+    return diagnose(kernel, ceilings.bandwidth_gb_s, ceilings.gflops.get(longest.arithmetic))
+
+
 def diagnose(kernel: KernelProfile, bandwidth_gb_s: float, gflops: float | None) -> KernelProfile:
     """`gflops` is the ceiling for this kernel's kind of arithmetic."""
     kernel = kernel.model_copy(update={"bottleneck": _bottleneck(kernel)})
-    hints = list(_hints(kernel))[:_MOST_HINTS] if kernel.custom else []
+    hints = list(_hints(kernel))[:_MAX_HINTS] if kernel.custom else []
     return kernel.model_copy(update={"hints": hints, **_placement(kernel, bandwidth_gb_s, gflops)})
 
 

@@ -16,8 +16,8 @@ from kernelsweep.evaluator.profiling.tools import Unavailable, find_tool, read_u
 
 FORMATS = ("sass", "ptx")
 
-_MOST_BINARIES = 16
-_MOST_KERNELS = 12
+_MAX_BINARIES = 16
+_MAX_KERNELS = 12
 _LISTING_CHARACTERS = 10_000
 _TIMEOUT_S = 60
 _RESOURCES = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)")
@@ -27,7 +27,7 @@ _PTX_NOISE = re.compile(r"\s*(\.loc\b|\.file\b|//|\$L__(tmp|func)|$)")
 
 
 @dataclass
-class Kernel:
+class DisassembledKernel:
     name: str
     registers: int
     stack_bytes: int
@@ -38,25 +38,25 @@ class Kernel:
 
 def disassemble(binaries: Sequence[Path], form: str, folder: Path) -> str:
     """The binaries lie under `folder`. They are untrusted, so only confined programs open them."""
-    kernels = [kernel for binary in binaries[:_MOST_BINARIES] for kernel in _kernels(binary, form, folder)]
+    kernels = [kernel for binary in binaries[:_MAX_BINARIES] for kernel in _kernels(binary, form, folder)]
     kernels.sort(key=lambda kernel: -kernel.opcodes.total())
-    shown = kernels[:_MOST_KERNELS]
-    # The shortest first, so that what they leave of the room goes to the longer ones.
+    shown = kernels[:_MAX_KERNELS]
+    # Short listings are fitted first, so that the characters which they do not use go to the longer ones.
     room = _LISTING_CHARACTERS
     for done, kernel in enumerate(reversed(shown)):
         kernel.listing = _fit(kernel.listing, room // (len(shown) - done))
         room -= sum(len(line) + 1 for line in kernel.listing)
-    more = len(kernels) > len(shown) or len(binaries) > _MOST_BINARIES
+    more = len(kernels) > len(shown) or len(binaries) > _MAX_BINARIES
     return fill("disassembly", kernels=shown, form=form, more=more)
 
 
-def _kernels(binary: Path, form: str, folder: Path) -> list[Kernel]:
+def _kernels(binary: Path, form: str, folder: Path) -> list[DisassembledKernel]:
     dump = _output([find_tool("cuobjdump"), "-res-usage", "-sass", binary], folder)
     sass = {name: _instructions(body) for name, body in _sections(r"Function : (\S+)", dump).items()}
     listings = sass if form == "sass" else _ptx(binary, folder)
     resources = {name: figures for name, *figures in _RESOURCES.findall(dump)}
     return [
-        Kernel(
+        DisassembledKernel(
             name=demangle(name),
             registers=int(registers),
             stack_bytes=int(stack),
@@ -102,7 +102,7 @@ def _fit(lines: list[str], characters: int) -> list[str]:
 
 
 def _output(argv: list[str | Path], folder: Path) -> str:
-    """By way of a file, since a large listing is more than a confined process may print."""
+    """The output goes through a file, since a large listing is more than a confined process may print."""
     tools = [os.path.dirname(find_tool(name)) for name in ("cuobjdump", "nvdisasm")]
     with tempfile.TemporaryDirectory(prefix="kernelsweep-") as scratch:
         search = os.pathsep.join([*tools, os.defpath])

@@ -1,16 +1,16 @@
 """The roofline floor, and `sol_score`: that floor over the measured time."""
 
 from kernelsweep.evaluator.profiling.ceilings import Ceilings
-from kernelsweep.evaluator.profiling.work import Work
+from kernelsweep.evaluator.profiling.work import RequiredWork
 from kernelsweep.evaluator.records.settings import EvalSettings
 
-# The floor is known if all the doubtful work together would raise it by no more than this.
-_MOST_DOUBT = 1.25
+# The floor is reported only if counting all the work that may be avoidable raises it by at most this factor.
+_MAX_DOUBT = 1.25
 # The ceilings are measurements too, and a very good kernel can pass them by a little.
 _CEILING_ERROR = 1.15
 
 
-def floor_us(work: Work | None, ceilings: Ceilings, settings: EvalSettings) -> float | None:
+def floor_us(work: RequiredWork | None, ceilings: Ceilings, settings: EvalSettings) -> float | None:
     if work is None or not work.countable or not work.bytes:
         return None
     gflops = _arithmetic_ceiling(work, ceilings.gflops, settings)
@@ -20,10 +20,10 @@ def floor_us(work: Work | None, ceilings: Ceilings, settings: EvalSettings) -> f
 
     least = time_us(work.bytes, work.flops)
     most = time_us(work.bytes + work.doubtful_bytes, work.flops + work.doubtful_flops)
-    return least if most <= _MOST_DOUBT * least else None
+    return least if most <= _MAX_DOUBT * least else None
 
 
-def _arithmetic_ceiling(work: Work, gflops: dict[str, float], settings: EvalSettings) -> float:
+def _arithmetic_ceiling(work: RequiredWork, gflops: dict[str, float], settings: EvalSettings) -> float:
     if work.narrowest_float == 1:
         return 2 * gflops["bf16"]  # none is measured for fp8, whose tensor cores do twice the work
     if settings.precision_spec.dtype:

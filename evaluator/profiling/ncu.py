@@ -11,7 +11,7 @@ from kernelsweep.evaluator.profiling.tools import LOG_FILE, find_tool
 from kernelsweep.evaluator.records.profile import Stall
 
 MOST_LAUNCHES = 12  # each is replayed a dozen times
-_MOST_CHOSEN = 6
+_MAX_CHOSEN = 6
 _SECTOR_BYTES = 32
 
 _SHARES = {
@@ -62,8 +62,8 @@ class Launch(NamedTuple):
 
 
 def command(only: Sequence[str] = ()) -> list[str]:
-    """Profiles every launch, or else the first of each function in `only`, whose most wanted come first."""
-    chosen = "|".join(name for name in only[:_MOST_CHOSEN] if name.isidentifier())
+    """Profiles every launch, or the first launch of each of the leading functions in `only`."""
+    chosen = "|".join(name for name in only[:_MAX_CHOSEN] if name.isidentifier())
     patterns = [f"regex:^{pattern}$" for pattern in (_STALL, _SCALAR, _TENSOR, _DRAM)]
     metrics = [*_SHARES.values(), *_VALUES.values(), *_LIMITERS.values(), *patterns]
     return [

@@ -9,18 +9,18 @@ import torch
 
 from kernelsweep.evaluator.devices.torch_internals import argument_names
 
-# They look at their argument's shape alone.
+# These operators look at their argument's shape alone.
 SHAPE_ONLY = re.compile(r"(empty|zeros|ones|full|rand|randn|randint)_like|new_.*|fill|zero")
-# They may ignore some of their arguments' values, and which ones cannot be told from the shapes.
+# These may ignore some of their arguments' values, and which ones cannot be told from the shapes.
 MASKING = re.compile(
     r"tri[lu]|where|masked_.*|take|.*_scatter|scatter|grid_sampler.*|upsample.*|_embedding_bag.*"
 )
-# Their results are mostly zeros, which a product need not multiply.
+# The results of these are mostly zeros, which a product need not multiply.
 SPARSE = re.compile(r"tri[lu]|diag.*|eye|zeros.*|block_diag")
 # A sum after a product can be taken before it, which saves most of the product.
 SUMMING = re.compile(r"sum|mean|_?(adaptive_)?avg_pool.d")
 LINEAR = re.compile(r"r?sub|add|mul|div|neg|clone|copy|_to_copy|cat|stack")
-# They hide arithmetic that we cannot count.
+# These hide arithmetic that we cannot count.
 OPAQUE = re.compile(
     r".*(rnn|lstm|gru|fft|cdist|_dist|attention|transformer|linear|sparse|conv|_mm|bmm|solve|cholesky).*"
     r"|_?linalg_(?!vector_norm|cross).*"

@@ -13,9 +13,9 @@ CHECKS = ("memcheck", "racecheck")
 ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 
 _PREFIX = "========="
-_MOST_PRINTED = 200
-_MOST_FINDINGS = 8
-_MOST_LINES = 8
+_MAX_PRINTED = 200
+_MAX_FINDINGS = 8
+_MAX_LINES = 8
 _LONGEST_LINE = 200
 _FINDING = re.compile(
     r"Invalid |Error: Race|Warning: Race|Out-of-range|Misaligned|Illegal|Stack overflow|Hardware|Trace/"
@@ -36,7 +36,7 @@ def command(check: str) -> list[str]:
     memory = ("--padding", "4096", "--report-api-errors", "no") if check == "memcheck" else ()
     return [
         *(find_tool("compute-sanitizer"), "--tool", check, "--launch-timeout", "0", *memory),
-        *("--show-backtrace", "device", "--print-limit", str(_MOST_PRINTED), "--log-file", LOG_FILE),
+        *("--show-backtrace", "device", "--print-limit", str(_MAX_PRINTED), "--log-file", LOG_FILE),
     ]
 
 
@@ -57,7 +57,7 @@ def require_support(log: str) -> None:
 
 
 def describe_clean(check: str, log: str) -> str:
-    """Only on the sanitizer's own word: a log that we cannot read is not a clean one."""
+    """Needs the sanitizer's own summary of no errors, so that an unreadable log never passes as clean."""
     summary = _SUMMARY.search(log)
     if summary is None or int(summary[1]):
         raise Unavailable(f"compute-sanitizer did not finish its check; it said: {log.strip()[:1000]}")
@@ -87,14 +87,14 @@ def _findings(
         if not _FINDING.match(block[0]) and not any(line.startswith("by thread") for line in block):
             continue
         lines = [_at_own_line(line, extensions) for line in block if not line.startswith("Saved host")][
-            :_MOST_LINES
+            :_MAX_LINES
         ]
         numbers = [int(number) for line in lines for number in _OWN_LINE.findall(line)]
         quotes = {number: source[number - 1].strip()[:200] for number in numbers if 0 < number <= len(source)}
         found.setdefault(
             (lines[0], *(line for line in lines if line.startswith("at "))), SanitizerError(lines, quotes)
         )
-    return list(found.values())[:_MOST_FINDINGS]
+    return list(found.values())[:_MAX_FINDINGS]
 
 
 def _at_own_line(text: str, extensions: Sequence[Extension]) -> str:

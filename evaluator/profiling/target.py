@@ -1,4 +1,4 @@
-"""The program that NVIDIA's tools run: one forward call of a submission. They cannot join a forked runner."""
+"""One forward call of a submission, as a program: NVIDIA's tools cannot attach to a forked runner."""
 
 import json
 import os
@@ -56,5 +56,5 @@ def main(seed: int, warm_up: bool) -> None:
 
 if __name__ == "__main__":
     main(int(sys.argv[1]), warm_up=sys.argv[2] == "warm")
-    if threading.active_count() > 1:  # one that the submission left must not keep the tool waiting
+    if threading.active_count() > 1:  # the submission's threads would keep the tool waiting
         os._exit(0)

@@ -26,7 +26,7 @@ def find_tool(name: str) -> str:
 
 
 def read_untrusted(path: Path, most_bytes: int = 64 << 20) -> str:
-    """A file that a confined process could have replaced with a link or a pipe. Empty unless it is plain."""
+    """Empty unless it is a plain file, since a confined process could have left a link or a pipe."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             plain = stat.S_ISREG(os.fstat(file.fileno()).st_mode)

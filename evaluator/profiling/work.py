@@ -16,7 +16,7 @@ from kernelsweep.evaluator.profiling import operators
 from kernelsweep.evaluator.records.base import Record
 from kernelsweep.problems.tensors import leaves_of
 
-_MOST_OPERATORS = 50_000
+_MAX_OPERATORS = 50_000
 _LARGEST_MASK = 1 << 30
 _Mark = Callable[[torch.Tensor], object]
 # For each operator that looks elements up: how to mark them in a mask shaped like its first argument.
@@ -28,7 +28,7 @@ _LOOKUPS: dict[str, Callable[..., object]] = {
 }
 
 
-class Work(Record):
+class RequiredWork(Record):
     bytes: int = 0
     flops: int = 0
     doubtful_bytes: int = 0
@@ -37,13 +37,13 @@ class Work(Record):
     countable: bool = True  # false when an operator hides its arithmetic
 
 
-def measure_work(call: Callable[[], object]) -> Work | None:
+def measure_work(call: Callable[[], object]) -> RequiredWork | None:
     """Calls the reference once. Every tensor that it reads and did not make is an input or a weight."""
     try:
-        with _Trace() as trace:
+        with _WorkTracer() as trace:
             result = call()
         return trace.work(_tensors(leaves_of(result)))
-    except Exception:  # a reference that cannot be traced has no known floor, and is no worse for that
+    except Exception:  # a reference that cannot be traced is still usable; it only gets no floor
         return None
 
 
@@ -52,7 +52,7 @@ class _Memory:
     """One allocation, and what the result needs of it."""
 
     nbytes: int
-    given: bool
+    given: bool  # an input or a weight, which the call did not make
     sparse: bool = False
     whole: bool = False
     doubtful: bool = False
@@ -98,7 +98,7 @@ class _Read:
 
 
 @dataclass
-class _Step:
+class _OperatorCall:
     name: str
     flops: int | None
     skips_input: bool
@@ -106,10 +106,10 @@ class _Step:
     writes: list[_Memory] = field(default_factory=list)
 
 
-class _Trace(OperatorWatch):
+class _WorkTracer(OperatorWatch):
     def __init__(self) -> None:
         super().__init__()
-        self._steps: list[_Step] = []
+        self._steps: list[_OperatorCall] = []
         self._at: dict[int, _Memory] = {}
         self._given: list[_Memory] = []
         self._narrowest = 4
@@ -120,7 +120,7 @@ class _Trace(OperatorWatch):
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        if len(self._steps) > _MOST_OPERATORS:
+        if len(self._steps) > _MAX_OPERATORS:
             raise OverflowError("too many operators to trace")
         result = func(*args, **kwargs)
         if not func.is_view:
@@ -131,7 +131,7 @@ class _Trace(OperatorWatch):
         name, named = operators.describe_call(func, args, kwargs)
         inputs, outputs = _tensors(named.values()), _tensors([result])
         count = operators.flops(name, named, outputs[0]) if outputs else None
-        step = _Step(name, count, operators.skips_input(name, named))
+        step = _OperatorCall(name, count, operators.skips_input(name, named))
         for position, tensor in enumerate(() if operators.SHAPE_ONLY.fullmatch(name) else inputs):
             if tensor is kwargs.get("out") or (name == "copy" and position == 0):
                 continue  # it is only written
@@ -154,7 +154,7 @@ class _Trace(OperatorWatch):
                 self._narrowest = min(self._narrowest, tensor.itemsize)
         return memory
 
-    def work(self, results: list[torch.Tensor]) -> Work:
+    def work(self, results: list[torch.Tensor]) -> RequiredWork:
         written = {memory for step in self._steps for memory in step.writes}
         outputs = [_Read(self._memory(tensor), tensor) for tensor in results]
         outputs = [read for read in outputs if read.memory in written]  # a view of an input costs nothing
@@ -164,7 +164,7 @@ class _Trace(OperatorWatch):
         moved = sum(memory.needed_bytes() for memory in {read.memory for read in outputs})
         flops, doubtful_flops, countable = self._walk_back()
         doubted = [memory for memory in self._given if memory.doubtful]
-        return Work(
+        return RequiredWork(
             bytes=moved + sum(memory.needed_bytes() for memory in self._given),
             doubtful_bytes=sum(memory.nbytes - memory.needed_bytes() for memory in doubted),
             flops=flops,
@@ -182,10 +182,10 @@ class _Trace(OperatorWatch):
             ]
             if step.writes and not used:
                 continue
-            # A step with no tensor for a result, such as `item`, steers the Python around it.
+            # A step that returns no tensor, such as `item`, may decide a Python branch, so it is needed.
             needed = not step.writes or any(memory.needed_bytes() == memory.nbytes for memory in used)
             unsummed = any(memory.unsummed for memory in used)
-            _pass_on(step, needed and not step.skips_input, unsummed)
+            _propagate_need(step, needed and not step.skips_input, unsummed)
             if step.flops is None:
                 countable &= not operators.OPAQUE.fullmatch(step.name)
             elif needed and unsummed and not any(read.memory.sparse for read in step.reads):
@@ -199,7 +199,7 @@ def _marker(lookup: str, indices: tuple[Any, ...]) -> _Mark:
     return lambda mask: _LOOKUPS[lookup](mask, *indices)
 
 
-def _pass_on(step: _Step, needed: bool, unsummed: bool) -> None:
+def _propagate_need(step: _OperatorCall, needed: bool, unsummed: bool) -> None:
     for read in step.reads:
         if needed:
             read.need()

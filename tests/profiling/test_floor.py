@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from kernelsweep.evaluator.profiling.ceilings import Ceilings
 from kernelsweep.evaluator.profiling.floor import floor_us, sol_score
-from kernelsweep.evaluator.profiling.work import Work, measure_work
+from kernelsweep.evaluator.profiling.work import RequiredWork, measure_work
 from kernelsweep.evaluator.records.settings import EvalSettings
 
 N = 64
@@ -69,7 +69,7 @@ def without_autograd(request):
 @pytest.mark.parametrize("case", KNOWN)
 def test_only_the_work_that_the_result_needs_is_counted(case):
     call, moved, flops = KNOWN[case]
-    assert measure_work(call) == Work(bytes=moved, flops=flops)
+    assert measure_work(call) == RequiredWork(bytes=moved, flops=flops)
 
 
 @pytest.mark.parametrize("case", UNKNOWN)
@@ -78,7 +78,7 @@ def test_a_floor_that_cannot_be_known_is_null(case):
 
 
 def test_the_floor_is_the_slower_of_moving_and_computing():
-    work = Work(bytes=3_000_000, flops=8_000_000)
+    work = RequiredWork(bytes=3_000_000, flops=8_000_000)
     variants = (EvalSettings(), EvalSettings(tf32=True), EvalSettings(precision="fp16"))
     assert [floor_us(work, CARD, settings) for settings in variants] == [8, 4, 3]
 

@@ -8,9 +8,8 @@ import pytest
 from pydantic import ValidationError
 
 from kernelsweep.evaluator.profiling import ncu
-from kernelsweep.evaluator.profiling.assembly import kernels_of, with_counters
 from kernelsweep.evaluator.profiling.ceilings import Ceilings
-from kernelsweep.evaluator.profiling.diagnosis import diagnose
+from kernelsweep.evaluator.profiling.diagnosis import diagnose, kernels_of, with_counters
 from kernelsweep.evaluator.profiling.energy import mean_power_w
 from kernelsweep.evaluator.profiling.render import describe_change, render
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile

@@ -26,7 +26,7 @@ _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]')
 _ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b.*", re.MULTILINE)
 _FOLDER_FLAG = re.compile(r"-I/[\w/+.-]+")
 _DEEPEST = 8
-_MOST_CHARS = 4 << 20
+_MAX_CHARS = 4 << 20
 
 
 def build_fast(
@@ -40,9 +40,9 @@ def build_fast(
     flat = flattened(request)
     try:
         return _build(context, tools, flat, arch_list, readable)
-    except CompileFailed as rejection:
-        if request.include_paths or flat != request:
-            raise Fallback(f"an error beside headers of its own: {first_error(str(rejection))}") from None
+    except CompileFailed as failure:
+        if request.include_paths or flat != request:  # the error may come from how we inlined its headers
+            raise Fallback(f"an error beside headers of its own: {first_error(str(failure))}") from None
         raise
 
 
@@ -82,8 +82,8 @@ def _build(
 
     try:
         _gather([check(name) for name in request.sources])
-    except CompileFailed as rejection:
-        raise _with_device_errors(rejection, units) from None
+    except CompileFailed as failure:
+        raise _with_device_errors(failure, units) from None
     units.sort(key=lambda unit: request.sources.index(unit.name))
     return host.link(
         [made for part in _gather([unit.compile for unit in units]) for made in part], linking, tools
@@ -91,7 +91,7 @@ def _build(
 
 
 def prepare_fast(context: BuildContext, tools: Toolchain, arch_list: str) -> None:
-    """Makes what most builds will need."""
+    """Makes the precompiled headers and the bindings, which most builds need."""
     host = _host_compiler(context)
     stock = stock_flags(context, tools, arch_list)
     together(
@@ -136,30 +136,30 @@ def _host_compiler(context: BuildContext) -> HostCompiler:
 
 
 def _gather(tasks: Sequence[Callable[[], T]]) -> list[T]:
-    """A sure error in one part settles the build, whatever the doubts about another."""
-    troubles: list[Exception] = []
+    """Runs them side by side. CompileFailed wins over Fallback, since the stock build would fail too."""
+    raised: list[Exception] = []
 
     def attempt(task: Callable[[], T]) -> Callable[[], list[T]]:
         def run() -> list[T]:
             try:
                 return [task()]
-            except (CompileFailed, Fallback) as trouble:
-                troubles.append(trouble)
+            except (CompileFailed, Fallback) as error:
+                raised.append(error)
                 return []
 
         return run
 
     results = together(*map(attempt, tasks))
-    if errors := sorted(str(trouble) for trouble in troubles if isinstance(trouble, CompileFailed)):
+    if errors := sorted(str(error) for error in raised if isinstance(error, CompileFailed)):
         raise CompileFailed("\n".join(errors))
-    if troubles:
-        raise troubles[0]
+    if raised:
+        raise raised[0]
     return [result for (result,) in results]
 
 
-def _with_device_errors(rejection: CompileFailed, units: Sequence[Unit]) -> CompileFailed:
-    """A second of nvcc may save the model a turn."""
-    outputs = [str(rejection)]
+def _with_device_errors(failure: CompileFailed, units: Sequence[Unit]) -> CompileFailed:
+    """Adds the kernels' errors to the host code's. It takes a second, and may save the model a turn."""
+    outputs = [str(failure)]
     for unit in units:
         try:
             if isinstance(unit, SplitUnit):
@@ -191,7 +191,7 @@ def _expand(files: dict[str, str], name: str, once: set[str], depth: int) -> str
         raise Fallback("headers that include each other")
     if depth and _ONCE.search(files[name]):
         once.add(name)
-    lines, room = (_ONCE.sub("", files[name]) if depth else files[name]).split("\n"), _MOST_CHARS
+    lines, room = (_ONCE.sub("", files[name]) if depth else files[name]).split("\n"), _MAX_CHARS
     for at, line in enumerate(lines):
         if found := _INCLUDE.match(line):
             places = (os.path.normpath(PurePosixPath(name).parent / found[1]), os.path.normpath(found[1]))

@@ -34,7 +34,7 @@ _TAKES_A_VALUE = re.compile(
 
 @dataclass(frozen=True)
 class HostFlags:
-    """For g++, on top of torch's."""
+    """A submission's flags for g++, sorted by their effect on precompiled headers."""
 
     language: tuple[str, ...] = ()  # the standard
     defines: tuple[str, ...] = ()

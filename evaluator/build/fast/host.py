@@ -45,7 +45,7 @@ _NO_COLLECTION = ("--param", "ggc-min-heapsize=1500000")
 
 @dataclass(frozen=True)
 class HostCompiler:
-    """Holds the flags for plain C++. CUDA's folders only add to them, so both share their headers."""
+    """`stock` is torch's flags for plain C++. CUDA only adds folders, so it uses the same headers."""
 
     context: BuildContext
     tools: Toolchain
@@ -69,7 +69,7 @@ class HostCompiler:
         if all(_END_MARK in line for line in errors):
             self.context.cache.put(passed, b"")
             return None
-        if errors[0].startswith("<end>"):  # something was left open
+        if errors[0].startswith("<end>"):  # an unclosed brace swallowed our ending, so parse without it
             ended, _ = self._compile(
                 "parse", text, header, list(flags.language), [*options, "-Wfatal-errors"]
             )
@@ -83,12 +83,15 @@ class HostCompiler:
     def compile(
         self, text: str, header: str, flags: HostFlags, extra: Sequence[str], is_whole_file: bool = False
     ) -> bytes:
-        """For text that `first_errors` passed. `is_whole_file`: the stock build compiles just this."""
+        """For text that `first_errors` passed.
+
+        `is_whole_file` says that the stock build compiles the same text, so that an error is a real one.
+        """
 
         def make() -> bytes:
             if lean := self._compile_lean(text, flags, extra):
                 return lean
-            # A whole header for each set of flags would cost more to make than it saves.
+            # Precompiling the whole header for each set of flags would take longer than it saves.
             fitting = list(flags.language) if flags.for_header == list(flags.language) else None
             ended, made = self._compile("host, whole header", text, header, fitting, [*flags.all, *extra])
             if made is not None:
@@ -103,7 +106,7 @@ class HostCompiler:
         return self.context.cached(key, make)
 
     def compile_ahead(self, text: str, flags: HostFlags, extra: Sequence[str]) -> None:
-        """Beside `first_errors`, if a core is idle and no header must be made. An error stops it early."""
+        """Does `compile`'s work while `first_errors` runs, if a core is idle and the header exists."""
         has_header = self.context.cache.path(self._header_key(LEAN_HEADER, flags.for_header)).exists()
         if has_header and self.context.pool.slots.free >= _SLOTS_TO_SPARE:
             with contextlib.suppress(CompilerOverLimit):
@@ -119,17 +122,17 @@ class HostCompiler:
 
         return self.context.cached(self._key("binding", _text_digest(_BINDING)), make)
 
-    def precompiled(self, header: str, flags: Sequence[str], suspect: bool = False) -> Path:
+    def precompiled(self, header: str, flags: Sequence[str], verify: bool = False) -> Path:
         """A folder in which g++ finds the header precompiled. Should it not fit, g++ reads the text."""
         make = functools.partial(self._precompile, header, flags)
-        return keep_header(self.context, self._header_key(header, flags), f"{header}.gch", make, suspect)
+        return keep_header(self.context, self._header_key(header, flags), f"{header}.gch", make, verify)
 
     def link(self, objects: Sequence[bytes], flags: Sequence[str], tools: Toolchain) -> bytes:
         if any(b"_ZN11kernelsweep" in made for made in objects):
             # Last, because the first copy of an inline function wins and the submission's may be optimised.
             objects = [*objects, self.binding()]
         files = {f"{number}.o": made for number, made in enumerate(objects)}
-        # Reading torch's symbol tables is most of a link, and their names are all that it keeps of them.
+        # Reading torch's libraries is most of a link, which only records their names. So empty ones stand in.
         ours = [flag for flag in flags if _TORCH_LIBRARY.fullmatch(flag)]
         stand_ins = {f"lib{flag[2:]}.so": self._empty_library() for flag in ours}
         named = ["-L.", "-Wl,--push-state,--no-as-needed", *ours, "-Wl,--pop-state"]
@@ -162,7 +165,7 @@ class HostCompiler:
             return ended, read_output(folder / "out") if ended.ok else None
 
     def _compile_lean(self, text: str, flags: HostFlags, extra: Sequence[str]) -> bytes:
-        """Empty if the lean header will not do."""
+        """Empty if the text does not compile with the lean header."""
 
         def make() -> bytes:
             options = [*flags.all, *extra, "-Wfatal-errors"]
@@ -189,15 +192,15 @@ class HostCompiler:
     def _compile(
         self, step: str, text: str, header: str, header_flags: list[str] | None, options: Sequence[str]
     ) -> tuple[Exit, bytes | None]:
-        def attempt(suspect: bool) -> tuple[Exit, bytes | None]:
-            found = [] if header_flags is None else [self.precompiled(header, header_flags, suspect)]
+        def attempt(verify: bool) -> tuple[Exit, bytes | None]:
+            found = [] if header_flags is None else [self.precompiled(header, header_flags, verify)]
             search = [f"-I{folder}" for folder in (*found, OWN_HEADERS)]
             argv = [self.tools.cxx, *self.stock, *options, *search, "-include", header, *_NO_COLLECTION]
             return self.run(step, [*argv, "-c", "unit.cpp", "-o", "out"], {"unit.cpp": text}, found)
 
-        ended, made = attempt(suspect=False)
+        ended, made = attempt(verify=False)
         if not ended.ok and header_flags is not None and _BROKEN_COMPILER.search(ended.output):
-            return attempt(suspect=True)  # a disk can spoil a file and leave no trace of it
+            return attempt(verify=True)  # the header may be corrupt, though its timestamps are the same
         return ended, made
 
     def _precompile(self, header: str, flags: Sequence[str], made: Path) -> None:
@@ -223,7 +226,7 @@ class HostCompiler:
 
 
 def starts_with_header(text: str, names: str) -> bool:
-    """Whether only other includes come before one of these headers of torch's, so that it can go first."""
+    """Whether only includes come before `torch/NAME.h`, so that a precompiled one may be put first."""
     for token in tokenize(text):
         if not re.match(r"#\s*(include|line)\b", token.text):
             break

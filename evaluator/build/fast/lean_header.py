@@ -12,7 +12,7 @@ LEFT_OUT = ("ATen/Context.h", "ATen/DeviceGuard.h", "ATen/TensorUtils.h")
 UMBRELLA = re.compile(
     r'^[ \t]*#[ \t]*include[ \t]*[<"](torch/(extension|torch|all|types)\.h|ATen/ATen\.h)[>"]', re.MULTILINE
 )
-# What the whole header gives another meaning, or what our bindings would treat differently.
+# Names that mean something else under the whole header, or that our bindings would treat differently.
 _NEEDS_WHOLE = re.compile(
     r"\b(py|pybind11|TORCH_LIBRARY\w*|manual_seed|TORCH_VERSION\w*)\b|\btorch *:: *(nn|autograd|cuda)\b"
 )
@@ -37,7 +37,7 @@ constexpr auto kF16 = kFloat16, kF32 = kFloat32, kF64 = kFloat64;
 
 
 def lean_versions(text: str) -> list[str]:
-    """Texts to try in turn, quickest first. One that lacks something fails at once."""
+    """Texts to try in turn, quickest first. A try costs little, since g++ stops at the first missing name."""
     if _needs_whole_header(text):
         return []
     with_types = "".join(f"#include <{header}>\n" for header in (*LEFT_OUT, "torch/types.h"))
@@ -45,7 +45,7 @@ def lean_versions(text: str) -> list[str]:
 
 
 def leanest_version(text: str, numbered: bool = False) -> str | None:
-    """None if the text needs more of torch. `numbered`: its lines keep their numbers."""
+    """None if the text needs more of torch. With `numbered`, its lines keep their numbers."""
     if _needs_whole_header(text) or _NEEDS_TYPES.search(code := _code_of(text)):
         return None
     wanted = "".join(f"#include <{header}>\n" for header, hint in _ON_DEMAND.items() if hint.search(code))

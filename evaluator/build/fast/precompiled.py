@@ -18,23 +18,23 @@ from kernelsweep.evaluator.build.pool import BuildContext
 log = logging.getLogger(__name__)
 
 _SEAL = "seal.json"
-# What g++ reads to decide whether a header fits. Damage there is silent, so every build looks.
+# What g++ reads to decide whether a header fits. Damage there raises no error, so each build checks it.
 _START_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 22
 
 
 def keep_header(
-    context: BuildContext, key: str, name: str, make: Callable[[Path], None], suspect: bool = False
+    context: BuildContext, key: str, name: str, make: Callable[[Path], None], verify: bool = False
 ) -> Path:
-    """The folder that holds the file `name`, as `make` wrote it. `suspect`: read all of it to be sure."""
+    """The folder that holds the file `name`, as `make` wrote it. `verify` forces the checksum."""
     cache, folder = context.cache, context.cache.path(key)
-    if not suspect and cache.touch(key) and _is_untouched(folder / name):
+    if not verify and cache.touch(key) and _is_untouched(folder / name):
         return folder
     with context.locked(key), cache.scratch() as scratch:
-        if not suspect and _is_untouched(folder / name):
-            return folder  # whoever held the lock has seen to it
+        if not verify and _is_untouched(folder / name):
+            return folder  # the process that held the lock has just made it
         if (checksum := _sealed(folder).get("checksum")) and checksum == _checksum(folder / name):
-            _seal(folder / name, checksum, scratch)  # it was copied or linked, and is whole
+            _seal(folder / name, checksum, scratch)  # only its timestamps changed, as by a copy
             return folder
         if os.path.lexists(folder):
             log.warning("The precompiled header %s is damaged, and is being made again.", folder / name)
@@ -56,7 +56,7 @@ def _is_untouched(header: Path) -> bool:
 
 
 def _stamp(header: Path) -> list[int] | None:
-    """A program can set a file's time of modification back, but not its time of change."""
+    """Includes ctime, because a program can set a file's mtime back but not its ctime."""
     try:
         with header.open("rb") as file:
             facts = os.fstat(file.fileno())

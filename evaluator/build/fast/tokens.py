@@ -82,7 +82,7 @@ def removal(tokens: Sequence[Token]) -> Edit:
 
 
 def apply_edits(text: str, edits: Iterable[Edit], directives: Sequence[Token]) -> str:
-    """Macros and conditions outlive the code around them, so an edit removes only pragmas of those."""
+    """Directives inside removed text are kept, since later code may depend on them. Only pragmas go."""
     pieces, done = [], 0
     for edit in sorted(edits, key=lambda edit: (edit.start, edit.end > edit.start, -edit.end)):
         if edit.start < done:

@@ -36,16 +36,16 @@ class UnsplitUnit:
         self._flags = [f"-DTORCH_EXTENSION_NAME={request.name}", *search, *flags, LINE_INFO]
 
     def check(self) -> None:
-        """Only nvcc can read it."""
+        """There is no quick check, because g++ cannot parse the file."""
 
     def compile_ahead(self) -> None:
-        """There is no check to run beside."""
+        """With no check to overlap, nothing is gained by starting early."""
 
     def compile(self) -> list[bytes]:
         argv = [self._tools.nvcc, *self._flags, "-c", self.name, "-o", "out"]
         ended, made = self._host.run("whole file", argv, {self.name: self._text}, self._readable, self._tools)
         if made is None:
-            raise Fallback(f"nvcc doubts {self.name} with few headers: {first_error(ended.output)}")
+            raise Fallback(f"nvcc fails on {self.name} with few headers: {first_error(ended.output)}")
         return [made]
 
 

@@ -22,7 +22,7 @@ from kernelsweep.evaluator.records.verdict import Cause
 from kernelsweep.problems.loader import LoadedProblem, explain_failure, load_problem
 from kernelsweep.problems.record import Problem
 
-_WAIT_S = 7 * 24 * 3600.0  # the builder keeps the time
+_WAIT_S = 7 * 24 * 3600.0  # in effect no limit: the builder enforces the real one
 _WANTS_A_GPU = re.compile(
     r"libcuda\.so|libnvidia|NVML|nvidia-smi|active drivers|(CUDA|NVIDIA) driver|(?i:no CUDA)"
 )
@@ -34,12 +34,12 @@ def main(channel: Channel) -> None:
         record = Problem(**order["problem"])
         problem = load_problem(record)
     except Exception as error:
-        # A problem may touch the GPU as it loads. Whether it can be used is for the device to say.
+        # A problem may fail here only because it uses the GPU as it loads, so the builder decides.
         channel.send({"done": True, "problem_error": explain_failure(error)})
         return
     channel.send({"started": True})
     extensions_folder(Path.cwd()).symlink_to(extensions_folder(Path(order["staged"])))
-    gpu = AbsentGpu(order["arch"]) if order["arch"] else None
+    gpu = PretendGpu(order["arch"]) if order["arch"] else None
     backend = BACKENDS[order["backend"]]
     backend.prepare(jit_folder(Path.cwd()), order["arch"])
     pid = os.getpid()
@@ -54,7 +54,7 @@ def main(channel: Channel) -> None:
     )
 
 
-class AbsentGpu:
+class PretendGpu:
     """Answers the submission's usual questions about the GPU, and notes any attempt to use it."""
 
     def __init__(self, arch: str) -> None:
@@ -66,7 +66,8 @@ class AbsentGpu:
         self._answer("get_device_capability", (major, minor))
         on_gpu_use(self._refuse)
 
-    def explains(self, error: BaseException) -> bool:
+    def caused(self, error: BaseException) -> bool:
+        """Whether the error may come from the lack of a real GPU, and so not happen on the device."""
         files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         in_driver = any(re.search(r"/triton/(runtime/driver|backends/)|/torch/cuda/", file) for file in files)
         return self.touched or in_driver or bool(_WANTS_A_GPU.search(str(error)))
@@ -75,7 +76,7 @@ class AbsentGpu:
         real = getattr(torch.cuda, name)
 
         def pretend(*args: Any, **kwargs: Any) -> object:
-            # Libraries get the truth: they would go on to use the GPU.
+            # Only the submission is lied to. A library that heard of a GPU would go on to use it.
             return (
                 answer
                 if intercept.is_own_file(sys._getframe(1).f_code.co_filename)
@@ -95,18 +96,18 @@ def _import(
     entry_points: tuple[str, ...],
     backend: Backend,
     channel: Channel,
-    gpu: AbsentGpu | None,
+    gpu: PretendGpu | None,
 ) -> tuple[Cause, str] | None:
     def ask_builder(request: dict[str, Any]) -> None:
         channel.send({"request": request})
         channel.receive(_WAIT_S)
 
     def is_left_for_the_device(error: BaseException) -> bool:
-        never_built = isinstance(error, RuntimeError) and error in intercept.served.failures
-        return gpu is not None and not never_built and gpu.explains(error)
+        never_built = isinstance(error, RuntimeError) and error in intercept.extension_calls.failures
+        return gpu is not None and not never_built and gpu.caused(error)
 
     def explain(error: BaseException) -> tuple[Cause, str]:
-        built = intercept.served.failures.get(error) if isinstance(error, Exception) else None
+        built = intercept.extension_calls.failures.get(error) if isinstance(error, Exception) else None
         return built or import_cause(error), intercept.describe_exception(error, backend.compile_error(error))
 
     try:
@@ -118,12 +119,12 @@ def _import(
         said = f"The submission does not define a {kind} named {missing[0]}."
         return None if gpu and gpu.touched else ("no ModelNew", said)
     if _builds_later(source):
-        # The constructor's other faults show on the device, where it has real memory to work with.
+        # Only its requests to build matter here. Any other error may be due to the meta device.
         with contextlib.suppress(Exception, SystemExit), torch.device("meta"):
             problem.adapted.submitted_class(module)(*problem.init_inputs(0))
-    failures = [error for error in intercept.served.failures if not is_left_for_the_device(error)]
-    # It caught the error. That is a compile error all the same, unless it has other kernels to fall back on.
-    if failures and not intercept.served.loaded and not _has_kernels(backend):
+    failures = [error for error in intercept.extension_calls.failures if not is_left_for_the_device(error)]
+    # A failed build that the submission caught is still a compile error, unless it has other kernels.
+    if failures and not intercept.extension_calls.loaded and not _has_kernels(backend):
         return explain(failures[0])
     return None
 

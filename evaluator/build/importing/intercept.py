@@ -39,15 +39,15 @@ _MODULE_BY_MACRO = re.compile(r"PYBIND11_MODULE\s*\(\s*TORCH_EXTENSION_NAME\b")
 
 
 @dataclass
-class Served:
-    """What became of this process's calls."""
+class ExtensionCalls:
+    """What this process's calls of `load_inline` and `load` have loaded or raised."""
 
     folder: Path | None = None  # the submission's
     loaded: dict[str, ModuleType | str] = field(default_factory=dict)
     failures: dict[Exception, Cause] = field(default_factory=dict)
 
 
-served = Served()
+extension_calls = ExtensionCalls()
 
 
 def import_submission(
@@ -57,8 +57,8 @@ def import_submission(
     on_missing: OnMissing,
     on_loaded: OnLoaded | None = None,
 ) -> ModuleType:
-    """If `on_missing` returns, the extension that it was told of must have been staged by then."""
-    served.folder = folder
+    """`on_missing` gets the request for an extension that is not built. It must stage that, or not return."""
+    extension_calls.folder = folder
     _replace_compiler(folder, on_missing, on_loaded)
     path = folder / SUBMISSION_FILE
     source = source.removeprefix("\ufeff")
@@ -73,7 +73,7 @@ def import_submission(
 
 def loaded_module_names() -> set[str]:
     """The `__module__` of every function that the submission's extensions define."""
-    return {module.__name__ for module in served.loaded.values() if isinstance(module, ModuleType)}
+    return {module.__name__ for module in extension_calls.loaded.values() if isinstance(module, ModuleType)}
 
 
 def describe_exception(error: BaseException, compiler_said: str | None = None) -> str:
@@ -97,14 +97,16 @@ def describe_exception(error: BaseException, compiler_said: str | None = None) -
 
 
 def is_own_file(name: str) -> bool:
-    """The submission, or a module that it wrote beside itself."""
+    """Whether it is the submission, or a module that the submission wrote beside itself."""
     return _own_name(name) is not None
 
 
 def _own_name(name: str) -> str | None:
     path = Path(name)
     return (
-        str(path.relative_to(served.folder)) if served.folder and path.is_relative_to(served.folder) else None
+        str(path.relative_to(extension_calls.folder))
+        if extension_calls.folder and path.is_relative_to(extension_calls.folder)
+        else None
     )
 
 
@@ -115,15 +117,15 @@ def _replace_compiler(folder: Path, on_missing: OnMissing, on_loaded: OnLoaded |
         call = _JIT_SIGNATURE.bind(*args, **kwargs).arguments
         try:
             request = describe_call(call, own_folders)
-            if request.key not in served.loaded:
-                loaded = served.loaded[request.key] = _load(request, call, folder, on_missing)
+            if request.key not in extension_calls.loaded:
+                loaded = extension_calls.loaded[request.key] = _load(request, call, folder, on_missing)
                 if on_loaded and isinstance(loaded, ModuleType):
                     on_loaded(loaded)
         except Exception as error:
             unlinked = isinstance(error, ImportError | OSError)
-            served.failures[error] = "link error" if unlinked else compiler_cause(str(error))
+            extension_calls.failures[error] = "link error" if unlinked else compiler_cause(str(error))
             raise
-        return served.loaded[request.key]
+        return extension_calls.loaded[request.key]
 
     os.environ["TORCH_EXTENSIONS_DIR"] = str(folder / "sources")
     os.environ["TORCH_CUDA_ARCH_LIST"] = NATIVE_ARCH
@@ -174,7 +176,7 @@ def _open(library: Path, request: ExtensionRequest, is_python_module: bool) -> M
 
 
 def describe_call(call: Mapping[str, Any], own_folders: list[Path]) -> ExtensionRequest:
-    """Paths under `own_folders` differ from runner to runner, so their contents stand in for them."""
+    """Paths under `own_folders` differ between runners, so the request holds those files' contents."""
     if call["is_standalone"] or call.get("with_sycl"):
         raise RuntimeError("Standalone executables and SYCL are not supported: build a C++ or CUDA library.")
     paths = [Path(source).absolute() for source in call["sources"]]

@@ -14,7 +14,7 @@ INCLUDED_NAME = re.compile(r'^\s*#\s*include\s*["<]([^">\n]+)', re.MULTILINE)
 
 
 class ExtensionRequest(BaseModel):
-    """It comes from a runner, so none of it is trusted."""
+    """It comes from a process that runs the submission, so its names are checked before files are written."""
 
     name: str
     files: dict[str, str]  # the sources, and the headers that the submission wrote

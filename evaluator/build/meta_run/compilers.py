@@ -30,7 +30,7 @@ def compiling_only(device: DeviceInfo, threads: int) -> Iterator[None]:
     after_import(
         "tilelang.jit.kernel", lambda module: setattr(module.JITKernel, "__call__", _tilelang_outputs)
     )
-    # Triton's host code needs the driver's library. On a node that lacks it, those two tasks fail unseen.
+    # Triton's host code needs the driver's library. On a node that lacks it, those tasks fail harmlessly.
     with ThreadPoolExecutor(threads + 1) as pool:
         pool.submit(CudaUtils)
         with triton.AsyncCompileMode(pool, ignore_errors=True):
@@ -60,7 +60,7 @@ class _AbsentDriver(CudaDriver):
 
 
 def _compile_each_config(tuner: Any, *args: Any, **kwargs: Any) -> None:
-    """It times nothing, so no choice is left in the cache."""
+    """Replaces `Autotuner.run`. It times nothing, so the card still chooses the configuration."""
     tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
     for config in tuner.prune_configs(kwargs):
         if config.pre_hook:

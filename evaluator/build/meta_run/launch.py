@@ -1,4 +1,4 @@
-"""The builder's side of a meta run."""
+"""Starts each kind of meta run for the builder, and keeps what it made."""
 
 import contextlib
 import logging
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 # The CuTe DSL and cuTile compile only for tensors that lie on a card.
 _COMPILES_WITHOUT_A_CARD = re.compile(r"\b(triton|helion|tilelang)\b")
-_MOST_CONFIGS_AT_ONCE = 8
+_MAX_CONFIGS_AT_ONCE = 8
 
 
 def has_kernels_to_compile(order: BuildOrder) -> bool:
@@ -36,13 +36,13 @@ def has_kernels_to_compile(order: BuildOrder) -> bool:
 def compile_kernels(
     context: BuildContext, order: BuildOrder, extensions: Sequence[Extension]
 ) -> bytes | None:
-    """The submission's JIT cache. Its code runs, so it is shown no workload that is held back."""
+    """Returns the JIT cache. The submission's code runs, so held-back workloads are kept from it."""
     with context.cache.scratch() as scratch:
         seed_jit_cache(order, scratch)
         for extension in extensions:
             stage_extension(extension, scratch)
         shown = order.model_copy(update={"problem": order.problem.shown(order.settings.hold_back)})
-        slots = _MOST_CONFIGS_AT_ONCE if "autotune" in order.source else 1
+        slots = _MAX_CONFIGS_AT_ONCE if "autotune" in order.source else 1
         _run(context, shown, Policy(scratch, memory_bytes=_memory(order)), order.settings.timeout_s, slots)
         return keep_jit_cache(order, scratch)
 
@@ -64,7 +64,7 @@ def compile_reference(context: BuildContext, order: BuildOrder) -> bytes | None:
 
 
 def draw_weights(context: BuildContext, order: BuildOrder) -> None:
-    """Into this node's cache."""
+    """Draws the reference's large weights into this node's cache."""
     weights = weights_cache().root
     weights.mkdir(parents=True, exist_ok=True)
     environment = {name: value for name, value in os.environ.items() if name == "KERNELSWEEP_CACHE_GB"}

@@ -34,12 +34,12 @@ from kernelsweep.problems.loader import LoadedProblem, load_problem
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.tensors import tensors_in
 
-_WAIT_S = 3600.0  # the builder keeps the time
+_WAIT_S = 3600.0  # in effect no limit: the builder enforces the real one
 _META = torch.device("meta")
 
 
-class _Operators(OperatorWatch):
-    """Counts those that would launch a kernel, until there are too many for torch.compile to be tried."""
+class _OperatorCounter(OperatorWatch):
+    """Counts operators that launch a kernel, and raises at too many for torch.compile to be tried."""
 
     count = 0
 
@@ -67,7 +67,7 @@ def main(channel: Channel) -> None:
 
 def _draw_weights(problem: Problem, settings: EvalSettings) -> None:
     for part in problem.split():
-        with _carrying_on(), MetaAsCard(), caching_weights():
+        with _ignoring_errors(), MetaAsCard(), caching_weights():
             loaded = load_problem(part)
             construct(loaded.model_class, loaded, settings)
 
@@ -77,10 +77,10 @@ def _compile_reference(problem: Problem, settings: EvalSettings, device: DeviceI
     with compiling_only(device, threads=1):
         for part in problem.split():
             if part.workload is None or part.workload in compiled_workloads(problem.workloads):
-                with _carrying_on():
+                with _ignoring_errors():
                     loaded = load_problem(part)
                     model, inputs = _without_values(loaded.model_class, loaded, settings)
-                    with _Operators() as operators, MetaAsCard(), contextlib.suppress(RuntimeError):
+                    with _OperatorCounter() as operators, MetaAsCard(), contextlib.suppress(RuntimeError):
                         _call(model, model, loaded, inputs, settings)
                     if operators.count > MOST_LAUNCHES_COMPILED:
                         return
@@ -98,7 +98,7 @@ def _compile_kernels(
     BACKENDS[settings.backend].prepare(jit_folder(Path.cwd()), device.arch)
     with compiling_only(device, threads):
         for part in problem.split():
-            with _carrying_on(), MetaAsCard():
+            with _ignoring_errors(), MetaAsCard():
                 loaded = load_problem(part)
                 module = import_submission(source, loaded.adapted.inherited, Path.cwd(), refuse)
                 model, inputs = _without_values(loaded.adapted.submitted_class(module), loaded, settings)
@@ -138,8 +138,8 @@ def _call(
 
 
 @contextlib.contextmanager
-def _carrying_on() -> Iterator[None]:
-    """Code that reads a value, or uses the card, stops there. The next workload may get further."""
+def _ignoring_errors() -> Iterator[None]:
+    """Code that reads a value or uses the card raises here. The next workload may still get further."""
     try:
         yield
     except Exception:

@@ -27,7 +27,7 @@ _PLAIN = (int, float, str, type(None))
 
 
 class CachedWeights(TorchFunctionMode):
-    """Reads draws from `folder`. Only a process that holds no submission is given `cache`, to add to them."""
+    """Reads draws from `folder`, and adds new ones to `cache`. A submission's process gets no `cache`."""
 
     def __init__(self, folder: Path, cache: Cache | None = None) -> None:
         super().__init__()
@@ -59,11 +59,11 @@ class CachedWeights(TorchFunctionMode):
             return
         draw()
         if self._cache:
-            with contextlib.suppress(OSError), self._cache.scratch() as scratch:  # that only costs time
+            with contextlib.suppress(OSError), self._cache.scratch() as scratch:  # a failure only costs time
                 with (scratch / key).open("wb") as file:
                     file.writelines((data, torch.get_rng_state().numpy().data))
                     file.flush()
-                    os.fsync(file.fileno())  # too large to carry a checksum
+                    os.fsync(file.fileno())  # it has no checksum, so it must be whole on disk
                 self._cache.adopt(key, scratch / key)
 
 

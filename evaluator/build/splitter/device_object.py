@@ -16,7 +16,7 @@ from kernelsweep.evaluator.build.pool import CompileFailed, Fallback, read_outpu
 from kernelsweep.evaluator.build.splitter.outline import Outline
 from kernelsweep.evaluator.build.toolchain import Toolchain
 
-# Only nvcc's host pass finds the errors in code that the card never gets.
+# These hide code from the device pass. Only nvcc's host pass finds its errors, and needs the bodies for that.
 _LEAVES_CODE_OUT = re.compile(r"__CUDA_ARCH|\bif\s+constexpr\b|\]\s*\([^)]*\bauto\b")
 _REGISTRATION = re.compile(rb"__cudaRegister\w+\(.*?\);")
 _TEMPORARY = re.compile(rb"__T\d+")
@@ -51,7 +51,7 @@ class DeviceCompiler:
         emptied = compact(apply_edits(text, edits, outline.directives))
 
         def launchers() -> tuple[bytes, bytes]:
-            with contextlib.suppress(CompileFailed):  # its lines are not the submission's
+            with contextlib.suppress(CompileFailed):  # the other half reports it, at the right lines
                 return self._nvcc("launchers", "-c", emptied)
             return b"", b""
 
@@ -59,7 +59,7 @@ class DeviceCompiler:
             launchers, lambda: self._nvcc("device", "-fatbin", text)
         )
         if not expected or expected != found:
-            raise Fallback("halves that do not fit")
+            raise Fallback("launchers that register other kernels than the device code has")
         argv = ["objcopy", "--update-section", ".nv_fatbin=fatbin", "empty.o", "out"]
         if (joined := self.host.run("link", argv, {"empty.o": empty, "fatbin": fatbin})[1]) is None:
             raise Fallback("objcopy failed")

@@ -1,6 +1,7 @@
-"""Which errors in half of a CUDA file are sure to be errors in the whole of it.
+"""Tells which errors in one half of a split file the stock build would report too.
 
-Each half lacks things that the stock build has. An error that could come from such a lack proves nothing.
+Each half lacks headers and declarations that the stock build has. An error that such a gap could cause is not
+shown to the model: the stock build is run instead.
 """
 
 import functools
@@ -43,6 +44,8 @@ _FILE_MARK = re.compile(r'^# \d+ "([^"]*)".*$', re.MULTILINE)
 
 @dataclass(frozen=True)
 class StockHeaders:
+    """What torch's headers give a .cu file in the stock build. The preprocessor is asked once."""
+
     macros: frozenset[str]
     files: frozenset[str]  # each without the folders up to "include/"
     standard_headers: frozenset[str]
@@ -94,56 +97,58 @@ def _parsed(stored: bytes) -> StockHeaders:
 
 @dataclass(frozen=True)
 class ErrorFilter:
+    """`of_host` and `of_device` give the real errors in a compiler's output, or None if it has none."""
+
     name: str
     text: str
     split: Split
-    survey: StockHeaders
+    stock_headers: StockHeaders
     is_declared: Callable[[str], bool]  # by the real headers, at global scope
 
     def of_host(self, output: str) -> str | None:
-        return self._sure_part(output, self._is_sure_on_host)
+        return self._real_part(output, self._is_real_on_host)
 
     def of_device(self, output: str, has_all_of_std: bool) -> str | None:
         if _ASSEMBLER.search(output):
-            return output  # the front end took the code, and the assembler knows no headers
-        return self._sure_part(output, lambda error: self._is_sure_on_device(error, has_all_of_std))
+            return output  # it got as far as ptxas, so no missing header is to blame
+        return self._real_part(output, lambda error: self._is_real_on_device(error, has_all_of_std))
 
-    def _sure_part(self, output: str, is_sure: Callable[[Diagnostic], bool]) -> str | None:
+    def _real_part(self, output: str, is_real: Callable[[Diagnostic], bool]) -> str | None:
         """The output up to the first doubtful error, from which the later ones might follow."""
         kept, errors = [], 0
         for line in output.splitlines():
             error = next((found for found in parse_diagnostics(line) if found.kind == "error"), None)
-            if error and not (error.file == self.name and is_sure(error)):
+            if error and not (error.file == self.name and is_real(error)):
                 break
             errors += bool(error)
             kept.append(line)
         return "\n".join(kept) if errors else None
 
-    def _is_sure_on_host(self, error: Diagnostic) -> bool:
+    def _is_real_on_host(self, error: Diagnostic) -> bool:
         if missing := _MISSING_HEADER.match(error.text):
             return not missing[1].startswith(_FOUND_BY_NVCC_ALONE)
         if "(*)(" in error.text:
             return False  # a kernel as an argument, which the runtime accepts in more ways under nvcc
         said = _words(error.text)
         subject = re.search(r"'(?:\w+::)*(\w+)", error.text)
-        if (said | self._words_at(error)) & self.survey.cuda_only_words or "kernelsweep" in error.text:
+        if (said | self._words_at(error)) & self.stock_headers.cuda_only_words or "kernelsweep" in error.text:
             return False
         if said & {"__half", "__half2", "__nv_bfloat16", "__cudaPushCallConfiguration"}:
             return False
         name = subject[1] if subject else ""
-        if name in self.survey.builtins - {"int", "float", "void", "const", "double", "long"}:
+        if name in self.stock_headers.builtins - {"int", "float", "void", "const", "double", "long"}:
             return False
         if _UNDECLARED_ON_HOST.search(error.text):
             return not self.split.hides_headers_from_host and name not in self.split.names_hidden_from_host
         return bool(_WRONG_ON_HOST.search(error.text))
 
-    def _is_sure_on_device(self, error: Diagnostic, has_all_of_std: bool) -> bool:
+    def _is_real_on_device(self, error: Diagnostic, has_all_of_std: bool) -> bool:
         words = self._words_at(error) | _words(error.text)
         if words & {*TORCH_NAMESPACES, "thrust"} or "kernelsweep" in error.text:
             return False
         if undefined := _UNDEFINED_ON_DEVICE.match(error.text):
             name = undefined[1]
-            known = self.survey.cuda_only_words | self.survey.macros | self.split.declared_names
+            known = self.stock_headers.cuda_only_words | self.stock_headers.macros | self.split.declared_names
             return name not in known and not self.is_declared(name)
         if "std" in words:
             return has_all_of_std

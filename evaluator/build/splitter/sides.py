@@ -7,7 +7,7 @@ from kernelsweep.evaluator.build.splitter.outline import Declaration
 TORCH_NAMESPACES = {"torch", "at", "c10"}
 _INLINE = {"inline", "__inline__", "__forceinline__"}
 _REPEATABLE = {"const", "constexpr", "struct", "class", "union", "enum", "typedef", "using", "namespace"}
-# If the device's file does not define what is declared so, the link fails and the stock build decides.
+# A hidden symbol that the device's file does not define fails the link, and the stock build then takes over.
 _MUST_LINK = '__attribute__((visibility("hidden")))'
 # nvcc compiles every instance of a template kernel that the code names, even in a branch that is never taken.
 # Only a definition that is kept makes g++ name the same ones. The device's then takes its place in the link,
@@ -65,7 +65,7 @@ def is_member(found: Declaration) -> bool:
 
 
 def _is_defined_by_device_side(found: Declaration) -> bool:
-    """A function for both sides is compiled by g++ too only if it may be defined twice."""
+    """g++ also compiles a `__host__ __device__` function, but only if two objects may both define it."""
     twice = "__host__" in found.specifiers and found.specifiers & {
         *_INLINE,
         "static",

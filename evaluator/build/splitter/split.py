@@ -29,7 +29,7 @@ _UNSUPPORTED = {
     "__CUDACC_VER_MINOR__",
     "__COUNTER__",
 }
-_ONLY_NVCC_CAN_JUDGE = {
+_NEEDS_NVCC = {
     *("__device__", "__global__", "__shared__", "__constant__", "__syncthreads", "thrust", "cub", "asm"),
     *("threadIdx", "blockIdx", "warpSize"),
 }
@@ -144,7 +144,7 @@ class Split:
         return self._closure(self._device_roots, candidates, words, uses)
 
     def _needed_by_host(self) -> tuple[set[int], set[str]]:
-        """Whatever the device does not compile whole is the host's, so that nothing goes unchecked."""
+        """The host gets all that the device does not compile in full, so that every line is checked."""
         declarations = self._outline.declarations
         roots = [
             found
@@ -185,7 +185,7 @@ class Split:
         )
         host_functions = [found for found in outline.declarations if sides.is_host_function(found)]
         host = outline.expand(word for found in host_functions for word in found.words)
-        doubtful = (host & _ONLY_NVCC_CAN_JUDGE) | set(filter(_OTHER_FORMS.fullmatch, host))
+        doubtful = (host & _NEEDS_NVCC) | set(filter(_OTHER_FORMS.fullmatch, host))
         if found_words := (everything & _UNSUPPORTED) | doubtful:
             raise Fallback(f"{min(found_words)} where only nvcc understands it")
         for body in outline.macros.values():
@@ -217,7 +217,10 @@ def _words_in(texts: Iterable[str]) -> set[str]:
 
 
 def rewrite_launches(tokens: Sequence[Token], kernels: Set[str], overloaded: Set[str]) -> list[Edit]:
-    """g++ cannot tell a kernel from a function, so any doubt about which one is meant is left to nvcc."""
+    """Turns `kernel<<<grid, block>>>(arguments)` into plain C++, as nvcc does.
+
+    g++ cannot tell a kernel from a function, so a use that could be either falls back to nvcc.
+    """
     edits, launches = [], 0
     for at, token in enumerate(tokens):
         if token.text not in kernels or (at and tokens[at - 1].text in (".", "->")):

@@ -20,7 +20,8 @@ from kernelsweep.evaluator.build.toolchain import Toolchain
 _HOST_PRELUDE = (OWN_HEADERS / "kernelsweep_cuda_host.h").read_text()
 _ALWAYS = ("cassert", "cfloat", "climits", "cstdint", "cstdio", "limits", "math.h", "stdlib.h")
 _WITH_STD = ("algorithm", "type_traits", "utility")
-# Only those that torch's own prelude includes are used, since each adds overloads.
+# Each header, and a pattern for the words that need it. One is used only if the stock build includes it too,
+# since it adds overloads that could change what the code means.
 _TORCH_FOR_DEVICE = {
     "c10/macros/Macros.h": ".",
     "c10/util/Half.h": ".",
@@ -51,22 +52,24 @@ class SplitUnit:
         self._device = DeviceCompiler(host, tools, nvcc)
         self._extra = [named, *stock.cxx, *(flag for flag in stock.nvcc if flag.startswith("-D"))]
         self._split = Split(text)
-        self._survey = survey_headers(host, tools, stock)
-        self._certainty = ErrorFilter(name, text, self._split, self._survey, self._is_declared)
+        self._stock_headers = survey_headers(host, tools, stock)
+        self._errors = ErrorFilter(name, text, self._split, self._stock_headers, self._is_declared)
         self._host_prelude = _HOST_PRELUDE + _includes(_half_headers(self._split.host_words))
         self._host_text = self._split.host_text()
         self._host_source = self._host_prelude + compact(self._host_text)
 
     def check(self) -> None:
-        # A device-only name must still clash with whatever the real headers declare.
+        # The host half lacks device-only names. Declaring them shows a clash with torch's headers.
         clashes = [
             f"void {name}(struct kernelsweep_probe);"
             for name in sorted(self._split.names_hidden_from_host - {"operator"})
         ]
         if errors := self._parse("\n".join(clashes)):
-            sure = self._certainty.of_host(errors)
+            real = self._errors.of_host(errors)
             raise (
-                CompileFailed(sure) if sure else Fallback(f"g++ doubts the host code: {first_error(errors)}")
+                CompileFailed(real)
+                if real
+                else Fallback(f"g++ fails on the host half: {first_error(errors)}")
             )
 
     def check_device(self) -> None:
@@ -79,7 +82,7 @@ class SplitUnit:
         if not self._split.has_templates:
             return together(self._host_object, lambda: self._device_object([]))
         host_object = self._host_object()
-        # The linker keeps the first definition of an instance, and the host's is a stand-in.
+        # The device object goes first: the linker keeps the first definition, and the host's is a stand-in.
         return [self._device_object(self._instances(host_object)), host_object]
 
     def _parse(self, ending: str) -> str | None:
@@ -96,6 +99,8 @@ class SplitUnit:
         return self._host.compile(self._host_source, self._header, self._flags, self._extra)
 
     def _instances(self, host_object: bytes) -> list[str]:
+        """The instances of template kernels that the host code uses, which nvcc must then compile."""
+
         def list_symbols() -> bytes:
             argv = ["sh", "-c", "nm --demangle a.o > out"]  # a tool's own output is cut when it is long
             _, listed = self._host.run("symbols", argv, {"a.o": host_object})
@@ -115,20 +120,22 @@ class SplitUnit:
         for level in levels:
             try:
                 return self._device.compile(self._device_text(words, instances, level))
-            except CompileFailed as rejection:
-                output = str(rejection)
-            if sure := self._certainty.of_device(output, has_all_of_std=level == "all"):
-                raise CompileFailed(sure)
-        raise Fallback(f"nvcc doubts the device code: {first_error(output)}")
+            except CompileFailed as failure:
+                output = str(failure)
+            if real := self._errors.of_device(output, has_all_of_std=level == "all"):
+                raise CompileFailed(real)
+        raise Fallback(f"nvcc fails on the device half: {first_error(output)}")
 
     def _device_text(self, words: set[str], instances: Sequence[str], level: str) -> str:
         headers = [*_ALWAYS, *_WITH_STD * ("std" in words), *_half_headers(words)]
         aliases = ""
         if level == "all":
-            headers += [*sorted(self._survey.standard_headers), *_HALF_HEADERS, "cuda.h"]
+            headers += [*sorted(self._stock_headers.standard_headers), *_HALF_HEADERS, "cuda.h"]
         if level != "plain":
             for header, hint in _TORCH_FOR_DEVICE.items():
-                if header in self._survey.files and (level == "all" or re.search(hint, " ".join(words))):
+                if header in self._stock_headers.files and (
+                    level == "all" or re.search(hint, " ".join(words))
+                ):
                     headers.append(header)
             aliases = "namespace at { using namespace c10; }\nnamespace torch { using namespace at; }\n"
         body = self._split.device_text(instances, with_torch=level != "plain")
@@ -139,7 +146,7 @@ class SplitUnit:
 
     def _require_macros(self, words: set[str]) -> str:
         """A word that is a macro in the stock build must be one here too."""
-        names = sorted(words & self._survey.macros - {"__CUDA_ARCH__"})
+        names = sorted(words & self._stock_headers.macros - {"__CUDA_ARCH__"})
         return "".join(f"#ifndef {name}\n#error kernelsweep lacks {name}\n#endif\n" for name in names)
 
 

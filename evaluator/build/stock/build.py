@@ -24,14 +24,14 @@ from kernelsweep.evaluator.isolation.forkserver import shared_server
 from kernelsweep.evaluator.isolation.policy import Exit
 from kernelsweep.evaluator.records.base import HarnessError
 
-# Lets the sanitizer and the profiler name lines. It leaves the instructions as they are.
+# Lets the sanitizer and the profiler name source lines. Unlike -G, it keeps optimisation on.
 LINE_INFO = "-lineinfo"
 _GRACE_S = 60.0
 
 
 @dataclass(frozen=True)
 class StockFlags:
-    """Without the extension's name, and before a submission's own are added."""
+    """The flags that torch gives every extension, less the one that defines the extension's name."""
 
     cxx: list[str]
     nvcc: list[str]
@@ -56,7 +56,7 @@ def build_stock(
             raise HarnessError(f"the stock build could not run: {reply['fault']}")
         if reply.get("built") and (library := read_output(folder / f"{request.name}.so")):
             return library
-        context.judge(Exit(code=1, output=ended.output))
+        context.raise_if_our_fault(Exit(code=1, output=ended.output))
         raise CompileFailed(ended.output.replace(f"{folder}/", ""))
 
 
@@ -95,6 +95,6 @@ def _ask_torch(
             child.channel.send(question)
             reply = child.channel.receive(timeout_s + _GRACE_S)
         except (ChannelClosed, ChannelGarbled, TimeoutError):
-            ended = context.judge(child.cause_of_death())
+            ended = context.raise_if_our_fault(child.cause_of_death())
             raise HarnessError(f"torch's build {ended.describe()}: {ended.output[-1000:]}") from None
         return reply, child.stop()

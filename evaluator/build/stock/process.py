@@ -1,4 +1,4 @@
-"""What needs torch's own build code. Each function is the whole life of a confined process."""
+"""Calls torch's own build code. Each public function is the entry point of a confined process."""
 
 import logging
 import os
