@@ -1,10 +1,9 @@
 """A real model, through litellm."""
 
 import asyncio
+import contextlib
 import copy
-import json
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,17 +15,17 @@ from kernelsweep.agents.prices import configured_cost
 from kernelsweep.agents.protocols import ProviderError
 from kernelsweep.agents.provider_errors import classify
 from kernelsweep.agents.wire import sent
-from kernelsweep.agents.wire.base import Json, present
-from kernelsweep.agents.wire.chat import well_formed
-from kernelsweep.agents.wire.exchange import Endpoint, Exchange, Streaming
+from kernelsweep.agents.wire.exchange import Exchange
+from kernelsweep.agents.wire.mends import BROKE_OFF, new_call_id
+from kernelsweep.agents.wire.values import Json, present, shallow
 
 # Claude caches only up to a mark. One after the task serves every sample, one at the end the next turn.
 _CACHE_MARKS = [{"location": "message", "index": 1}, {"location": "message", "index": -1}]
 # The reasoning travels in the journal, so a resume does not depend on what the provider has kept.
 _STATELESS_REASONING = {"store": False, "include": ["reasoning.encrypted_content"]}
 
-# By model and address, so that episodes start with what the probe has learnt.
-_endpoints: defaultdict[tuple[str, str | None], Endpoint] = defaultdict(Endpoint)
+# Whether to stream, by model and address, so that episodes start with what the probe has learnt.
+_endpoints: dict[tuple[str, str | None], bool] = {}
 
 
 class LiteLLMModel:
@@ -37,41 +36,49 @@ class LiteLLMModel:
         )
         self._key = key
         self._secrets = [key] if key else []
-        self._endpoint = (
-            _endpoints[settings.id, settings.api_base] if settings.stream else Endpoint(Streaming.OFF)
-        )
+        self._endpoint = (settings.id, settings.api_base)
 
     async def complete(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> Reply:
-        # litellm edits what it is given, and the journal's messages must stay as they are.
-        request = copy.deepcopy(self._request(messages, tools))
-        exchange = Exchange(self._endpoint, _estimate_usage)
+        request = self._request(messages, tools)
         try:
             # litellm's timeout is for each read, so a server that trickles bytes would never trip it.
             async with asyncio.timeout(self.settings.timeout_s):
-                with exchange.watching():
-                    response = await self._ask(request, exchange)
+                streams = _endpoints.get(self._endpoint) if self.settings.stream else False
+                if streams is None:
+                    return await self._try_streaming(request)
+                return await self._ask(request, streams, Exchange())
         except TimeoutError:
-            failure = ProviderError("provider", f"No reply within timeout_s, {self.settings.timeout_s:g} s.")
+            message = f"No reply within timeout_s, {self.settings.timeout_s:g} s."
+        raise ProviderError("provider", message)
+
+    async def _try_streaming(self, request: Json) -> Reply:
+        """A server that refuses streams, or reports usage only without one, is asked for whole answers."""
+        exchange = Exchange()
+        try:
+            reply = await self._ask(request, True, exchange)
+        except ProviderError:
+            if not exchange.refused_stream:
+                raise
+            reply = await self._ask(request, False, Exchange())
+            _endpoints[self._endpoint] = False
+            return reply
+        if reply.tokens_in is not None or exchange.ignored_stream:
+            _endpoints[self._endpoint] = True
+            return reply
+        with contextlib.suppress(ProviderError):  # the streamed reply then stands
+            reply = await self._ask(request, False, Exchange())
+            _endpoints[self._endpoint] = reply.tokens_in is None
+        return reply
+
+    async def _ask(self, request: Json, stream: bool, exchange: Exchange) -> Reply:
+        try:
+            with exchange.watching():
+                response = await (_streamed(request) if stream else _completion(request))
         except Exception as error:
             failure = classify(error, exchange, [*self._secrets, *keys.secrets_in_environment()])
         else:
             return self._reply(response, exchange)
         raise failure  # outside the handler, so that no traceback leads to an exception that quotes the key
-
-    async def _ask(self, request: dict[str, Any], exchange: Exchange) -> Any:
-        """AWS signs a request, so `wire` cannot turn it into a stream. For Claude there, litellm streams."""
-        endpoint, model = self._endpoint, self.settings.id
-        if not (model.startswith("bedrock/") and "claude" in model) or endpoint.streaming is Streaming.OFF:
-            return await litellm.acompletion(**request)
-        try:
-            stream = await litellm.acompletion(**request, stream=True, stream_options={"include_usage": True})
-            response = litellm.stream_chunk_builder([chunk async for chunk in stream])
-        except Exception:
-            if exchange.status not in (403, 404):  # streaming is a permission of its own
-                raise
-            response = await litellm.acompletion(**request)
-            endpoint.streaming = Streaming.OFF
-        return response
 
     def _request(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> dict[str, Any]:
         settings = self.settings
@@ -108,9 +115,8 @@ class LiteLLMModel:
         native = (getattr(choice, "provider_specific_fields", None) or {}).get("native_finish_reason")
         if exchange.ending == "abort" or (not exchange.ending and str(native).lower() == "error"):
             raise ProviderError("provider", "The provider failed part way through its reply.")
-        message = well_formed(
-            choice.message.model_dump(exclude_none=True, warnings=False) | exchange.own_fields
-        )
+        message = _plain_message(choice.message.model_dump(exclude_none=True, warnings=False))
+        message |= exchange.own_fields
         reason = exchange.ending or ("refusal" if choice.finish_reason == "content_filter" else None)
         if reason:
             message.pop("tool_calls", None)
@@ -141,12 +147,43 @@ class LiteLLMModel:
         }
 
 
-def _estimate_usage(request: Json, answer: Json) -> Json:
-    """With litellm's own tokenizer. Left unknown, one such turn would hide an episode's whole cost."""
-    texts = ([request.get("messages"), request.get("tools")], answer["choices"][0]["message"])
-    tokens_in, tokens_out = (litellm.token_counter(text=json.dumps(text)) for text in texts)
-    return {
-        "prompt_tokens": tokens_in,
-        "completion_tokens": tokens_out,
-        "total_tokens": tokens_in + tokens_out,
-    }
+async def _completion(request: Json, **options: Any) -> Any:
+    # litellm edits what it is given, and the journal's messages must stay as they are.
+    return await litellm.acompletion(**copy.deepcopy(request) | options)
+
+
+async def _streamed(request: Json) -> Any:
+    stream = await _completion(request, stream=True, stream_options={"include_usage": True})
+    async with contextlib.aclosing(stream):
+        async for chunk in stream:
+            # Read to its very end, a stream is joined and priced twice more, for litellm's own logs.
+            if chunk.choices and chunk.choices[0].finish_reason and getattr(stream.chunks[-1], "usage", None):
+                break
+    if not (stream.received_finish_reason or stream.intermittent_finish_reason):
+        raise EOFError(BROKE_OFF)
+    response = litellm.stream_chunk_builder(stream.chunks, logging_obj=stream.logging_obj)
+    _drop_guessed_tokens(response, stream.chunks)
+    return response
+
+
+def _drop_guessed_tokens(response: Any, chunks: list[Any]) -> None:
+    """litellm counts reasoning with a tokenizer of its own where a stream does not report it."""
+    if reported := [chunk.usage for chunk in chunks if getattr(chunk, "usage", None)]:
+        response.usage.completion_tokens_details = reported[-1].completion_tokens_details
+
+
+def _plain_message(message: Json) -> Json:
+    """The same whether it was streamed or not: no empty or repeated fields, and an id for each call."""
+    own = message.get("provider_specific_fields", {})
+    message["provider_specific_fields"] = present(own | {"thinking_blocks": None})
+    blocks = message.get("thinking_blocks", [])
+    message["thinking_blocks"] = [block for block in blocks if block.get("signature") or block.get("data")]
+    seen = {""}
+    for call in message.get("tool_calls", []):
+        call.pop("index", None)
+        if call["id"] in seen:
+            call["id"] = new_call_id()
+        seen.add(call["id"])
+        function = call["function"]
+        function |= {"name": function.get("name", ""), "arguments": shallow(function.get("arguments", ""))}
+    return {name: value for name, value in message.items() if value or name == "content"}

@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 # Without these it downloads a price list and a list of headers, and reads any .env file that it finds.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
@@ -16,7 +18,11 @@ os.environ["REPEATED_STREAMING_CHUNK_LIMIT"] = str(sys.maxsize)
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 
+import httpx
 import litellm
+import openai
+from litellm.caching.llm_caching_handler import LLMClientCache
+from litellm.llms.custom_httpx.http_handler import AsyncHTTPHandler
 
 litellm.disable_hf_tokenizer_download = True
 litellm.suppress_debug_info = True
@@ -28,13 +34,26 @@ for _name in ("LiteLLM", "LiteLLM Router", "LiteLLM Proxy"):
 
 
 def _stop_config_downloads() -> None:
-    """No setting stops it from fetching a `huggingface/` model's config file for a length that we never use.
-
-    This is the only private name of litellm's that kernelsweep touches.
-    """
+    """No setting stops it from fetching a `huggingface/` model's config, for a length that we never use."""
     litellm.utils._get_max_position_embeddings = lambda model_name: None
 
 
 _stop_config_downloads()
 
-__all__ = ["litellm"]
+
+def add_response_hook(hook: Callable[[httpx.Response], Awaitable[None]]) -> None:
+    """litellm makes an HTTP client for each provider and event loop, and puts each one in its cache."""
+
+    class HookedClients(LLMClientCache):
+        def set_cache(self, key: Any, value: Any, *arguments: Any, **options: Any) -> Any:
+            if isinstance(value, AsyncHTTPHandler):
+                value.client.event_hooks["response"].append(hook)
+                value.event_hooks = value.client.event_hooks  # for the client that replaces a closed one
+            elif isinstance(value, openai.AsyncOpenAI):
+                value._client.event_hooks["response"].append(hook)
+            return super().set_cache(key, value, *arguments, **options)
+
+    litellm.in_memory_llm_clients_cache = HookedClients()
+
+
+__all__ = ["add_response_hook", "litellm"]

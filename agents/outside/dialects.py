@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelsweep.agents.events import Message, Reply
-from kernelsweep.agents.wire.base import Json, arguments_object, arguments_text, as_object, as_objects
+from kernelsweep.agents.wire.values import Json, arguments_object, arguments_text, as_object, as_objects
 
 _TOOL_SEARCH = "tool_search"  # an agent may keep its MCP tools back until the model looks for them
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}

@@ -41,7 +41,7 @@ from kernelsweep.agents.protocols import ProviderError
 from kernelsweep.agents.retry import request_reply
 from kernelsweep.agents.templating import render
 from kernelsweep.agents.tools.basic import SUBMIT
-from kernelsweep.agents.wire.base import Json
+from kernelsweep.agents.wire.values import Json
 from kernelsweep.evaluator.isolation.forkserver import Child
 from kernelsweep.evaluator.isolation.policy import Exit
 from kernelsweep.evaluator.records.base import HarnessError

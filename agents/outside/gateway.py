@@ -11,7 +11,7 @@ from aiohttp import web
 from kernelsweep.agents.events import Message, Reply
 from kernelsweep.agents.outside.dialects import DIALECTS
 from kernelsweep.agents.protocols import ProviderError
-from kernelsweep.agents.wire.base import Json, as_object, parse
+from kernelsweep.agents.wire.values import Json, as_object, parse
 
 _MOST_BODY_BYTES = 32 << 20
 _CHARS_PER_TOKEN = 3

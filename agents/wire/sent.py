@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kernelsweep.agents.wire.base import Json, as_object
+from kernelsweep.agents.wire.values import Json, as_object
 
 # Bedrock, Gemini and Ollama keep their settings one level down.
 _SECTIONS = ("inferenceConfig", "additionalModelRequestFields", "generationConfig", "options")

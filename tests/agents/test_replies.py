@@ -4,14 +4,12 @@ import asyncio
 import json
 import random
 
-import httpx
 import pytest
 
 from kernelsweep.agents import client
 from kernelsweep.agents.events import Reply, dump_event, load_event
 from kernelsweep.agents.models import create_model, probe
 from kernelsweep.agents.protocols import ProviderError
-from kernelsweep.agents.wire.exchange import Endpoint, Exchange
 from tests.agents.episodes import GOOD, model_at, play
 from tests.agents.provider import (
     Provider,
@@ -368,16 +366,40 @@ def test_bedrocks_stream_can_be_refused_cut_short_or_forbidden():
     ]
 
 
-def test_claude_on_vertex_streams_at_an_address_of_its_own():
-    async def post(url):
-        with Exchange(Endpoint(), estimate_usage=None).watching():
-            async with httpx.AsyncClient() as http:
-                return await http.post(url, json={"messages": HELLO, "anthropic_version": "vertex"})
+def test_claude_on_vertex_endpoints_an_address_of_its_own(monkeypatch):
+    from litellm.llms.vertex_ai.vertex_llm_base import VertexBase
 
-    with Provider(in_order([streamed(THINKING_AND_CALLING[CLAUDE])])) as provider:
-        answer = asyncio.run(post(f"{provider.url}/claude:rawPredict"))
-    assert provider.requests[0].path == "/claude:streamRawPredict"
-    assert answer.json() == THINKING_AND_CALLING[CLAUDE].body
+    monkeypatch.setattr(VertexBase, "get_access_token", lambda *_, **__: ("made-up", "a-project"))
+    answer, model = THINKING_AND_CALLING[CLAUDE], "vertex_ai/claude-sonnet-4-5"
+    (joined,), (request,) = ask(streamed(answer), id=model)
+    assert ":streamRawPredict" in request.path
+    assert but_for_time(joined) == but_for_time(reply_to(answer, id=model, stream=False))
+    assert (joined.text, joined.tokens_in, len(joined.calls)) == (TEXT, 2010, 2)
+
+
+@pytest.mark.parametrize(
+    "provider",
+    ["azure", "cerebras", "deepinfra", "fireworks_ai", "lm_studio", "mistral", "together_ai", "xai"],
+)
+def test_the_answer_is_seen_whichever_client_litellm_uses(provider, monkeypatch):
+    monkeypatch.setenv("AZURE_API_KEY", "made-up")
+    reply = reply_to({**SUBMIT, "reasoning_details": DETAILS}, id=f"{provider}/test", max_tokens=99)
+    assert (reply.message["reasoning_details"], reply.max_tokens, reply.tokens_out) == (DETAILS, 99, 20)
+
+
+def test_ollamas_own_format_is_streamed_too():
+    function = {"name": "submit_kernel", "arguments": {"kernel_code": GOOD}}
+    lines = [
+        {"message": say("On it."), "done": False},
+        {"message": {**say(""), "tool_calls": [{"function": function}]}, "done": False},
+        {"message": say(""), "done": True, "done_reason": "stop", "prompt_eval_count": 9, "eval_count": 5},
+    ]
+    body = "".join(json.dumps({"model": "small", **line}) + "\n" for line in lines).encode()
+    with Provider(lambda request: Raw(body)) as provider:
+        model = create_model(model_at(provider, id="ollama_chat/small", max_tokens=99))
+        reply = asyncio.run(model.complete(HELLO, []))
+    assert (reply.text, reply.tokens_in, reply.tokens_out, reply.max_tokens) == ("On it.", 9, 5, 99)
+    assert json.loads(reply.calls[0].arguments) == {"kernel_code": GOOD}
 
 
 def test_groqs_failed_call_is_a_turn_with_estimated_tokens():
@@ -506,3 +528,35 @@ def test_whatever_a_provider_sends_becomes_a_well_formed_billed_reply(model, str
         assert len({each["id"] for each in calls} - {""}) == len(calls)
         assert (message["role"], reply.tokens_out) == ("assistant", 50)
         assert reply.cost_usd == pytest.approx((reply.tokens_in + 50) / 1e6)
+
+
+def thought(number):
+    return {"type": "thinking", "thinking": f"Step {number}.", "signature": f"c2lnbmVk{number}"}
+
+
+def said(text, **fields):
+    return output_message({"type": "output_text", "text": text, "annotations": []}) | fields
+
+
+@pytest.mark.parametrize(
+    ("model", "answer"),
+    [
+        *THINKING_AND_CALLING.items(),
+        (GEMINI, gemini_says({"text": "Hm.", "thought": True}, {"text": TEXT, "thoughtSignature": "c2ln"})),
+        (CLAUDE, claude_says(thought(1), tool_use(1, "get_gpu_specs"), thought(2), tool_use(2, "nothing"))),
+        (CLAUDE, claude_says(thought(1) | {"thinking": ""}, tool_use(1, "get_gpu_specs"))),
+        (
+            GPT,
+            gpt_says(
+                REASONING,
+                said("First.", phase="commentary"),
+                REASONING | {"id": "rs_2"},
+                function_call(1, "get_gpu_specs"),
+            ),
+        ),
+    ],
+)
+def test_the_next_request_is_the_same_after_a_stream_as_after_a_whole_answer(model, answer):
+    whole = play(in_order([answer] * 2), model={"id": model, "stream": False}, max_turns=2)
+    joined = play(in_order([streamed(answer)] * 2), model={"id": model}, max_turns=2)
+    assert joined.requests[1].messages == whole.requests[1].messages

@@ -1,50 +1,15 @@
-"""What every wire format does, and how to read values that are not of the type that they should be."""
+"""Reads JSON values that are not of the type that they should be."""
 
-import abc
 import json
 import re
 from typing import Any
-
-import httpx
 
 Json = dict[str, Any]
 
 # Python's parser, litellm's copies and the journal's reader each give up at a few hundred levels.
 MAX_DEPTH = 48
-# Gemini's finish reasons, which OpenRouter passes on, and Groq's error codes.
-MALFORMED_CALL = re.compile(
-    r"malformed_function_call|unexpected_tool_call|too_many_tool_calls|tool_use_failed|output_parse_failed",
-    re.I,
-)
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]', re.S)
 _TEXT_FIELDS = ("text", "content", "thinking", "summary", "refusal", "value")
-
-
-class WireFormat(abc.ABC):
-    """One request in one provider's format."""
-
-    def __init__(self) -> None:
-        self.answer: Json = {}  # the stream so far, as a whole answer
-        self.ended = False  # the stream has said that it is complete
-        self.own_fields: Json = {}  # of the message, which `mend` has kept from litellm
-
-    def streaming(self, url: httpx.URL, body: Json) -> tuple[httpx.URL, Json]:
-        """The same request, for a stream."""
-        return url, {**body, "stream": True}
-
-    @abc.abstractmethod
-    def add(self, event: Json) -> None:
-        """Joins one event of the stream to `answer`."""
-
-    @abc.abstractmethod
-    def mend(self, answer: Json) -> str | None:
-        """Edits a whole answer so that litellm can read and price it.
-
-        Returns "malformed_call", "refusal" or "abort" where litellm would hide that ending.
-        """
-
-    def lacks_usage(self, answer: Json) -> bool:
-        return False
 
 
 def shallow(text: str) -> str:
