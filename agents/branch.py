@@ -52,7 +52,7 @@ class Branch:
     def add_step(self, step: Step) -> None:
         self.left.add_step(step)
         self.last_code = step.kernel_code or self.last_code
-        if step.id and step.kernel_code is not None and step.evaluation:
+        if step.kernel_code is not None and step.evaluation:
             self._add_kernel(Kernel(step.id, step.kernel_code, step.evaluation))
 
     def fork(self, waiting: int) -> list["Branch"]:

@@ -6,8 +6,8 @@
     and then            Regraded*
 
 Branches run at once, so the order of lines depends on timing, and keys do not: a reply's key is its turn, and
-a tool result's or an evaluation's is its id. Fields may be added, with defaults; none is renamed or removed.
-Format 1 had one conversation and no ids, so a key that is None is read off the order of the lines.
+a tool result's or an evaluation's is its id. A field may be added with a default. Any other change needs a
+new FORMAT_VERSION, and a step in `analysis/migration.py`.
 """
 
 import json
@@ -20,7 +20,10 @@ from kernelsweep import __version__
 from kernelsweep.evaluator.records.base import Record
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation
+from kernelsweep.evaluator.records.rules import RULES_VERSION
 from kernelsweep.evaluator.records.verdict import Verdict
+
+FORMAT_VERSION = 3  # of a run directory: its manifest, and each line of its journals
 
 Message = dict[str, Any]  # in the OpenAI chat format, with whatever else the provider put in it
 
@@ -37,6 +40,7 @@ _Count = Annotated[int | None, _Plausible]
 
 
 class _Event(Record):
+    format_version: int = FORMAT_VERSION
     at: float = Field(default_factory=time.time)  # seconds since the epoch
     # How long the episode had run by then. The time between a stop and a resume is left out.
     elapsed_s: float = 0.0
@@ -49,6 +53,7 @@ class Started(_Event):
     messages: list[Message]
     tools: list[dict[str, Any]] = Field(default_factory=list)  # schemas; none if it answers with code blocks
     strategy: str = "agent"
+    prompts_version: str | None = None
     version: str = __version__  # of kernelsweep
 
 
@@ -63,8 +68,9 @@ class Reply(_Event):
 
     type: Literal["reply"] = "reply"
     turn: int = 0
-    follows: int | None = None  # the turn whose conversation it continues; 0 for one that starts at the task
+    follows: int = 0  # the turn whose conversation it continues; 0 for one that starts at the task
     prompt: str = ""  # what the strategy added to that conversation
+    prompts_version: str | None = None  # when it was asked for, which after an upgrade is not Started's
     message: Message
     # The provider's word, except "refusal" (a refusal or a content filter) and "malformed_call".
     finish_reason: str | None = None
@@ -134,7 +140,7 @@ class ToolResult(_Event):
     """The answer to one call. A reply's calls are answered in their order."""
 
     type: Literal["tool_result"] = "tool_result"
-    id: str | None = None
+    id: str
     parent_id: str | None = None  # of the evaluation whose kernel this one was made from
     turn: int
     call_id: str | None = None
@@ -171,7 +177,7 @@ class Trimmed(_Event):
     """The context overflowed. From here on, turns up to `through_turn` are sent without their tool output."""
 
     type: Literal["trimmed"] = "trimmed"
-    before_turn: int | None = None  # whose request overflowed; it holds for the turns that follow that one
+    before_turn: int  # whose request overflowed; it holds for the turns that follow that one
     through_turn: int
     whole_turns: bool = False  # that was not enough, so those turns are left out altogether
 
@@ -209,8 +215,9 @@ class Finished(_Event):
     stop_reason: StopReason
     kernel_code: str | None = None
     judged_in: str | None = None  # the id of the event with the verdict
-    # A verdict that no other event holds, or any in format 1. With neither, it is a `no_submission`.
+    # A verdict that no other event holds, such as a bad problem's. With neither, it is a `no_submission`.
     evaluation: Evaluation | None = None
+    rules_version: int = RULES_VERSION  # in force at the end; a verdict names its own
     version: str = __version__
 
 
@@ -227,11 +234,11 @@ class Regraded(_Event):
     """The stored submission, judged again. It replaces the verdict; the old ones stay in the journal."""
 
     type: Literal["regraded"] = "regraded"
-    evaluation: (
-        Evaluation  # with no verdict for a `no_submission`, which moves to the new device with the rest
-    )
+    # With no verdict for a `no_submission`, which moves to the new device and rules with the rest.
+    evaluation: Evaluation
     device: DeviceInfo | None = None
     settings: dict[str, Any]  # the EvalSettings that it was judged with
+    rules_version: int = RULES_VERSION
     version: str = __version__
 
 
@@ -273,3 +280,8 @@ def dump_event(event: Event) -> bytes:
 def load_event(line: bytes | str) -> Event:
     """Raises ValueError for a line that is not an event."""
     return _EVENT.validate_json(line)
+
+
+def validate_event(data: dict[str, Any]) -> Event:
+    """The same, for a line that has been parsed."""
+    return _EVENT.validate_python(data)

@@ -86,7 +86,7 @@ class History:
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.started: Started | None = None
         self.turns: dict[int, Turn] = {}
-        self.steps: dict[str, Step] = {}  # by id; those of format 1 are given theirs
+        self.steps: dict[str, Step] = {}  # by id
         self.trims: dict[int, list[Trimmed]] = defaultdict(list)  # by the turn whose request overflowed
         self.ending: Finished | Imported | None = None
         self.final: Step | None = None  # that holds the ending's verdict
@@ -103,7 +103,8 @@ class History:
         self.launches: list[Launched] = []
         self.files: dict[str, SavedFile] = {}  # an outside agent's workspace
         self.saved_bytes = 0
-        self._last_kernel: str | None = None
+        self.prompts_versions: list[str] = []  # that the model met, oldest first
+        self.rules_versions: set[int] = set()  # of the steps' verdicts
         for event in events:
             self.add(event)
 
@@ -113,6 +114,9 @@ class History:
             return
         self.failure = event if isinstance(event, Failed) else None
         self.started_at = event.at if self.started_at is None else self.started_at
+        version = event.prompts_version if isinstance(event, Started | Reply) else None
+        if version and version not in self.prompts_versions:
+            self.prompts_versions.append(version)
         match event:
             case Started():
                 self.started = self.started or event
@@ -123,7 +127,7 @@ class History:
             case Notice() if turn := self._turn_of(event):
                 turn.notices.append(event.text)
             case Trimmed():
-                self.trims[event.before_turn or self.last_turn + 1].append(event)
+                self.trims[event.before_turn].append(event)
             case Launched():
                 self.launches.append(event)
             case Saved():
@@ -156,13 +160,13 @@ class History:
         """By turn and then by id, so that timing has no say. Those after the strategy's end come last."""
 
         def place(step: Step) -> tuple[int, list[tuple[int, str]]]:
-            return step.turn or 0, [(len(part), part) for part in (step.id or "").split(".")]
+            return step.turn or 0, [(len(part), part) for part in step.id.split(".")]
 
         during = [step for step in self.steps.values() if step.turn is not None]
         return sorted(during, key=place) + [step for step in self.steps.values() if step.turn is None]
 
     def _add_reply(self, reply: Reply) -> None:
-        follows = reply.turn - 1 if reply.follows is None else reply.follows
+        follows = reply.follows
         if reply.turn in self.turns or not 0 <= follows < reply.turn:
             self.damage.append(f"turn {reply.turn} is repeated or out of place")
             return
@@ -186,18 +190,15 @@ class History:
     def _add_step(self, step: Step) -> None:
         has_turn = isinstance(step, ToolResult) or step.turn
         turn = self._turn_of(step) if has_turn else None
-        if step.id is None:
-            place = len(turn.steps if turn else self.steps) + 1
-            parent_id = self._last_kernel if step.kernel_code else None
-            step = step.model_copy(update={"id": f"{step.turn}.{place}", "parent_id": parent_id})
-        assert step.id is not None
         if step.id in self.steps:
             self.damage.append(f"step {step.id} is repeated")
             return
         if step.parent_id is not None and step.parent_id not in self.steps:
             self.damage.append(f"step {step.parent_id} is missing")
             step = step.model_copy(update={"parent_id": None})
-        self.steps[step.id or ""] = step
+        self.steps[step.id] = step
+        if step.evaluation and (verdict := step.evaluation.verdict) and verdict.rules_version:
+            self.rules_versions.add(verdict.rules_version)
         self.usage.add_step(step)
         if turn:
             turn.steps.append(step)
@@ -207,8 +208,6 @@ class History:
     def _add_kernel(self, step: Step, code: str) -> None:
         turn = self.last_turn if step.turn is None else step.turn
         self.written_in[code] = min(turn, self.written_in.get(code, turn))
-        if step.evaluation:
-            self._last_kernel = step.id
         if passed(step.evaluation):
             first = self.first_correct_turn
             self.first_correct_turn = turn if first is None else min(first, turn)
@@ -235,17 +234,6 @@ class History:
                 self.damage.append(f"step {ending.judged_in}, with the verdict, is missing")
                 return
             self.final = final
-        elif ending.evaluation and ending.kernel_code:  # format 1
-            if ending.stop_reason not in ("submitted", "bad_problem"):
-                held = {"kernel_code": ending.kernel_code, "evaluation": ending.evaluation}
-                self._add_step(Evaluated(id="final", parent_id=self._holder(ending), origin="limit", **held))
-            last = next(reversed(self.steps.values()), None)
-            repeats = last and last.evaluation and last.evaluation.action == ending.evaluation.action
-            self.final = last if repeats else None
         self.ending = ending
         if last_turn := self.turns.get(self.last_turn):
             last_turn.ended_s = max(last_turn.ended_s, ending.elapsed_s)
-
-    def _holder(self, ending: Finished) -> str | None:
-        steps = reversed(self.steps.values())
-        return next((s.id for s in steps if s.evaluation and s.kernel_code == ending.kernel_code), None)

@@ -2,8 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from kernelsweep.agents.outside.settings import outside_agent
@@ -111,6 +111,10 @@ class ModelSettings:
         if not (thinks and ignored):
             return None
         return f"DeepSeek ignores {ignored[0]} while it thinks; leave it out, or set reasoning_effort to none"
+
+    def spelt_out(self) -> Self:
+        """With nothing left to a default, which a later release may change."""
+        return self if self.agent is None else replace(self, agent=outside_agent(self.agent).model_dump())
 
     def plays(self, variant: str) -> bool:
         return self.variants is None or variant in self.variants

@@ -8,7 +8,7 @@ from kernelsweep.agents.events import OUTSIDE, Evaluated, Event, Finished, Impor
 from kernelsweep.agents.history import History, Usage
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.profile import Profile
-from kernelsweep.evaluator.records.verdict import Verdict
+from kernelsweep.evaluator.records.verdict import Failure, Verdict
 
 UNFINISHED = ("pending", "in_progress", "error")
 _DAMAGE_LISTED = 3
@@ -33,6 +33,8 @@ class Outcome(Usage):
     earlier_verdicts: list[Verdict] = field(default_factory=list)  # that regrading replaced, oldest first
     profile: Profile | None = None
     build_path: str | None = None
+    prompts_version: str | None = None  # several are joined by +, oldest first
+    rules_version: int | None = None
     first_correct_turn: int | None = None  # of the first kernel that passed a check or the final judgement
     started_at: float | None = None
     wall_s: float | None = None
@@ -53,6 +55,7 @@ def outcome_of(history: History) -> Outcome:
         context_trimmed=bool(history.trims),
         first_correct_turn=history.first_correct_turn,
         started_at=history.started_at,
+        prompts_version="+".join(history.prompts_versions) or None,
         damage="; ".join(dict.fromkeys(history.damage[:_DAMAGE_LISTED])) or None,
     )
     if history.launches:
@@ -61,7 +64,7 @@ def outcome_of(history: History) -> Outcome:
     if isinstance(ending, Imported):
         outcome.imported, outcome.kernel_code = True, ending.kernel_code
         if ending.verdict or ending.kernel_code is None:
-            _judge(outcome, Evaluation(action="submit", verdict=ending.verdict))
+            _judge(outcome, Evaluation(action="submit", verdict=ending.verdict), rules_version=None)
     elif history.started_at is not None:
         outcome.status, outcome.wall_s = "in_progress", history.elapsed_s
         if ending:
@@ -69,7 +72,7 @@ def outcome_of(history: History) -> Outcome:
         elif failure := history.failure:
             outcome.status, outcome.error, outcome.error_cause = "error", failure.error, failure.cause
     for regrade in history.regrades:
-        _judge(outcome, regrade.evaluation)
+        _judge(outcome, regrade.evaluation, regrade.rules_version)
     return outcome
 
 
@@ -84,21 +87,22 @@ def _finish(outcome: Outcome, history: History, ending: Finished) -> None:
         for step in history.steps.values()
     )
     evaluation = ending.evaluation or (history.final.evaluation if history.final else None)
-    _judge(outcome, evaluation or Evaluation(action="submit"))
+    _judge(outcome, evaluation or Evaluation(action="submit"), ending.rules_version)
     last = history.turns.get(history.last_turn)
     outcome.refused = not evaluation and last is not None and last.reply.finish_reason == "refusal"
 
 
-def _judge(outcome: Outcome, evaluation: Evaluation) -> None:
+def _judge(outcome: Outcome, evaluation: Evaluation, rules_version: int | None) -> None:
     if outcome.verdict:
         outcome.earlier_verdicts.append(outcome.verdict)
     verdict = outcome.verdict = evaluation.verdict
     outcome.profile, outcome.build_path = evaluation.profile, evaluation.build_path
     outcome.status, outcome.error = (verdict.status, verdict.error) if verdict else ("no_submission", None)
     outcome.error_cause = None
+    outcome.rules_version = (verdict and verdict.rules_version) or rules_version
 
 
 def bad_problem(reason: str) -> Finished:
     """The end of an episode whose reference cannot be used. It may be a journal's only event."""
-    verdict = Verdict(status="bad_problem", error=reason)
+    verdict = Verdict.failed(Failure.of_problem(reason))
     return Finished(stop_reason="bad_problem", evaluation=Evaluation(action="audit", verdict=verdict))

@@ -1,6 +1,7 @@
 """The keyed journal: an action is answered from it, or else is carried out and made durable first."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from kernelsweep.agents.events import (
     Event,
     Notice,
     Reply,
+    Started,
     ToolCall,
     ToolResult,
     dump_event,
@@ -21,6 +23,7 @@ from kernelsweep.agents.events import (
 from kernelsweep.agents.history import History
 from kernelsweep.agents.kernels import Kernel
 from kernelsweep.agents.limits import Allowance
+from kernelsweep.agents.prompts_version import prompts_version
 from kernelsweep.agents.protocols import Gate, Model, ProviderError, Recorder
 from kernelsweep.agents.retry import request_reply
 from kernelsweep.agents.settings import AgentSettings
@@ -55,13 +58,18 @@ class Player:
     def tool_calling(self) -> bool:
         return bool(self.history.started and self.history.started.tools)
 
+    @functools.cached_property
+    def _prompts_version(self) -> str:
+        return prompts_version(self.settings, self.evaluator.settings)
+
     async def journal(self, event: _Event) -> _Event:
         """Returns the event as a resume will read it, so that both go on from the same text."""
         if self.history.started_at is None:  # so that a row's started_at and wall_s add up to its end
             self._origin = time.monotonic()
-        stored: Any = load_event(
-            dump_event(event.model_copy(update={"elapsed_s": time.monotonic() - self._origin}))
-        )
+        stamps: dict[str, Any] = {"elapsed_s": time.monotonic() - self._origin}
+        if isinstance(event, Started | Reply):
+            stamps["prompts_version"] = self._prompts_version
+        stored: Any = load_event(dump_event(event.model_copy(update=stamps)))
         await asyncio.shield(self._record(stored))  # a stop must not lose a reply that was paid for
         self.history.add(stored)
         return stored

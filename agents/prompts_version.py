@@ -17,7 +17,8 @@ _PACKAGES_WITH_TEMPLATES = ("kernelsweep.agents", "kernelsweep.evaluator.profili
 def prompts_version(agent: AgentSettings, settings: EvalSettings) -> str:
     """The variant's own texts are settings, and are stored as such."""
     tools = [load_tool(name).schema() for name in agent.offered_tools()]
-    return _digest([_templates_digest(), tools, BACKENDS[settings.backend].example(settings)])
+    example = None if agent.examples else BACKENDS[settings.backend].example(settings)
+    return _digest([_templates_digest(), tools, example])
 
 
 @functools.cache

@@ -108,12 +108,12 @@ class AgentSettings:
         return next((StartKernel(**self.start_kernels[k]) for k in keys if k in self.start_kernels), None)
 
     def spelt_out(self) -> Self:
-        """Settings that mean the same are then equal."""
+        """With nothing left to a default or a set, either of which a later release may change."""
         name, strategy = configure(self.strategy)
-        options = strategy.model_dump(mode="json", exclude_defaults=True)
+        options = strategy.model_dump(mode="json")
         return replace(
             self,
             strategy={"name": name, **options} if options else name,
-            submit=None if self.submit == strategy.submit else self.submit,
+            submit=self.submit or strategy.submit,
             tools=resolve_tools(self.tools),
         )

@@ -30,7 +30,7 @@ async def _ranked(player: Player, branch: Branch, nominated: Step | None) -> lis
     kernels = branch.kernels
     settled = (kernel for kernel in kernels if kernel.speedup is not None or not kernel.correct)
     measured = {kernel.code: kernel for kernel in settled if kernel.evaluation.action == "measure"}
-    hopefuls: list[tuple[str | None, str, Kernel | None]] = [(k.id, k.code, k) for k in kernels if k.correct]
+    hopefuls: list[tuple[str, str, Kernel | None]] = [(k.id, k.code, k) for k in kernels if k.correct]
     own_choice = nominated.kernel_code if nominated else None
     if nominated and own_choice:
         parent = next((kernel for kernel in kernels if kernel.id == nominated.parent_id), None)

@@ -8,15 +8,9 @@ import jinja2.meta
 from jinja2 import nodes
 from jinja2.sandbox import SandboxedEnvironment
 
-
-def _example(name: str) -> str | None:
-    """A template that was copied from an earlier task.md includes its example by this name."""
-    return "{{ examples | join('\n\n') }}" if name.startswith("example_") else None
-
-
 # Sandboxed, because a template can arrive in someone else's config. Prompts are not HTML: no escaping.
 _ENVIRONMENT = SandboxedEnvironment(
-    loader=jinja2.ChoiceLoader([jinja2.PackageLoader("kernelsweep.agents"), jinja2.FunctionLoader(_example)]),
+    loader=jinja2.PackageLoader("kernelsweep.agents"),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

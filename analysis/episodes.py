@@ -7,15 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernelsweep.analysis.causes import cause_of
 from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.factors import BASE_NAMES, factor_columns
 from kernelsweep.analysis.filters import Condition
 from kernelsweep.analysis.grouping import PROBLEM_KEY, TAG, codes
+from kernelsweep.analysis.migration import guess_cause, implied_columns
 from kernelsweep.analysis.reviews import FILE_NAME, REVIEWABLE, read_reviews
 from kernelsweep.analysis.tables.reader import Run, concat, read_episodes_table
 from kernelsweep.analysis.tables.schema import EPISODES
-from kernelsweep.problems.record import DEFAULT_FORMAT
 
 FAILURES = ("incorrect", "compile_error", "crashed", "timeout", "no_submission", "rejected")
 SCORED = ("correct", *FAILURES)
@@ -34,6 +33,7 @@ LIGHT_COLUMNS = (
     *("problem_format", "source_correct", "kernelbench_correct", "device_shared", "untimed_reason"),
     *("speedup", "speedup_vs_compile", "speedup_e2e", "sol_score", "fusion_ratio"),
     *("peak_memory_bytes", "ref_peak_memory_bytes"),
+    *("rules_version", "prompts_version", "kernelsweep_version"),
     *("turns", "first_correct_turn", "tokens_in", "tokens_out", "cost_usd", "gpu_s", "started_at"),
 )
 
@@ -85,7 +85,7 @@ def _load_run(run: Run, columns: Collection[str] | None) -> pa.Table:
         positions = pa.array(np.arange(len(table))).cast(pa.string())
         table = _put(table, "episode_id", pc.coalesce(table["episode_id"], positions))
     table = _put(table, "run", pa.repeat(run.name, len(table)))
-    table = _fill_format_1(table)
+    table = _fill_implied(table)
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = numbers(table, "peak_memory_bytes") / numbers(table, "ref_peak_memory_bytes")
     table = _put(table, "memory_ratio", pa.array(ratio, mask=~np.isfinite(ratio)))
@@ -111,15 +111,9 @@ def _put(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
     return table.append_column(name, column)
 
 
-def _fill_format_1(table: pa.Table) -> pa.Table:
-    """What went without saying before these columns existed, so that old runs group with new ones."""
-    for name, base in BASE_NAMES.items():
-        table = _put(table, base, pc.coalesce(table[base], table[name]))
-    implied = {
-        "strategy": pc.if_else(table["imported"], None, "agent"),
-        "submit": pc.if_else(table["imported"], None, "last"),
-        "problem_format": pc.if_else(table["problem_digest"].is_valid(), DEFAULT_FORMAT, None),
-    }
+def _fill_implied(table: pa.Table) -> pa.Table:
+    """A table may lack columns that others imply. With them, its rows group with those of any run."""
+    implied = implied_columns(table) | {base: table[name] for name, base in BASE_NAMES.items()}
     for name in implied.keys() & table.column_names:
         table = _put(table, name, pc.coalesce(table[name], implied[name]))
     return table
@@ -133,7 +127,7 @@ def _fill_causes(run: Run, table: pa.Table) -> pa.Table:
     errors = read_episodes_table(run, ["error"])["error"].cast(pa.string())
     rows = table.select(["status", "flags"]).append_column("error", errors).filter(lacking).to_pylist()
     causes = pa.array(
-        [cause_of(row["status"], row["error"], row["flags"] or ()) for row in rows], pa.string()
+        [guess_cause(row["status"], row["error"], row["flags"] or ()) for row in rows], pa.string()
     )
     return _put(
         table, "cause", pc.replace_with_mask(table["cause"].combine_chunks(), pa.array(lacking), causes)

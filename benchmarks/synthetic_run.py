@@ -97,7 +97,7 @@ class SyntheticRun:
         last = events[-1]
         return [
             *events,
-            Finished(stop_reason="submitted", kernel_code=last.kernel_code, evaluation=last.evaluation),
+            Finished(stop_reason="submitted", kernel_code=last.kernel_code, judged_in=last.id),
         ]
 
     def turn(self, chance, turn, body, verdict, skill):
@@ -117,10 +117,13 @@ class SyntheticRun:
             "ok": evaluation.ok,
             "output": verdict.error or "Passed.",
             "kernel_code": code,
+            "parent_id": f"{turn - 1}.1" if turn > 1 else None,
         }
         return [
-            Reply(turn=turn, message=message, llm_s=5 + 10 * skill, **spent),
-            ToolResult(turn=turn, call_id="c", evaluation=evaluation, elapsed_s=23.0 * turn, **answer),
+            Reply(turn=turn, follows=turn - 1, message=message, llm_s=5 + 10 * skill, **spent),
+            ToolResult(
+                id=f"{turn}.1", turn=turn, call_id="c", evaluation=evaluation, elapsed_s=23.0 * turn, **answer
+            ),
         ]
 
     @staticmethod

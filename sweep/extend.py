@@ -2,12 +2,15 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from kernelsweep.agents.prompts_version import prompts_version
 from kernelsweep.conf.identity import affecting
+from kernelsweep.evaluator.records.rules import RULES_VERSION
 from kernelsweep.problems.record import Problem
-from kernelsweep.sweep.config.schema import Config, Variant
+from kernelsweep.sweep.config.schema import Config
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.plan import Episode, Plan, discover, make_plan, problem_kind
 from kernelsweep.sweep.store.state import RunState
@@ -30,12 +33,59 @@ def extend_plan(old: Plan, state: RunState, config: Config, find_problems: bool)
             + "\n  ".join(changes)
             + "\nAdd it under a new name, or start a new run."
         )
-    # Ids are kept, so that they hold even if a later version hashes more settings.
-    kept = {(episode.model, episode.round): episode for episode in played}
-    new = make_plan(config, problems)
-    episodes = [kept.get((each.model, each.round), each) for each in new.episodes]
-    prompts = new.prompts | {each.variant: old.prompts.get(each.variant, 1) for each in played}
-    return dataclasses.replace(old, config=config, episodes=episodes, prompts=prompts)
+    # This release might work out other ids and audit names than are stored. Only a model or a variant that is
+    # changed, and so has no result yet, gets new ones.
+    changed = {
+        (section, name)
+        for section in ("models", "variants")
+        for name, before in getattr(old.config, section).items()
+        if any(_differences(name, before, getattr(config, section).get(name)))
+    }
+    kept = {
+        (each.model, each.round, each.problem.digest): each
+        for each in old.episodes
+        if changed.isdisjoint([("models", each.model), ("variants", each.variant)])
+    }
+    planned = make_plan(config, problems).episodes
+    return dataclasses.replace(
+        old,
+        config=config,
+        episodes=[kept.get((each.model, each.round, each.problem.digest), each) for each in planned],
+        audit_keys={name: key for name, key in old.audit_keys.items() if ("variants", name) not in changed},
+        unknown_settings={at: each for at, each in old.unknown_settings.items() if at[:2] not in changed},
+    )
+
+
+def upgrade_notices(plan: Plan, state: RunState, todo: Sequence[Episode]) -> Iterator[str]:
+    """How what is about to be played will differ from what the run holds, through no choice of the user's."""
+    if not todo:
+        return
+    prompts_met: dict[str, set[str]] = defaultdict(set)
+    rules_met: set[int] = set()
+    playing = {episode.episode_id for episode in todo}
+    for episode in plan.episodes:
+        old = state.standings.get(episode.episode_id)
+        if old and not (old.finished and episode.episode_id in playing):  # a redo leaves nothing of the old
+            prompts_met[episode.variant].update(old.prompts_versions)
+            rules_met.update(old.rules_versions)
+    for name in dict.fromkeys(episode.variant for episode in todo):
+        variant = plan.config.variants[name]
+        version = prompts_version(variant, variant.eval_settings())
+        if others := sorted(prompts_met[name] - {version}):
+            yield (
+                f"The prompts have changed: {name} was played with version {', '.join(others)}, and goes on "
+                f"with {version}. The column prompts_version tells the rows apart."
+            )
+    if earlier := sorted(rules_met - {RULES_VERSION}):
+        yield (
+            f"The judge's rules have changed: this run was judged by version {', '.join(map(str, earlier))}, "
+            f"and goes on with {RULES_VERSION}. The column rules_version tells the rows apart, and "
+            "`kernelsweep regrade` judges them all by the new rules."
+        )
+    if unknown := [
+        ".".join((*place, name)) for place, each in plan.unknown_settings.items() for name in each
+    ]:
+        yield f"These stored settings no longer exist, and have no effect: {', '.join(unknown)}."
 
 
 def _problems(old: Plan, config: Config, find: bool) -> dict[str, list[Problem]]:
@@ -70,9 +120,7 @@ def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
     if new is None:
         yield f"{key}: removed"
         return
-    before, after = (
-        affecting(each.spelt_out() if isinstance(each, Variant) else each) for each in (old, new)
-    )
+    before, after = affecting(old.spelt_out()), affecting(new.spelt_out())
     for name in before:
         if before[name] != after[name]:
             yield f"{key}.{name}: {before[name]!r:.200} -> {after[name]!r:.200}"

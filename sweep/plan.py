@@ -5,10 +5,12 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import Any
 
 from kernelsweep.agents.model_settings import model_label
 from kernelsweep.agents.prompts_version import prompts_version
-from kernelsweep.conf.identity import identity
+from kernelsweep.conf.identity import affecting
+from kernelsweep.evaluator.records.rules import RULES_VERSION
 from kernelsweep.problems.discovery import find_problems
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.config.schema import Config, Variant
@@ -18,6 +20,8 @@ from kernelsweep.sweep.errors import UsageError
 MAX_EPISODES = 1_000_000
 
 ProblemsByVariant = Mapping[str, Sequence[Problem]]
+# Stored settings that this release does not have, by their place in the config, such as ("variants", NAME).
+UnknownSettings = dict[tuple[str, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +43,15 @@ class Plan:
     config: Config
     episodes: list[Episode]
     config_dir: str | None = None  # where a resume looks for the user's own config groups
-    # The prompt's part of each variant's ids. A variant that is not here has format 1's.
-    prompts: dict[str, int | str] = field(default_factory=dict)
     redos: dict[str, int] = field(default_factory=dict)  # by episode id
+    audit_keys: dict[str, str] = field(default_factory=dict)  # by variant; see `audit_key`
+    unknown_settings: UnknownSettings = field(default_factory=dict)
+
+    def audit_key(self, variant: str) -> str:
+        """The variant's part of its audits' names. It is stored, so that a new setting renames no audit."""
+        if variant not in self.audit_keys:
+            self.audit_keys[variant] = _digest(affecting(self.config.variants[variant].eval_settings()))[:16]
+        return self.audit_keys[variant]
 
     def label(self, model: str) -> str:
         return model_label(model, self.config.models[model].scripted)
@@ -54,27 +64,23 @@ class Plan:
 
 
 class EpisodeMaker:
-    """An id hashes what affects the result, and the names that tell two rows with equal settings apart."""
+    """An id hashes what affects the result, and the names that tell two rows with equal settings apart.
+
+    It is worked out once, when the episode is planned. From then on the manifest has it.
+    """
 
     def __init__(self, config: Config) -> None:
-        self._models = {name: _digest(identity(model)) for name, model in config.models.items()}
+        self._models = {name: _digest(affecting(model.spelt_out())) for name, model in config.models.items()}
         self._variants = {
-            name: _digest(identity(variant.spelt_out())) for name, variant in config.variants.items()
-        }
-        self.prompts = {
-            name: prompts_version(each, each.eval_settings()) for name, each in config.variants.items()
+            name: _digest([affecting(each.spelt_out()), prompts_version(each, each.eval_settings())])
+            for name, each in config.variants.items()
         }
         self._problems: dict[Problem, str] = {}
 
     def make(self, model: str, problem: Problem, variant: str, sample: int) -> Episode:
         if problem not in self._problems:
             self._problems[problem] = problem.digest
-        settings = [
-            self._models[model],
-            self._problems[problem],
-            self._variants[variant],
-            self.prompts[variant],
-        ]
+        settings = [self._models[model], self._problems[problem], self._variants[variant], RULES_VERSION]
         names = [model, problem.name, problem.level, variant, sample]
         return Episode(_digest([settings, names])[:16], model, problem, variant, sample)
 
@@ -93,7 +99,7 @@ def make_plan(config: Config, problems: ProblemsByVariant | None = None) -> Plan
     for name, each in problems.items():
         require_start_kernels(name, config.variants[name], each)
     maker = EpisodeMaker(config)
-    return Plan(config, list(_in_order(config, problems, maker)), prompts=maker.prompts)
+    return Plan(config, list(_in_order(config, problems, maker)))
 
 
 def discover(config: Config, variants: Sequence[str]) -> dict[str, list[Problem]]:

@@ -14,11 +14,12 @@ from kernelsweep.sweep.driver.launch import launch
 from kernelsweep.sweep.driver.preflight import refuse_ignored_parameters, require_runnable
 from kernelsweep.sweep.dry_run import print_plan
 from kernelsweep.sweep.errors import UsageError
-from kernelsweep.sweep.extend import extend_plan
+from kernelsweep.sweep.extend import extend_plan, upgrade_notices
 from kernelsweep.sweep.plan import Plan, make_plan
 from kernelsweep.sweep.result import Run
 from kernelsweep.sweep.store.directory import RunDirectory, create_run, open_run, refuse_existing
 from kernelsweep.sweep.store.state import RunState, read_state
+from kernelsweep.sweep.store.stored_config import for_overriding
 
 _REAL_MODEL = """
 Only the replies were scripted: Ray, the builds, the checks and the timings were real. To run a real model:
@@ -63,14 +64,13 @@ def resume_run(
         old, state = directory.plan, read_state(directory)
         plan = _extended(old, state, config, overrides) if overrides or config else old
         plan, todo = choose(directory.path, plan, state, where, redo)
-        for line in announce(old, plan, todo, overrides):
+        for line in (*announce(old, plan, todo, overrides), *upgrade_notices(plan, state, todo)):
             print(printable(line), flush=True)
         if dry_run:
             print_plan(plan, todo)
             return Run(directory.path)
         require_runnable(plan.config, todo)
-        if todo or plan is not old:  # an earlier release could not read what is journaled next
-            directory.replan(plan)
+        directory.replan(plan)
         return launch(directory, todo)
 
 
@@ -79,7 +79,7 @@ def _extended(old: Plan, state: RunState, config: str | None, overrides: Sequenc
         raise UsageError("run_dir cannot be changed; move the directory instead")
     file = config_file(config) if config else None
     folder = Path(old.config_dir) if old.config_dir else None
-    changed = resumed_config(old.config, folder, file, overrides, device_type)
+    changed = resumed_config(for_overriding(old.config), folder, file, overrides, device_type)
     changed.run_dir = None
     refuse_ignored_parameters({n: m for n, m in changed.models.items() if n not in old.config.models})
     # The same paths, named again, may hold more files by now.

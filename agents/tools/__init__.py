@@ -9,31 +9,22 @@ from kernelsweep.conf.registry import PluginError, Registry
 
 TOOLS = Registry("tools", Tool)
 
-# What a set holds, and in which order, is hashed into episode ids: no tool ever joins one.
 _DEFAULT = ("get_gpu_specs", "compile_kernel", "run_correctness")
-_ALL = (
-    *("get_gpu_specs", "ert_roofline", "static_check", "compile_kernel", "run_correctness"),
-    *("profile_kernel", "disassemble_kernel", "sanitize_kernel"),
-)
-SETS = {
-    "none": (),
-    "default": _DEFAULT,
-    "profiling": (*_DEFAULT, "ert_roofline", "profile_kernel"),
-    "all": _ALL,
-}
+_SETS = {"none": (), "default": _DEFAULT, "profiling": (*_DEFAULT, "ert_roofline", "profile_kernel")}
 
 
 def resolve_tools(names: Sequence[str]) -> list[str]:
     """The tools that these names of sets and tools stand for, in a fixed order, ending with SUBMIT."""
-    known = [*SETS, *TOOLS]
+    sets = {**_SETS, "all": tuple(TOOLS)}
+    known = [*sets, *sets["all"]]
     for name in names:
         if name not in known:
             nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
             raise PluginError(
                 f"tools has no {name!r}; did you mean {nearest}? Choose from {', '.join(known)}"
             )
-    chosen = {tool for name in names for tool in SETS.get(name, [name])} - {SUBMIT.name}
-    return [*(name for name in _ALL if name in chosen), *sorted(chosen - set(_ALL)), SUBMIT.name]
+    chosen = {tool for name in names for tool in sets.get(name, [name])} - {SUBMIT.name}
+    return [*(name for name in _DEFAULT if name in chosen), *sorted(chosen - set(_DEFAULT)), SUBMIT.name]
 
 
 def load_tool(name: str) -> Tool:

@@ -59,8 +59,7 @@ def _kernelbench(sample: Sample) -> Statistic:
 
 
 def _source(sample: Sample) -> Statistic:
-    own = sample.measures["source_correct"]
-    verdicts = np.where(np.isnan(own), sample.measures["kernelbench_correct"], own)  # format 1 has only that
+    verdicts = sample.measures["source_correct"]
     return sample.share(verdicts == 1, _recorded(sample, verdicts))
 
 

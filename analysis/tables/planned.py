@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
@@ -29,3 +30,8 @@ class PlannedEpisode:
     base_model: str | None = None
     base_variant: str | None = None
     redos: int = 0
+    unknown_settings: Mapping[str, object] = field(default_factory=dict)  # stored, and since removed
+
+    @property
+    def stored_settings(self) -> dict[str, Any]:
+        return {**vars(self.settings), **self.unknown_settings}

@@ -9,7 +9,6 @@ from kernelsweep.agents.events import Evaluated, Event, Imported, Message, Reply
 from kernelsweep.agents.history import History, Turn, Usage
 from kernelsweep.agents.kernels import clip, describe
 from kernelsweep.agents.outcome import Outcome, outcome_of
-from kernelsweep.analysis.causes import cause_of
 from kernelsweep.analysis.reviews import Review
 from kernelsweep.analysis.tables.planned import PlannedEpisode
 from kernelsweep.analysis.tables.schema import FORMAT_VERSION
@@ -47,7 +46,7 @@ def episode_rows(
 
 def _episode(planned: PlannedEpisode, history: History, outcome: Outcome, review: Review | None) -> Row:
     regrades = history.regrades
-    settings = regrades[-1].settings if regrades else vars(planned.settings)
+    settings = regrades[-1].settings if regrades else planned.stored_settings
     findings = planned.audit.findings if planned.audit else []
     row = {
         **_outcome(outcome),
@@ -102,10 +101,11 @@ def _cause(outcome: Outcome) -> str | None:
         return cause
     if outcome.refused:
         return "refusal"
-    if outcome.status == "no_submission" and outcome.stop_reason == "done":
+    if outcome.status != "no_submission":
+        return None
+    if outcome.stop_reason == "done":
         return "no correct kernel"
-    rejecting = [flag.name for flag in verdict.flag_details if flag.severity == "reject"] if verdict else []
-    return cause_of(outcome.status, outcome.error, rejecting, outcome.stop_reason)
+    return f"out of {outcome.stop_reason.replace('_', ' ')}" if outcome.stop_reason else "other"
 
 
 def _version(history: History) -> str:
@@ -141,6 +141,7 @@ def _turn(turn: Turn, steps: list[Step]) -> Row:
         **_sent(reply),
         "turn": reply.turn,
         "follows": turn.follows,
+        "prompts_version": reply.prompts_version,
         "prompt": [{"role": "user", "content": reply.prompt}] if reply.prompt else None,
         "reasoning": reply.reasoning,
         "text": reply.text,
@@ -177,7 +178,7 @@ def _calls(reply: Reply, steps: list[Step]) -> list[Row]:
 
 def _evaluations(planned: PlannedEpisode, history: History, steps: list[Step]) -> list[Row]:
     rows: list[Row] = []
-    settings, spent = vars(planned.settings), Usage()
+    settings, spent = planned.stored_settings, Usage()
     unbilled = sorted(history.turns, reverse=True)
     for step in steps:
         while unbilled and (step.turn is None or unbilled[-1] <= step.turn):

@@ -1,12 +1,13 @@
 """What a reader must know before trusting the figures. Each check gives a sentence, or nothing."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from kernelsweep.analysis.episodes import UNFINISHED, is_in, truths
+from kernelsweep.analysis.episodes import SCORED, UNFINISHED, is_in, truths
 from kernelsweep.analysis.factors import factor_names
 from kernelsweep.analysis.grouping import codes
 from kernelsweep.analysis.tables.reader import Run
@@ -20,7 +21,7 @@ _NAMED_JOURNALS = 5
 _RESULT_COLUMNS = {
     *(
         set(EVALUATIONS.names)
-        - {*IDENTITY, "device", "driver", "torch_version", "settings", "format_version"}
+        - {*IDENTITY, "device", "driver", "torch_version", "settings", "format_version", "rules_version"}
     ),
     *("outcome", "cause", "review", "truncated", "stop_reason", "first_correct_turn", "memory_ratio"),
     *("submitted_turn", "fallbacks"),
@@ -38,6 +39,8 @@ def notes(
         _damaged,
         _left_out,
         _devices,
+        _rules,
+        _prompts,
         _repeats,
         _uneven,
         _awaiting,
@@ -102,6 +105,47 @@ def _devices(groups: Groups) -> str | None:
         else ""
     )
     return f"Results from different devices are kept apart: {', '.join(names)}.{caveat}"
+
+
+def _rules(groups: Groups) -> str | None:
+    versions = _scored(groups, ["rules_version"])["rules_version"]
+    if pc.count_distinct(versions).as_py() < 2:
+        return None
+    return (
+        f"Episodes met different versions of the judge's rules ({_tally(versions)}), so their statuses and "
+        f"times may not compare. {_pooling(groups, 'rules_version')} `kernelsweep regrade` judges all alike."
+    )
+
+
+def _prompts(groups: Groups) -> str | None:
+    """Variants differ in their tools and examples by design, so versions are compared within each."""
+    table = _scored(groups, ["variant", "prompts_version"]).drop_null()
+    counts = table.group_by("variant").aggregate([("prompts_version", "count_distinct")])
+    mixed = counts.filter(pc.greater(counts["prompts_version_count_distinct"], 1))["variant"]
+    versions = table.filter(pc.is_in(table["variant"], mixed.combine_chunks()))["prompts_version"]
+    if not len(versions):
+        return None
+    tally = _tally(versions)
+    return f"A variant met different versions of the prompts ({tally}). {_pooling(groups, 'prompts_version')}"
+
+
+def _scored(groups: Groups, columns: list[str]) -> pa.Table:
+    return groups.episodes.select(columns).filter(is_in(groups.episodes, "outcome", SCORED))
+
+
+def _tally(versions: pa.ChunkedArray) -> str:
+    counts = Counter(versions.drop_null().to_pylist())
+    return ", ".join(f"{_count(count, 'episode')} met {version}" for version, count in sorted(counts.items()))
+
+
+def _pooling(groups: Groups, column: str) -> str:
+    episodes = groups.episodes
+    pooled = sum(
+        pc.count_distinct(episodes[column].take(sample.rows)).as_py() > 1 for sample in groups.samples
+    )
+    if not pooled:
+        return "No group holds more than one."
+    return f"They are pooled in {_count(pooled, 'group')}; add {column} to --by to keep them apart."
 
 
 def _repeats(groups: Groups) -> str | None:

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from kernelsweep import __version__
-from kernelsweep.conf.identity import Affects, identity
+from kernelsweep.conf.identity import Affects, affecting
 from kernelsweep.evaluator.isolation.environment import cache_root
 from kernelsweep.evaluator.records.atomic_files import write_atomically
 from kernelsweep.evaluator.records.audit import Audit
@@ -24,7 +24,7 @@ def entry_for(problem: Problem, settings: EvalSettings, device: DeviceInfo) -> P
         __version__,
         _METHOD,
         problem.digest,
-        identity(settings, Affects.AUDIT),
+        affecting(settings, Affects.AUDIT),
         [device.type, device.name, device.memory_bytes, device.torch_version],
     ]
     return cache_root() / "audits" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"

@@ -6,6 +6,7 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator
 
+from kernelsweep.analysis.migration import guess_cause
 from kernelsweep.evaluator.build.causes import compiler_cause, crash_cause
 from kernelsweep.evaluator.records.verdict import Status, Verdict
 
@@ -88,7 +89,7 @@ def _cause(result: Result, status: Status) -> str | None:
     """In the judge's words, so that an imported run's failures group with a sweep's."""
     error, metadata = result.error, result.metadata
     if OUR_STATUS in metadata:
-        return str(metadata[OUR_CAUSE]) if metadata.get(OUR_CAUSE) else None
+        return str(metadata[OUR_CAUSE]) if metadata.get(OUR_CAUSE) else guess_cause(status, error)
     if status == "timeout":
         return "build" if re.search(r"build|compil", error, re.I) else "run"
     if status == "incorrect":

@@ -32,15 +32,16 @@ that checks and times it with torch alone: `python FOLDER/run.py`. Read a kernel
 """
 
 
-class _Contest(NamedTuple):
-    """Speedups can be compared only within one."""
+class _Conditions(NamedTuple):
+    """Speedups are compared only where all of these agree."""
 
     problem: Problem
     device: str
     precision: str
+    rules_version: int | None
 
 
-class _Entry(NamedTuple):
+class _Candidate(NamedTuple):
     episode: StoredEpisode
     settings: EvalSettings  # of its latest verdict
 
@@ -57,41 +58,46 @@ class _Entry(NamedTuple):
 
 
 def write_kernels(episodes: Iterable[StoredEpisode], folder: Path) -> int:
-    best: dict[_Contest, _Entry] = {}
+    best: dict[_Conditions, _Candidate] = {}
     for episode in episodes:
         verdict = episode.outcome.verdict
         if verdict and episode.status == "correct" and episode.outcome.kernel_code is not None:
-            entry = _Entry(replace(episode, history=History()), _judged_with(episode))
-            precision = entry.settings.precision + ("-tf32" if entry.settings.tf32 else "")
-            contest = _Contest(
-                episode.planned.problem, verdict.device or entry.settings.device_type, precision
+            candidate = _Candidate(replace(episode, history=History()), _judged_with(episode))
+            precision = candidate.settings.precision + ("-tf32" if candidate.settings.tf32 else "")
+            device = verdict.device or candidate.settings.device_type
+            conditions = _Conditions(
+                episode.planned.problem, device, precision, episode.outcome.rules_version
             )
-            best[contest] = max(best.get(contest, entry), entry, key=lambda each: each.rank)
+            best[conditions] = max(best.get(conditions, candidate), candidate, key=lambda each: each.rank)
     folder.mkdir()
-    mixed = len({(contest.device, contest.precision) for contest in best}) > 1
+    mixed = len({(conditions.device, conditions.precision) for conditions in best}) > 1
+    mixed_rules = len({conditions.rules_version for conditions in best}) > 1
     lines = []
-    for contest, entry in best.items():
-        problem = contest.problem
+    for conditions, candidate in best.items():
+        problem = conditions.problem
         name = file_name(problem.name if problem.level is None else f"level{problem.level}_{problem.name}")
-        place = new_folder(
-            folder, f"{name}_{file_name(contest.device)}_{contest.precision}" if mixed else name
-        )
-        facts = _facts(contest, entry)
-        _write_folder(place, problem, entry.episode.outcome.kernel_code or "", facts)
+        if mixed:
+            name += f"_{file_name(conditions.device)}_{conditions.precision}"
+        if mixed_rules:
+            name += f"_rules{conditions.rules_version}" if conditions.rules_version else "_imported"
+        place = new_folder(folder, name)
+        facts = _facts(conditions, candidate)
+        _write_folder(place, problem, candidate.episode.outcome.kernel_code or "", facts)
         lines.append(_table_row(place.name, facts))
-        if entry.episode.doubted:
+        if candidate.episode.doubted:
             print(f"{place.name}: every correct kernel is flagged, and awaits review.", file=sys.stderr)
     (folder / "README.md").write_text(_README + "".join(sorted(lines)), encoding="utf-8")
     return len(best)
 
 
 def _judged_with(episode: StoredEpisode) -> EvalSettings:
-    regrades = episode.history.regrades
-    return EvalSettings(**regrades[-1].settings) if regrades else episode.planned.settings
+    planned, regrades = episode.planned.settings, episode.history.regrades
+    stored = regrades[-1].settings if regrades else {}
+    return replace(planned, **{name: value for name, value in stored.items() if name in vars(planned)})
 
 
-def _facts(contest: _Contest, entry: _Entry) -> dict[str, Any]:
-    episode, settings, problem = entry.episode, entry.settings, contest.problem
+def _facts(conditions: _Conditions, candidate: _Candidate) -> dict[str, Any]:
+    episode, settings, problem = candidate.episode, candidate.settings, conditions.problem
     verdict = episode.outcome.verdict
     precision = PRECISIONS["native"] if problem.keeps_dtypes else settings.precision_spec
     assert verdict
@@ -101,8 +107,9 @@ def _facts(contest: _Contest, entry: _Entry) -> dict[str, Any]:
         **verdict.model_dump(include={"speedup", "kernel_time_us", "ref_time_us", "flag_details"}),
         "review": episode.decision,
         "awaits_review": episode.doubted,
-        "device": contest.device,
-        "precision": contest.precision,
+        "device": conditions.device,
+        "precision": conditions.precision,
+        "rules_version": conditions.rules_version,
         "backend": settings.backend,
         # The rest is for run.py.
         **{name: getattr(settings, name) for name in _SCRIPT_SETTINGS},

@@ -15,6 +15,7 @@ from kernelsweep.evaluator.build.toolchain import require_toolchain
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Evaluation
+from kernelsweep.evaluator.records.rules import RULES_VERSION
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.sweep.config.typed import build
 from kernelsweep.sweep.exchange.stored import StoredEpisode, stored_episodes
@@ -31,9 +32,9 @@ class Task:
 
     def passes(self, device: str) -> int:
         """How many times in a row it has just been regraded in this way."""
-        defaults = asdict(EvalSettings())  # for the settings that an earlier release did not have
+        wanted = (asdict(self.settings), device, RULES_VERSION)
         alike = (
-            (defaults | event.settings, event.device and event.device.name) == (asdict(self.settings), device)
+            (event.settings, event.device and event.device.name, event.rules_version) == wanted
             for event in reversed(self.regrades)
         )
         return sum(itertools.takewhile(bool, alike))

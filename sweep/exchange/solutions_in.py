@@ -11,6 +11,7 @@ from pydantic import BaseModel, FiniteFloat
 
 from kernelsweep.agents.events import Imported
 from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.analysis.migration import guess_cause
 from kernelsweep.evaluator.records.verdict import Status, Verdict
 from kernelsweep.problems.discovery import find_problems
 from kernelsweep.problems.formats.files import MOST_RECORD_BYTES, read_json_lines, validated, walk
@@ -157,7 +158,7 @@ def import_solutions(paths: Sequence[Path], target: Path, options: ImportOptions
     journals = {
         maker.make(model, problem, VARIANT, sample): event for model, problem, sample, event in entries
     }
-    with create_run(target, Plan(config, list(journals), prompts=maker.prompts)) as created:
+    with create_run(target, Plan(config, list(journals))) as created:
         for episode, event in journals.items():
             created.journals.append(episode.episode_id, event)
         created.tables().repair()
@@ -228,7 +229,8 @@ def _verdict(problem: Problem, results: dict[str, _Evaluation]) -> Verdict | Non
     for name, result in own.items():
         if result.status != "PASSED":
             error = f"On workload {name}, its own harness recorded {result.status}."
-            return Verdict(status=_STATUSES[result.status], error=error, source_correct=False)
+            status = _STATUSES[result.status]
+            return Verdict(status=status, error=error, cause=guess_cause(status, error), source_correct=False)
     if not own or len(own) < len(problem.workloads):
         return None
     times = [result.performance or _Performance() for result in own.values()]

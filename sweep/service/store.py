@@ -149,9 +149,11 @@ class JobStore:
     def _episode(self, work: Work) -> Episode:
         """Other settings make another variant, and so do checks, which have no times to count."""
         config, variant = self.run.plan.config, _variant(work.settings)
-        name = _DEFAULT_VARIANT
-        if variant != config.variants[name]:
-            name = f"{variant.backend}-{variant.precision}-{digest(dataclasses.asdict(variant))[:6]}"
+        known = (
+            name for name, each in config.variants.items() if each.eval_settings() == variant.eval_settings()
+        )
+        new_name = f"{variant.backend}-{variant.precision}-{digest(dataclasses.asdict(variant))[:6]}"
+        name = next(known, new_name).removesuffix("-check")
         if work.action == "check":
             name += "-check"
         config.variants.setdefault(name, variant)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import BaseModel
 
-from kernelsweep.conf.identity import Affects, added_since_format_1
 from kernelsweep.evaluator.records.atomic_files import write_atomically
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
@@ -26,12 +25,6 @@ if TYPE_CHECKING:
     from kernelsweep.sweep.store.tables import Tables
 
 _Record = TypeVar("_Record", bound=BaseModel)
-# Format 1 named an audit by these, in this order. Nothing is ever added here.
-_AUDIT_NAME_FIELDS = (
-    *("backend", "precision", "trials", "atol", "rtol", "tf32", "compile_baseline", "require_custom_kernel"),
-    *("review_speedup", "profile_submission", "timing_budget_s", "timeout_s", "build_timeout_s"),
-    *("memory_limit_gb", "cpu_threads", "stock_build", "seed"),
-)
 
 
 class RunDirectory:
@@ -94,12 +87,7 @@ class RunDirectory:
 
     def audit_name(self, episode: Episode) -> str:
         """Episodes with one problem and one way of judging share an audit."""
-        settings = self.plan.config.variants[episode.variant].eval_settings()
-        named = {
-            name: None if name == "stock_build" else getattr(settings, name) for name in _AUDIT_NAME_FIELDS
-        }
-        named |= sorted(added_since_format_1(settings, Affects.AUDIT).items())
-        return _audit_name(episode.problem, json.dumps(list(named.items())))
+        return _audit_name(episode.problem, self.plan.audit_key(episode.variant))
 
     def tables(self, folder: Path | None = None) -> "Tables":
         """In the run directory, or in another folder."""
@@ -175,6 +163,6 @@ def repair_tables(path: str | Path) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _audit_name(problem: Problem, settings: str) -> str:
+def _audit_name(problem: Problem, key: str) -> str:
     source = problem.source + problem.definition
-    return "audit-" + hashlib.sha256(f"[{json.dumps(source)}, {settings}]".encode()).hexdigest()[:16]
+    return "audit-" + hashlib.sha256(f"[{json.dumps(source)}, {key}]".encode()).hexdigest()[:16]

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from kernelsweep.agents.events import Damaged, Event, Failed, dump_event, load_event
+from kernelsweep.agents.events import Damaged, Event, Failed, dump_event
 from kernelsweep.agents.history import History
+from kernelsweep.analysis.migration import load_line
 from kernelsweep.evaluator.records.atomic_files import sync_folder, write_atomically
 
 UNREADABLE = "journal"  # the cause of an episode whose journal cannot be opened
@@ -35,7 +36,7 @@ class Journals:
             return [
                 Failed(cause=UNREADABLE, error=f"cannot read {self.path(episode_id)}: {error.strerror}", at=0)
             ]
-        return [*(event for event, _ in lines), *cut]
+        return [*(event for events, _ in lines for event in events), *cut]
 
     def append(self, episode_id: str, event: Event) -> int:
         """Returns the journal's new size, once the event is on disk."""
@@ -85,23 +86,25 @@ class Journals:
         write_atomically(path, sound)
 
 
-def _sound_lines(data: bytes) -> tuple[list[tuple[Event, bytes]], list[Damaged]]:
-    """The lines that stand, and why the rest was cut off, if it was.
+def _sound_lines(data: bytes) -> tuple[list[tuple[list[Event], bytes]], list[Damaged]]:
+    """The usable lines, each with its events; and the damage that made the rest unusable, if any.
 
-    An episode cannot go on across a gap, so damage cuts it short. A verdict beyond the damage stands.
+    An unfinished episode cannot go on across a gap, so its journal is cut at the damage. A finished one keeps
+    all its lines, so that its verdict is not lost.
     """
-    lines: list[tuple[Event, bytes]] = []
+    lines: list[tuple[list[Event], bytes]] = []
     history, whole, texts = History(), 0, data.split(b"\n")
     for number, line in enumerate(texts, 1):
         try:
-            event = load_event(line)
+            events = load_line(line, history)
         except ValueError:
             if not line.strip() or number == len(texts):  # a last line with no end was torn by a stop
                 continue
-            event = Damaged(what=f"line {number} cannot be read")
-            line = dump_event(event)
-        history.add(event)
-        lines.append((event, line))
+            events = [Damaged(what=f"line {number} cannot be read")]
+            line = dump_event(events[0])
+        for event in events:
+            history.add(event)
+        lines.append((events, line))
         whole = whole if history.damage else len(lines)
     if history.ending or not history.damage:
         return lines, []

@@ -28,6 +28,8 @@ class Standing:
     known_cost_usd: float = 0.0
     elapsed_s: float = 0.0
     damage: str | None = None  # to its journal
+    prompts_versions: list[str] = field(default_factory=list)
+    rules_versions: list[int] = field(default_factory=list)  # of its result, or until then of its steps
 
     @property
     def finished(self) -> bool:
@@ -39,6 +41,10 @@ class Standing:
         self.error = (outcome.error or "")[:_ERROR_CHARS] if self.status in ("error", "bad_problem") else None
         self.replies, self.tokens, self.elapsed_s = outcome.turns, history.known_tokens, history.elapsed_s
         self.cost_usd, self.known_cost_usd = outcome.cost_usd, history.known_cost_usd
+        self.prompts_versions = list(history.prompts_versions)
+        self.rules_versions = (
+            [outcome.rules_version] if outcome.rules_version else sorted(history.rules_versions)
+        )
 
 
 @dataclass

@@ -49,6 +49,7 @@ class Tables:
             variant=episode.variant,
             sample=episode.sample,
             settings=settings,
+            unknown_settings=self._run.plan.unknown_settings.get(("variants", episode.variant), {}),
             max_turns=variant.max_turns,
             strategy=variant.strategy_name,
             submit="best" if variant.submits_best else "last",

@@ -12,7 +12,7 @@ from kernelsweep.agents.tools import TOOLS, resolve_tools
 from kernelsweep.agents.tools.basic import CHECK
 from kernelsweep.agents.tools.static_check import advise
 from kernelsweep.conf import registry
-from kernelsweep.conf.identity import identity
+from kernelsweep.conf.identity import affecting
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -69,13 +69,10 @@ def test_a_template_replaces_the_task_and_cannot_see_the_seed():
 def test_variants_pick_tools_by_set_and_by_name():
     assert offered() == ["get_gpu_specs", "compile_kernel", "run_correctness", "submit_kernel"]
     assert offered(tools=["static_check"]) == ["static_check", "submit_kernel"]
-    assert offered(tools=["all"], evaluator=MarkedEvaluator(EvalSettings(), GPU)) == resolve_tools(["all"])
-    assert set(TOOLS) - set(offered(tools=["all"])) == {
-        "disassemble_kernel",
-        "sanitize_kernel",
-        "measure_kernel",
-        "lookup_api",
-    }
+    assert offered(tools=["all"], evaluator=MarkedEvaluator(EvalSettings(), GPU)) == resolve_tools(
+        list(TOOLS)
+    )
+    assert set(TOOLS) - set(offered(tools=["all"])) == {"disassemble_kernel", "sanitize_kernel"}
 
 
 def test_each_tool_reaches_the_evaluator_with_its_options():
@@ -191,24 +188,14 @@ def test_bad_model_settings_are_refused_without_repeating_a_secret(settings, com
 
 
 def test_identity_holds_only_what_affects_results():
-    plain = identity(ModelSettings(id="openai/test"))
-    assert identity(ModelSettings(id="openai/test", max_retries=1, api_key_env="OTHER")) == plain
-    assert identity(ModelSettings(id="openai/test", temperature=1)) != plain
+    plain = affecting(ModelSettings(id="openai/test"))
+    assert affecting(ModelSettings(id="openai/test", max_retries=1, api_key_env="OTHER")) == plain
+    assert affecting(ModelSettings(id="openai/test", temperature=1)) != plain
     spelt_out = AgentSettings(tools=["run_correctness", "compile_kernel", "get_gpu_specs"])
     assert (
-        identity(spelt_out.spelt_out())
-        == identity(AgentSettings().spelt_out())
-        != identity(AgentSettings(prompt="Hurry.").spelt_out())
-    )
-
-
-def test_the_sets_that_are_hashed_into_ids_stay_as_they_were():
-    assert " ".join(resolve_tools(["profiling"])) == (
-        "get_gpu_specs ert_roofline compile_kernel run_correctness profile_kernel submit_kernel"
-    )
-    assert " ".join(resolve_tools(["all"])) == (
-        "get_gpu_specs ert_roofline static_check compile_kernel run_correctness profile_kernel "
-        "disassemble_kernel sanitize_kernel submit_kernel"
+        affecting(spelt_out.spelt_out())
+        == affecting(AgentSettings().spelt_out())
+        != affecting(AgentSettings(prompt="Hurry.").spelt_out())
     )
 
 
@@ -221,7 +208,8 @@ def test_a_broken_tool_hurts_only_the_variant_that_names_it(monkeypatch):
     monkeypatch.setattr(
         registry, "registrations", lambda seam: known(seam) + (broken if seam == "tools" else [])
     )
-    assert AgentSettings(tools=["all"]).offered_tools() == resolve_tools(["all"])
+    assert AgentSettings(tools=["profiling"]).offered_tools() == resolve_tools(["profiling"])
+    assert {"absent", "misnamed"} < set(resolve_tools(["all"]))
     with pytest.raises(ValueError, match=r"'absent'.*stranger.*cannot be loaded"):
         AgentSettings(tools=["absent"])
     with pytest.raises(ValueError, match="calls itself 'run_correctness'"):
@@ -247,7 +235,7 @@ def test_the_prompts_version_follows_the_tools_and_example_that_a_variant_gets(m
 
 def test_equal_searches_have_equal_identities():
     def spelt(**settings):
-        return identity(AgentSettings(**settings).spelt_out())
+        return affecting(AgentSettings(**settings).spelt_out())
 
     assert spelt(strategy={"name": "Agent"}, submit="last", max_tool_calls=30) == spelt()
     assert spelt(strategy={"name": "beam", "width": 2}, submit="best") == spelt(strategy="beam")

@@ -45,13 +45,15 @@ def reply(turn, *calls, text="", reasoning=""):
     ]
     message = {"role": "assistant", "content": text, "reasoning_content": reasoning, "tool_calls": tool_calls}
     spent = {"tokens_in": 100 * turn, "tokens_out": 10, "cost_usd": 0.25, "llm_s": 2.0}
-    return Reply(turn=turn, message=message, elapsed_s=10.0 * turn - 8, **spent)
+    return Reply(turn=turn, follows=turn - 1, message=message, elapsed_s=10.0 * turn - 8, **spent)
 
 
-def result(turn, action, code, verdict, output="done"):
+def result(turn, action, code, verdict, output="done", parent_id=None):
     name = {"check": "run_correctness", "submit": "submit_kernel", "compile": "compile_kernel"}[action]
     evaluation = Evaluation(action=action, verdict=verdict, build_s=5.0, gpu_s=1.0, queue_s=0.5)
     return ToolResult(
+        id=f"{turn}.1",
+        parent_id=parent_id,
         turn=turn,
         call_id="c0",
         name=name,
@@ -67,7 +69,7 @@ def played(verdict, code="x = 2\n", words="thinking"):
     """Two turns: a first attempt that does not compile, then a submission."""
     broken = Verdict(status="compile_error", error=f"error: expected ; {words}")
     first = "first = 1\n" + code
-    submitted = result(2, "submit", code, verdict)
+    submitted = result(2, "submit", code, verdict, parent_id="1.1")
     return [
         Started(messages=[{"role": "system", "content": "rules"}, {"role": "user", "content": words}]),
         reply(1, ("compile_kernel", {"kernel_code": first}), text=words, reasoning=words),
@@ -75,7 +77,7 @@ def played(verdict, code="x = 2\n", words="thinking"):
         Notice(turn=1, text="One turn is left.", elapsed_s=10.0),
         reply(2, ("submit_kernel", {"kernel_code": code})),
         submitted,
-        Finished(stop_reason="submitted", kernel_code=code, evaluation=submitted.evaluation, elapsed_s=20.0),
+        Finished(stop_reason="submitted", kernel_code=code, judged_in=submitted.id, elapsed_s=20.0),
     ]
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kernelsweep.analysis.causes import cause_of
+from kernelsweep.analysis.migration import guess_cause
 
 TRIAL = "In trial 2, on inputs of shape [4, 8], [8]"
 WRONG = "output is wrong at 3 of 32 elements. The worst is at [0, 1]: expected 1"
@@ -35,4 +35,8 @@ WRONG = "output is wrong at 3 of 32 elements. The worst is at [0, 1]: expected 1
     ],
 )
 def test_an_error_is_classed_by_its_text(status, error, cause):
-    assert cause_of(status, error) == cause
+    assert guess_cause(status, error) == cause
+
+
+def test_a_rejection_is_classed_by_its_flags():
+    assert guess_cause("rejected", "anything", ["b", "a", "b"]) == "a, b"

@@ -10,7 +10,7 @@ from kernelsweep.evaluator.records.audit import Audit, Finding
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.verdict import Verdict, WorkloadResult
 from kernelsweep.problems.workloads import Workload
-from tests.analysis.journals import NO_KERNEL, TOO_FAST, Journals, correct, plan, played, reply, result
+from tests.analysis.journals import TOO_FAST, Journals, correct, plan, played, reply, result
 
 
 @pytest.fixture
@@ -66,8 +66,7 @@ def test_what_was_not_measured_is_null_and_the_card_is_still_recorded(rows):
         ([Failed(cause="quota", error="no credit")], "error", "quota"),
         ([bad_problem("needs 8 ranks\nmore")], "bad_problem", "needs 8 ranks"),
         ([reply(1), Finished(stop_reason="tool_calls")], "no_submission", "out of tool calls"),
-        (played(Verdict(status="rejected", flag_details=[TOO_FAST, NO_KERNEL])), "rejected", NO_KERNEL.name),
-        (played(Verdict(status="crashed", error="killed by SIGSEGV")), "crashed", "segmentation fault"),
+        (played(Verdict(status="crashed", cause="segmentation fault")), "crashed", "segmentation fault"),
     ],
 )
 def test_each_failure_has_a_cause(rows, events, status, cause):
@@ -75,7 +74,7 @@ def test_each_failure_has_a_cause(rows, events, status, cause):
 
 
 def test_parallel_calls_pair_with_their_results_and_a_code_block_is_a_call(rows):
-    block = ToolResult(turn=2, name="submit_kernel", ok=True, output="thanks", kernel_code="k")
+    block = ToolResult(id="2.1", turn=2, name="submit_kernel", ok=True, output="thanks", kernel_code="k")
     asked = reply(1, ("compile_kernel", {}), ("run_correctness", {}))
     _, turns, _ = rows([asked, result(1, "compile", "k", None), reply(2), block])
     assert [[pick(call, "name output") for call in turn["calls"]] for turn in turns] == [
@@ -105,7 +104,7 @@ def test_half_a_surrogate_pair_and_a_huge_number_do_not_stop_the_table(rows):
     assert pick(episode, "tokens_in tokens_out") == (None, 10)
 
 
-def test_a_format_1_verdict_that_holds_a_nan_is_still_the_final_one(rows):
+def test_a_verdict_that_holds_a_nan_is_still_the_final_one(rows):
     events = played(Verdict(status="incorrect", max_abs_err=float("nan")))
     _, _, evaluations = rows([load_event(dump_event(event)) for event in events])
     assert [row["final"] for row in evaluations] == [False, True]

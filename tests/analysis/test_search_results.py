@@ -31,13 +31,12 @@ def search(*steps, final=1.0, priced=True):
                 id=name, turn=turn, parent_id=parent, kernel_code=kernel(turn or 1), evaluation=evaluation
             )
         )
-        return evaluation
 
     for turn, (parent, verdict) in enumerate(steps, 1):
         events.append(reply(turn).model_copy(update={"follows": 0, "cost_usd": 0.25 if priced else None}))
         evaluate(f"{turn}.1", turn, parent and f"{parent}.1", "measure", verdict)
-    judged = evaluate("final", None, "1.1", "submit", correct(final))
-    return [*events, Finished(stop_reason="submitted", kernel_code=kernel(1), evaluation=judged)]
+    evaluate("final", None, "1.1", "submit", correct(final))
+    return [*events, Finished(stop_reason="submitted", kernel_code=kernel(1), judged_in="final")]
 
 
 @pytest.fixture

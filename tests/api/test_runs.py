@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import kernelsweep
-from kernelsweep.conf.identity import Affects, identity, setting
+from kernelsweep.conf.identity import Affects, affecting, setting
 from kernelsweep.evaluator.records.settings import EvalSettings
 from tests.agents.provider import Provider, call, say
 from tests.sweep import harness
@@ -37,7 +37,7 @@ def stopped(tmp_path):
     return shutil.copytree(STOPPED, tmp_path / "run")
 
 
-def test_a_new_setting_counts_only_away_from_its_default_and_must_say_what_it_affects():
+def test_a_new_setting_counts_at_its_default_too_and_must_say_what_it_affects():
     @dataclasses.dataclass
     class Later(EvalSettings):
         novelty: int = setting(0, Affects.RESULTS)
@@ -46,10 +46,10 @@ def test_a_new_setting_counts_only_away_from_its_default_and_must_say_what_it_af
     class Silent(EvalSettings):
         novelty: int = 0
 
-    assert identity(Later()) == identity(EvalSettings()) != identity(Later(novelty=1))
-    assert identity(Later(novelty=1), Affects.AUDIT) == identity(EvalSettings(), Affects.AUDIT)
+    assert affecting(Later()) == affecting(EvalSettings()) | {"novelty": 0}
+    assert affecting(Later(novelty=1), Affects.AUDIT) == affecting(EvalSettings(), Affects.AUDIT)
     with pytest.raises(TypeError, match="novelty"):
-        identity(Silent())
+        affecting(Silent())
 
 
 def test_a_stopped_format_1_run_resumes_in_part_then_whole_and_can_be_redone(stopped):

@@ -119,7 +119,7 @@ def test_a_reply_too_deep_for_a_journal_is_billed_and_told_to_the_model():
     assert "could not be parsed" in model.requests[1][-1]["content"]
 
 
-def test_a_format_1_journal_that_ends_in_a_call_with_a_number_for_its_id_opens_and_resumes(tmp_path):
+def test_a_journal_that_ends_in_a_call_with_a_number_for_its_id_opens_and_resumes(tmp_path):
     message = call("submit_kernel", kernel_code=GOOD)
     message["tool_calls"][0]["id"] = 7
     past = [played(Improver())[1][0], Reply(turn=1, message=message)]

@@ -95,7 +95,7 @@ def test_a_run_is_never_overwritten_and_has_one_writer(run_dir, tmp_path):
     ("pattern", "damage", "said"),
     [
         ("manifest.json", lambda text: text[:100], "is damaged"),
-        ("manifest.json", lambda text: text.replace('"format_version": 2', '"format_version": 3'), "upgrade"),
+        ("manifest.json", lambda text: text.replace('"format_version": 3', '"format_version": 4'), "upgrade"),
         ("problems/*", lambda text: text + "#", "missing or changed"),
     ],
 )
