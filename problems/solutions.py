@@ -145,7 +145,6 @@ def read_submission(path: str | Path) -> str:
 
 def as_module(text: str) -> str:
     """The text of a solution's JSON becomes a module, and Python stays as it is. Raises ValueError."""
-    text = text.removeprefix("\ufeff")
     if not text.lstrip().startswith("{") or '"sources"' not in text:
         return text
     return module_of(_solution(text, "the solution", None))

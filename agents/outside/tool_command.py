@@ -43,10 +43,12 @@ def main() -> int:
 
 def _text_of(path: str) -> str:
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
+        with open(path, encoding="utf-8-sig") as file:
             text = file.read()
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise argparse.ArgumentTypeError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if not text.strip():  # it would stand for the last kernel
         raise argparse.ArgumentTypeError(f"{path} is empty")
     return text

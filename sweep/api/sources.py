@@ -10,6 +10,7 @@ from kernelsweep.problems.record import Problem
 from kernelsweep.problems.selection import locate
 from kernelsweep.problems.sizes import specialise
 from kernelsweep.problems.solutions import as_module, read_submission
+from kernelsweep.problems.source import as_if_read
 
 Source = str | os.PathLike[str]
 
@@ -28,12 +29,13 @@ def entry_points_of(problem: Source) -> tuple[str, ...]:
 
 
 def problem_from_text(text: str, device_type: str) -> Problem:
-    source = specialise(text.removeprefix("\ufeff").replace("\r\n", "\n"), device_type, "original")
+    source = specialise(as_if_read(text), device_type, "original")
     return Problem(name=f"problem-{hashlib.sha256(source.encode()).hexdigest()[:8]}", source=source)
 
 
 def submission_from_text(text: str) -> str:
     """A solution's JSON that cannot be read is judged as it stands, since a model may have written it."""
+    text = as_if_read(text)
     try:
         return as_module(text)
     except ValueError:

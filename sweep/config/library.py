@@ -24,6 +24,8 @@ GROUPS = ("models", "problems", "variants", "cluster", "experiment")
 ESCAPE_HINT = ". Hydra reads ${...} as another key's value; for the text itself, write \\${...}"
 _PACKAGE = "kernelsweep.conf"
 _PRIMARY = "_kernelsweep_primary"
+# As editors and web pages leave them. YAML would take a no-break space for part of a key or a value.
+_STRAY_SPACE = re.compile(r"^\t|^ *(-|[\w.-]+:)?\u00a0|\u00a0$", re.MULTILINE)
 
 
 class Library:
@@ -95,12 +97,10 @@ class Library:
 
 
 def _parse(text: str, origin: str) -> DictConfig:
-    # An editor or a web page may have put tabs or no-break spaces where YAML wants spaces.
-    text = re.sub(r"(?m)^[ \u00a0]+", lambda indent: " " * len(indent[0]), text)
-    if not re.search(r"(?m)^ +\S", text):  # among spaces, a tab's depth would be a guess
-        text = re.sub(r"(?m)^\t+", lambda indent: "  " * len(indent[0]), text)
-    text = re.sub(r"(?m)[ \t\u00a0]+$", "", text)
-    text = re.sub(r"(?m)^( *[\w.-]+)\u00a0?:[\t\u00a0]", r"\1: ", text)
+    if space := _STRAY_SPACE.search(text):
+        line = text.count("\n", 0, space.start()) + 1
+        kind = "a tab" if space[0].endswith("\t") else "a no-break space"
+        raise UsageError(f"{origin}, line {line} has {kind} where YAML needs an ordinary space")
     try:
         if not isinstance(yaml.safe_load(text), dict):
             raise UsageError(f"{origin} must hold keys and values, such as `samples: 3`")

@@ -1,4 +1,3 @@
-import codecs
 import subprocess
 import sys
 import unicodedata
@@ -27,29 +26,18 @@ def found(*paths, problem_set="original", **filters):
     return [(p.level, p.problem_set, p.name) for p in find_problems(selection, problem_set, "cpu")]
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize(
-    ("mark", "encoding"),
-    [
-        (b"", "utf-8"),
-        (b"", "utf-8-sig"),
-        (codecs.BOM_UTF8, "utf-8-sig"),
-        (b"", "cp1252"),
-        (b"", "utf-16"),
-        (b"", "utf-16-le"),
-        (b"", "utf-16-be"),
-        (codecs.BOM_UTF16_BE, "utf-16-be"),
-        (b"", "utf-32"),
-    ],
-)
-def test_a_file_reads_the_same_however_it_was_saved(tmp_path, mark, encoding, newline):
-    (tmp_path / "p.py").write_bytes(mark + SOURCE.replace("\n", newline).encode(encoding))
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "p.py").write_text(SOURCE, encoding=encoding, newline=newline)
     assert read_source(tmp_path / "p.py") == SOURCE
 
 
-def test_a_declared_encoding_is_used_and_then_corrected(tmp_path):
-    (tmp_path / "p.py").write_bytes("#!/bin/python\r\n# coding: koi8-r\r\nname = 'ядро'\r\n".encode("koi8-r"))
-    assert read_source(tmp_path / "p.py") == "#!/bin/python\n# coding: utf-8\nname = 'ядро'\n"
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_another_encoding_is_refused_with_the_remedy(tmp_path, encoding):
+    (tmp_path / "p.py").write_text(SOURCE, encoding=encoding)
+    with pytest.raises(ValueError, match=r"p\.py .*save it as UTF-8"):
+        read_source(tmp_path / "p.py")
 
 
 @pytest.mark.parametrize(

@@ -53,10 +53,7 @@ def test_the_embedded_default_follows_the_machine(device, backend):
     "saved",
     [
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
-        lambda text: text.replace("samples: ", "samples:\u00a0").encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
-        lambda text: text.replace("\n  ", "\n\t").encode(),
         lambda text: text.replace("fp32", "FP32").replace("cpp", "CPP").replace(": 3", ': "3"').encode(),
         lambda text: text.replace("[my_problems/]", "my_problems").encode(),
     ],
@@ -65,6 +62,21 @@ def test_a_config_as_people_save_it_plans_the_same_episodes(small, saved):
     clean = ids(compose(file=small))
     small.write_bytes(saved(SMALL))
     assert ids(compose(file=small)) == clean
+
+
+@pytest.mark.parametrize(
+    ("saved", "said"),
+    [
+        (SMALL.encode("utf-16"), "is not UTF-8 text"),
+        (SMALL.replace("samples: ", "samples:\u00a0").encode(), "line 7 has a no-break space"),
+        (SMALL.replace("\n  ", "\n\u00a0\u00a0").encode(), "line 2 has a no-break space"),
+        (SMALL.replace("\n  ", "\n\t").encode(), "line 2 has a tab"),
+    ],
+)
+def test_a_config_that_yaml_cannot_read_is_refused_with_the_cause(small, saved, said):
+    small.write_bytes(saved)
+    with pytest.raises(UsageError, match=rf"my sweep\.yml,? {said}"):
+        compose(file=small)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def said(config):
 
 def test_prompts_come_from_files_however_they_were_saved_and_are_frozen_in_the_run(tmp_path):
     files = {
-        "system.md": '\ufeffBe brief, é.\r\n{% include "system.md" %}'.encode("utf-16-le"),
+        "system.md": '\ufeffBe brief, é.\r\n{% include "system.md" %}',
         "task.md": 'Costs ${HOME}.\n{% include "task.md" %}',
         "one.cu": "int a[1][1] = {{0}};\n",
         "two.md": "Second.",

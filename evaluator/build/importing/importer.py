@@ -136,9 +136,7 @@ def _has_kernels(backend: Backend) -> bool:
 def _builds_later(source: str) -> bool:
     """Whether a function calls the compiler. Only then is a model worth the time to construct."""
     functions = [
-        node
-        for node in ast.walk(ast.parse(source.removeprefix("\ufeff")))
-        if isinstance(node, ast.FunctionDef | ast.Lambda)
+        node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef | ast.Lambda)
     ]
     calls = [node.func for function in functions for node in ast.walk(function) if isinstance(node, ast.Call)]
     return any(

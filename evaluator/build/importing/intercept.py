@@ -61,7 +61,6 @@ def import_submission(
     extension_calls.folder = folder
     _replace_compiler(folder, on_missing, on_loaded)
     path = folder / SUBMISSION_FILE
-    source = source.removeprefix("\ufeff")
     path.write_text(source, encoding="utf-8")  # Triton reads a kernel's text from its file
     module = ModuleType(path.stem)
     vars(module).update({name: value for name, value in namespace.items() if not name.startswith("__")})
