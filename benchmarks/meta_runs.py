@@ -32,7 +32,6 @@ from benchmarks.fresh_cache import fresh_cache
 from benchmarks.language_samples import choose, problem_path
 from benchmarks.tool_kernels import SMALL_RELU_PROBLEM, TRITON_RELU
 from kernelsweep.evaluator.build.cache import weights_cache
-from kernelsweep.evaluator.episode import prepare_reference
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.build import Build, BuildOrder, Goal
 from kernelsweep.evaluator.records.job import Evaluation
@@ -81,7 +80,11 @@ class Workers(LocalWorkers):
         return self.builds[key]
 
     def meta_run(self, goal: Goal, problem: Problem, settings: EvalSettings) -> bytes | None:
-        return asyncio.run(prepare_reference(self, goal, problem, settings, self.station("cuda").info()))
+        device = self.station("cuda").info()
+        order = BuildOrder(
+            problem=problem, source="", settings=settings, arch=device.arch, device=device, goal=goal
+        )
+        return asyncio.run(self.build(order)).jit_cache
 
 
 def read_problem(path: Path) -> Problem:
