@@ -221,6 +221,17 @@ def _migrate_verdict(verdict: _Json | None, rules: int | None) -> None:
 # Tables
 
 
+def part_sources(metadata: dict[bytes, bytes]) -> _Json:
+    """From the ledger in a part of `episodes`. A stamp began with the journal's size, plus 2**48 a redo."""
+    ledger = json.loads(metadata[b"kernelsweep.ledger"])
+    details = (key.split("/") for key in ledger["checksums"])
+    return {
+        "planned": ledger["planned"],
+        "journal_sizes": [int(stamp.split()[0]) % 2**48 for stamp in ledger["stamps"]],
+        "detail_parts": [(table, int(number)) for table, number in details],
+    }
+
+
 def implied_columns(episodes: "pa.Table") -> dict[str, "pa.ChunkedArray"]:
     """What went without saying before these columns existed. Each fills only the nulls of its column."""
     import pyarrow as pa  # slow to import, and reading a journal does not need it

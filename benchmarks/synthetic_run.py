@@ -56,7 +56,7 @@ class SyntheticRun:
         writer.repair(self.ids)
         return writer
 
-    def stamp(self, episode_id):
+    def journal_size(self, episode_id):
         return 1
 
     def planned(self, episode_id):

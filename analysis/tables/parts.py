@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from kernelsweep.evaluator.records.atomic_files import write_atomically
 _NAME = re.compile(r"part-(\d{5,})\.parquet")
 
 
-def part_path(folder: Path, number: int) -> Path:
-    return folder / f"part-{number:05d}.parquet"
+def part_path(run_dir: Path, table: str, number: int) -> Path:
+    return run_dir / f"{table}.parquet" / f"part-{number:05d}.parquet"
 
 
 def list_parts(folder: Path) -> dict[int, Path]:
@@ -48,33 +47,22 @@ def _episode_ids(path: Path) -> set[str]:
         return set()
 
 
-def read_part(path: Path, schema: pa.Schema) -> pa.Table | None:
-    """None if the file is missing or damaged. Columns that an earlier version did not write come as nulls."""
+def read_part(path: Path) -> pa.Table | None:
+    """None if the file is missing or damaged."""
     try:
-        data = pa.BufferReader(path.read_bytes())
-        table = pq.ParquetFile(data, page_checksum_verification=True).read(use_threads=False)
-        if table.schema.equals(schema):
-            return table
-        return to_table(table.to_pylist(), schema).replace_schema_metadata(table.schema.metadata)
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            return file.read(use_threads=False)
     except (OSError, ValueError, pa.ArrowException):
         return None
 
 
-def write_part(path: Path, table: pa.Table) -> int:
-    """Replaces the file in one step and returns its checksum. Not synced: the journals are the record."""
+def write_part(path: Path, table: pa.Table) -> None:
+    """Replaces the file in one step. It is not synced, since the journals are the record."""
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd", write_page_checksum=True, write_statistics=False)
-    data = sink.getvalue()
-    # Outside the table's folder, so that no reader's listing holds a file that is about to vanish.
-    write_atomically(path, data, sync=False, drafts=path.parent.parent)
-    return zlib.crc32(data)
-
-
-def checksum(path: Path) -> int | None:
-    try:
-        return zlib.crc32(path.read_bytes())
-    except OSError:
-        return None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # The draft lies outside the table's folder, so that no reader lists a file that is about to vanish.
+    write_atomically(path, sink.getvalue(), sync=False, drafts=path.parent.parent)
 
 
 def remove(path: Path) -> None:

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from kernelsweep.analysis.errors import AnalysisError, UnreadableTable
 from kernelsweep.analysis.tables import parts
-from kernelsweep.analysis.tables.ledger import ledger_of
 from kernelsweep.analysis.tables.schema import DETAIL_TABLES, FORMAT_VERSION, SCHEMAS
+from kernelsweep.analysis.tables.sources import sources_of
 
 StrPath = str | os.PathLike[str]
 
@@ -92,9 +92,8 @@ def read_episodes_table(run: Run, columns: Collection[str] | None) -> pa.Table:
     for path in files:
         table = read_file(path, "episodes", columns)
         tables.append(table)
-        # A copy that someone filtered still carries the ledger, but no longer matches it.
-        if run.episodes.is_dir() and (ledger := ledger_of(table.schema)) and len(ledger.stamps) == len(table):
-            planned = max(planned, ledger.planned)
+        if run.episodes.is_dir() and (sources := sources_of(table)):
+            planned = max(planned, sources.planned)
     whole = concat(tables)
     if len(whole) < planned:
         raise UnreadableTable(f"{run.episodes} lacks parts: it holds {len(whole):,} of {planned:,} episodes")

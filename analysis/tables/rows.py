@@ -75,9 +75,13 @@ def _episode(planned: PlannedEpisode, history: History, outcome: Outcome, review
     device = (regrades[-1].device if regrades else None) or planned.device
     if device and not row.get("device"):
         row.update(device=device.name, driver=device.driver, torch_version=device.torch_version)
-    if review and review.applies(row["status"], row["flags"], planned.redos):
-        row.update(review=review.decision, review_reason=review.reason)
-    return row
+    return row | review_columns(row, review)
+
+
+def review_columns(episode: Row, review: Review | None) -> Row:
+    if review and review.applies(episode["status"], episode["flags"], episode["redos"]):
+        return {"review": review.decision, "review_reason": review.reason}
+    return {"review": None, "review_reason": None}
 
 
 def _outcome(outcome: Outcome) -> Row:

@@ -1,15 +1,14 @@
 """Keeps a run's tables in step with its journals.
 
-Each table is a folder of parts. An episode's rows live in one part of each table for good, and a part is
-replaced in one step. So a reader sees every episode exactly once, and a change costs one part, whatever the
-size of the sweep. A row outlives its journal: where that is lost or cut short, the row stays as it was.
+Each table is a folder of parts, and each part holds a slice of the plan. When a journal changes, the parts
+that hold its episode are written again, each in one step, so a reader sees every episode exactly once. The
+one thing that is not derived from the journals is a row whose journal has been lost or cut short: it stays.
 """
 
-import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,19 +17,22 @@ from kernelsweep.agents.events import Event, Failed
 from kernelsweep.agents.outcome import UNFINISHED
 from kernelsweep.analysis.reviews import Review, read_reviews
 from kernelsweep.analysis.tables import parts
-from kernelsweep.analysis.tables.ledger import Ledger, read_with_ledger
 from kernelsweep.analysis.tables.planned import PlannedEpisode
-from kernelsweep.analysis.tables.rows import Row, episode_rows
-from kernelsweep.analysis.tables.schema import DETAIL_TABLES, SCHEMAS
+from kernelsweep.analysis.tables.rows import Row, episode_rows, review_columns
+from kernelsweep.analysis.tables.schema import DETAIL_TABLES, EPISODES, SCHEMAS
+from kernelsweep.analysis.tables.sources import Sources, sources_of
 
 # Few parts make `episodes` quick to read. Transcripts are large, so their parts hold fewer episodes.
 EPISODES_IN_PART = 1024
 EPISODES_IN_DETAIL_PART = 64
-# In every stamp, so that rows written with other columns count as out of date.
-_LAYOUT = zlib.crc32(
-    repr([list(zip(s.names, map(str, s.types), strict=True)) for s in SCHEMAS.values()]).encode()
-)
-_OUTLIVED = "the journal is missing or cut short, so its row was kept as it was"
+
+# Where whole new tables are written, and what that folder is called once they are complete.
+_DRAFTS, _READY = ".tables.new", ".tables.ready"
+_COMPARED = ("episode_id", "redos", "status", "regrades", "turns", "flags", "review", "review_reason")
+_KEPT = "the journal is missing or cut short, so its row was kept as it was"
+
+_Rows = dict[str, list[Row]]  # by table
+_ReadPart = Callable[[Path], pa.Table | None]
 
 
 class EpisodeSource(Protocol):
@@ -38,172 +40,153 @@ class EpisodeSource(Protocol):
 
     def events(self, episode_id: str) -> Sequence[Event]: ...
 
-    def stamp(self, episode_id: str) -> int:
-        """Changes whenever the episode's journal does."""
+    def journal_size(self, episode_id: str) -> int: ...
 
 
-class _Before:
-    """A part's rows as they were before a refresh."""
-
-    def __init__(self, table: pa.Table) -> None:
-        self._table = table
-        rows = enumerate(table.select(["episode_id", "redos", "status", "regrades", "turns"]).to_pylist())
-        self._progress = {row["episode_id"]: (index, _progress(row)) for index, row in rows}
-
-    def further_than(self, new: Row) -> Row | None:
-        """The episode's old row, if it holds more than the new one does."""
-        if (found := self._progress.get(new["episode_id"])) and found[1] > _progress(new):
-            return self._table.slice(found[0], 1).to_pylist()[0]
-        return None
+class _StoredRow(NamedTuple):
+    position: int
+    progress: tuple[int, bool, int, bool]
 
 
 def _progress(row: Row) -> tuple[int, bool, int, bool]:
     """How far an episode has come. It can fall only if part of the journal is lost."""
-    return row["redos"] or 0, row["status"] not in UNFINISHED, row["regrades"], bool(row["turns"])
+    return row.get("redos") or 0, row["status"] not in UNFINISHED, row["regrades"], bool(row["turns"])
 
 
 class TableWriter:
-    """For one thread of the one process that holds the run directory."""
+    """For one thread of the one process that holds the run directory. `repair` comes first."""
 
     def __init__(self, run_dir: Path, source: EpisodeSource) -> None:
-        self._source = source
-        self._folders = {name: Path(run_dir) / f"{name}.parquet" for name in SCHEMAS}
-        self._run_dir = Path(run_dir)
-        self._slots: dict[str, int] = {}
+        self._run_dir, self._source = Path(run_dir), source
+        self._plan: list[str] = []
+        self._positions: dict[str, int] = {}
+        self._stored: dict[str, _StoredRow] = {}
         self._reviews: dict[str, Review] = {}
 
-    def repair(self, episode_ids: Sequence[str]) -> int:
-        """Makes the tables match this plan and its journals. Returns how many episodes it had to write."""
+    def repair(self, episode_ids: Sequence[str]) -> None:
+        """Makes the tables match this plan and its journals."""
+        self._plan = list(episode_ids)
+        self._positions = {each: position for position, each in enumerate(self._plan)}
         self._reviews = read_reviews(self._run_dir)
-        self._clear_strays()
-        stale = self._adopt_parts(set(episode_ids))
-        stale += self._assign_slots(episode_ids)
-        final = self._folders["episodes"]
-        if final.exists():
-            self.refresh(stale)
-            return len(stale)
-        # A new table is written under a hidden name, so that no reader sees only some of its parts.
-        draft = self._folders["episodes"] = final.with_name(".episodes.new")
-        try:
-            parts.remove(draft)
-            draft.mkdir()
-            self._write_episodes(0, SCHEMAS["episodes"].empty_table(), Ledger())
-            self.refresh(stale)
-            draft.rename(final)
-        finally:
-            self._folders["episodes"] = final
-        return len(stale)
+        self._tidy()
+        current = self._read_stored()
+        if self._stored and all(
+            self._positions.get(key) == row.position for key, row in self._stored.items()
+        ):
+            self.refresh(self._positions.keys() - current)
+        else:
+            self._replace_tables()
 
     def refresh(self, episode_ids: Iterable[str]) -> None:
-        """Derives these episodes' rows again."""
-        for number, ids in self._by_part(set(episode_ids), EPISODES_IN_PART).items():
-            self._refresh_part(number, ids)
-        # Arrow would keep the freed memory, once for each thread of a pool that has ever written.
-        pa.default_memory_pool().release_unused()
+        """Writes the parts that hold these episodes again."""
+        self._write({self._positions[each] for each in episode_ids}, self._run_dir)
 
-    def _stamp(self, episode_id: str) -> str:
-        review = self._reviews.get(episode_id)
-        return f"{self._source.stamp(episode_id)} {_LAYOUT:x}{f' {review.at}' if review else ''}"
-
-    def _clear_strays(self) -> None:
-        for name, folder in self._folders.items():
+    def _tidy(self) -> None:
+        parts.remove(self._run_dir / _DRAFTS)
+        self._swap_in_ready()  # in case a crash interrupted that
+        for name in SCHEMAS:
+            folder = self._run_dir / f"{name}.parquet"
             if not parts.list_parts(folder):
                 parts.remove(folder)
             for path in parts.strays(folder):
                 # pandas skips a name that starts with an underscore, and DuckDB's *.parquet another ending.
                 path.replace(path.with_name(f"_{path.name}.stray"))
-            if name in DETAIL_TABLES:
-                folder.mkdir(parents=True, exist_ok=True)
 
-    def _adopt_parts(self, planned: set[str]) -> list[str]:
-        """Keeps the sound parts, removes the rest, and returns the kept episodes that are out of date."""
-        self._slots = {}
-        stale: list[str] = []
-        vouched: set[Path] = set()
-        for number, path in parts.list_parts(self._folders["episodes"]).items():
-            table, ledger = read_with_ledger(path) or (None, Ledger())
-            ids = [] if table is None else table["episode_id"].to_pylist()
-            if not ids or not all(each in planned and each not in self._slots for each in ids):
+    def _read_stored(self) -> set[str]:
+        """Returns the episodes whose rows are up to date. Removes the parts that cannot be used."""
+        self._stored, current, listed = {}, set(), set()
+        for number, path in parts.list_parts(self._run_dir / "episodes.parquet").items():
+            part = parts.read_part(path)
+            if part is None or (sources := sources_of(part)) is None:
                 parts.remove(path)
                 continue
-            sound, damaged = ledger.check_details(self._run_dir)
-            vouched |= sound
-            for slot, (each, stamp) in enumerate(
-                zip(ids, ledger.stamps, strict=True), number * EPISODES_IN_PART
-            ):
-                self._slots[each] = slot
-                if slot // EPISODES_IN_DETAIL_PART in damaged or stamp != self._stamp(each):
-                    stale.append(each)
+            details = {parts.part_path(self._run_dir, *each): each for each in sources.detail_parts}
+            listed |= details.keys()
+            unsound = {n for path, (name, n) in details.items() if not _fits(parts.read_part(path), name)}
+            rows = part.select([name for name in _COMPARED if name in part.column_names]).to_pylist()
+            fits = _fits(part, "episodes")
+            for index, (row, size) in enumerate(zip(rows, sources.journal_sizes, strict=True)):
+                position = number * EPISODES_IN_PART + index
+                self._stored[row["episode_id"]] = _StoredRow(position, _progress(row))
+                if fits and position // EPISODES_IN_DETAIL_PART not in unsound and self._matches(row, size):
+                    current.add(row["episode_id"])
         for name in DETAIL_TABLES:
-            for path in set(parts.list_parts(self._folders[name]).values()) - vouched:
+            for path in set(parts.list_parts(self._run_dir / f"{name}.parquet").values()) - listed:
                 parts.remove(path)
-            if not parts.list_parts(self._folders[name]):
-                # A folder with no file in it would have no columns.
-                parts.write_part(parts.part_path(self._folders[name], 0), SCHEMAS[name].empty_table())
-        if not self._slots:
-            parts.remove(self._folders["episodes"])
-        return stale
+        return current
 
-    def _assign_slots(self, episode_ids: Sequence[str]) -> list[str]:
-        new = [each for each in dict.fromkeys(episode_ids) if each not in self._slots]
-        taken = set(self._slots.values())
-        free = (slot for slot in range(len(taken) + len(new)) if slot not in taken)
-        self._slots.update(zip(new, free, strict=False))
-        return new
+    def _matches(self, row: Row, journal_size: int) -> bool:
+        key = row["episode_id"]
+        return (
+            key in self._positions
+            and journal_size == self._source.journal_size(key)
+            and row["redos"] == self._source.planned(key).redos
+            and review_columns(row, self._reviews.get(key)).items() <= row.items()
+        )
 
-    def _by_part(self, episode_ids: Iterable[str], size: int) -> dict[int, list[str]]:
-        grouped = defaultdict(list)
-        for each in sorted(episode_ids, key=self._slots.__getitem__):
-            grouped[self._slots[each] // size].append(each)
-        return grouped
+    def _replace_tables(self) -> None:
+        """Episodes have moved between parts, so whole folders are swapped: no reader may see one twice."""
+        self._write({0, *self._positions.values()}, self._run_dir / _DRAFTS)
+        (self._run_dir / _DRAFTS).rename(self._run_dir / _READY)
+        self._swap_in_ready()
 
-    def _members(self, number: int, size: int) -> list[str]:
-        return self._by_part(self._slots, size)[number]
-
-    def _refresh_part(self, number: int, ids: list[str]) -> None:
-        found = read_with_ledger(parts.part_path(self._folders["episodes"], number))
-        old, ledger = found or (SCHEMAS["episodes"].empty_table(), Ledger())
-        if found is None and len(ids) < EPISODES_IN_PART:
-            ids = self._members(number, EPISODES_IN_PART)
-        stamps = dict(zip(old["episode_id"].to_pylist(), ledger.stamps, strict=True))
-        before = _Before(old)
-        rows: list[Row] = []
-        for detail_number, members in self._by_part(ids, EPISODES_IN_DETAIL_PART).items():
-            rows += self._refresh_details(detail_number, members, ledger, stamps, before)
-        table = self._merge(old, rows, [row["episode_id"] for row in rows])
-        ledger.stamps = [stamps[each] for each in table["episode_id"].to_pylist()]
-        self._write_episodes(number, table, ledger)
-
-    def _refresh_details(
-        self, number: int, ids: list[str], ledger: Ledger, stamps: dict[str, str], before: _Before
-    ) -> list[Row]:
-        """Writes these episodes' rows of the other tables, and returns their rows of `episodes`."""
-        old = {name: self._read_detail(name, number, ledger) for name in DETAIL_TABLES}
-        if any(table is None for table in old.values()) and len(ids) < EPISODES_IN_DETAIL_PART:
-            ids = self._members(number, EPISODES_IN_DETAIL_PART)
-        rows: dict[str, list[Row]] = {name: [] for name in SCHEMAS}
-        replaced = []
-        for each in ids:
-            # The stamp is taken first: if the journal grows meanwhile, the row counts as out of date.
-            stamps[each] = self._stamp(each)
-            derived = self._derive(each)
-            if kept := before.further_than(derived["episodes"][0]):
-                rows["episodes"].append(kept | self._review_of(kept) | {"journal_damage": _OUTLIVED})
+    def _swap_in_ready(self) -> None:
+        ready = self._run_dir / _READY
+        for name in (*DETAIL_TABLES, "episodes"):
+            old, new = self._run_dir / f"{name}.parquet", ready / f"{name}.parquet"
+            if not new.exists():
                 continue
-            replaced.append(each)
-            for name, new in derived.items():
-                rows[name] += new
-        for name, table in old.items():
-            key = f"{name}/{number}"
-            if rows[name] or key in ledger.checksums:
-                merged = self._merge(
-                    SCHEMAS[name].empty_table() if table is None else table, rows[name], replaced
-                )
-                self._folders[name].mkdir(exist_ok=True)
-                ledger.checksums[key] = parts.write_part(parts.part_path(self._folders[name], number), merged)
-        return rows["episodes"]
+            if old.exists():
+                for other in set(old.iterdir()) - set(parts.list_parts(old).values()):
+                    other.rename(new / other.name)
+                old.rename(ready / f"{name}.old")
+            new.rename(old)
+        parts.remove(ready)
 
-    def _derive(self, episode_id: str) -> dict[str, list[Row]]:
+    def _write(self, positions: set[int], into: Path) -> None:
+        slices = sorted({position // EPISODES_IN_DETAIL_PART for position in positions})
+        per_part = EPISODES_IN_PART // EPISODES_IN_DETAIL_PART
+        for number in sorted({each // per_part for each in slices}):
+            self._write_episodes(number, [each for each in slices if each // per_part == number], into)
+        # Arrow would keep the freed memory, once for each thread of a pool that has ever written.
+        pa.default_memory_pool().release_unused()
+
+    def _write_episodes(self, number: int, changed: list[int], into: Path) -> None:
+        """It comes after its detail parts, so that a crash between them leaves it out of date."""
+        start, path = number * EPISODES_IN_PART, parts.part_path(into, "episodes", number)
+        old = parts.read_part(path)
+        sources = sources_of(old) if _fits(old, "episodes") else None
+        tables, sizes, details, written = [], [], [], {}
+        for offset in range(0, min(EPISODES_IN_PART, len(self._plan) - start) or 1, EPISODES_IN_DETAIL_PART):
+            detail = (start + offset) // EPISODES_IN_DETAIL_PART
+            ids = self._plan[start + offset : start + offset + EPISODES_IN_DETAIL_PART]
+            if old is not None and sources and detail not in changed:
+                tables.append(old.slice(offset, len(ids)))
+                sizes += sources.journal_sizes[offset : offset + len(ids)]
+                details += [each for each in sources.detail_parts if each[1] == detail]
+                continue
+            # The sizes are taken first: if a journal grows meanwhile, its row counts as out of date.
+            sizes += map(self._source.journal_size, ids)
+            rows = self._rows(ids)
+            details += _write_details(into, detail, rows)
+            tables.append(parts.to_table(rows["episodes"], EPISODES))
+            written |= {row["episode_id"]: _progress(row) for row in rows["episodes"]}
+        table = pa.concat_tables(tables).combine_chunks()
+        parts.write_part(path, Sources(len(self._plan), sizes, details).attach(table))
+        self._stored |= {key: _StoredRow(self._positions[key], each) for key, each in written.items()}
+
+    def _rows(self, episode_ids: list[str]) -> _Rows:
+        rows: _Rows = {name: [] for name in SCHEMAS}
+        read = functools.cache(parts.read_part)
+        for each in episode_ids:
+            derived = self._derive(each)
+            if each in self._stored and self._stored[each].progress > _progress(derived["episodes"][0]):
+                derived = self._kept_rows(each, read) or derived
+            for name, more in derived.items():
+                rows[name] += more
+        return rows
+
+    def _derive(self, episode_id: str) -> _Rows:
         planned = self._source.planned(episode_id)
         try:
             rows = episode_rows(planned, self._source.events(episode_id), self._reviews.get(episode_id))
@@ -215,36 +198,32 @@ class TableWriter:
             episode.update(journal_damage=episode["error"], started_at=None)
         return rows
 
-    def _review_of(self, row: Row) -> Row:
-        review = self._reviews.get(row["episode_id"])
-        if review and review.applies(row["status"], row["flags"], row["redos"] or 0):
-            return {"review": review.decision, "review_reason": review.reason}
-        return {}
-
-    def _read_detail(self, name: str, number: int, ledger: Ledger) -> pa.Table | None:
-        if f"{name}/{number}" not in ledger.checksums:
-            return SCHEMAS[name].empty_table()
-        return parts.read_part(parts.part_path(self._folders[name], number), SCHEMAS[name])
-
-    def _merge(self, old: pa.Table, rows: list[Row], replaced: list[str]) -> pa.Table:
-        kept = old.filter(pc.invert(pc.is_in(old["episode_id"], pa.array(replaced, pa.string()))))
-        table = pa.concat_tables([kept, parts.to_table(rows, old.schema)])
-        slots = pa.array([self._slots[each] for each in table["episode_id"].to_pylist()], pa.int64())
-        return table.take(pc.sort_indices(slots))
-
-    def _write_episodes(self, number: int, table: pa.Table, ledger: Ledger) -> None:
-        ledger.planned = len(self._slots)
-        self._folders["episodes"].mkdir(exist_ok=True)
-        path = parts.part_path(self._folders["episodes"], number)
-        parts.write_part(path, ledger.attach(table))
+    def _kept_rows(self, episode_id: str, read: _ReadPart) -> _Rows | None:
+        """None if they too are lost."""
+        rows: _Rows = {}
+        for name in SCHEMAS:
+            size = EPISODES_IN_DETAIL_PART if name in DETAIL_TABLES else EPISODES_IN_PART
+            part = read(parts.part_path(self._run_dir, name, self._stored[episode_id].position // size))
+            rows[name] = [] if part is None else part.filter(pc.field("episode_id") == episode_id).to_pylist()
+        for row in rows["episodes"]:
+            row["redos"] = row.get("redos") or 0
+            row.update(review_columns(row, self._reviews.get(episode_id)), journal_damage=_KEPT)
+        return rows if rows["episodes"] else None
 
 
-def tables_readable(run_dir: Path) -> bool:
-    """Whether every part that was written is there and sound. It writes nothing, and reads no journal."""
-    rows = planned = 0
-    for path in parts.list_parts(run_dir / "episodes.parquet").values():
-        found = read_with_ledger(path)
-        if found is None or found[1].check_details(run_dir)[1]:
-            return False
-        rows, planned = rows + len(found[0]), max(planned, found[1].planned)
-    return 0 < planned <= rows
+def _write_details(into: Path, number: int, rows: _Rows) -> list[tuple[str, int]]:
+    """Returns the parts that it wrote. The first is written even if empty, to give the table its columns."""
+    written = []
+    for name in DETAIL_TABLES:
+        path = parts.part_path(into, name, number)
+        if rows[name] or number == 0:
+            parts.write_part(path, parts.to_table(rows[name], SCHEMAS[name]))
+            written.append((name, number))
+        else:
+            parts.remove(path)
+    return written
+
+
+def _fits(part: pa.Table | None, table: str) -> bool:
+    """Whether it is sound, and has this release's columns."""
+    return part is not None and part.schema.equals(SCHEMAS[table])

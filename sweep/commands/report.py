@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from kernelsweep.analysis.report.site import changes, write_report
     from kernelsweep.analysis.tables.reader import find_runs
-    from kernelsweep.analysis.tables.writer import tables_readable
+    from kernelsweep.analysis.tables.sources import tables_readable
     from kernelsweep.sweep.commands.results import update_tables, usage_errors, with_current_tables
 
     out = args.out.expanduser().absolute()

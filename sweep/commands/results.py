@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from kernelsweep.analysis.errors import AnalysisError, UnreadableTable
-from kernelsweep.analysis.tables.ledger import REDO_STAMP, journal_stamps
 from kernelsweep.analysis.tables.reader import StrPath, find_runs
+from kernelsweep.analysis.tables.sources import recorded_journals, tables_readable
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.store.journals import Journals
 from kernelsweep.sweep.store.lock import holder
@@ -43,7 +43,6 @@ def usage_errors() -> Iterator[None]:
 
 
 def update_tables(folder: Path) -> bool:
-    from kernelsweep.analysis.tables.writer import tables_readable
     from kernelsweep.sweep.store.directory import repair_tables  # loads the config's schema, which is slow
 
     # With nothing to rebuild them from, what is left of damaged tables is all that there is.
@@ -57,6 +56,6 @@ def _has_journals(folder: Path) -> bool:
 
 
 def _lags(folder: Path) -> bool:
-    stamps = dict(journal_stamps(folder)) if _has_journals(folder) else {}
-    journals = Journals(folder / "journals", {each: stamp // REDO_STAMP for each, stamp in stamps.items()})
-    return any(journals.size(each) != stamp % REDO_STAMP for each, stamp in stamps.items())
+    recorded = list(recorded_journals(folder)) if _has_journals(folder) else []
+    journals = Journals(folder / "journals", {episode_id: redos for episode_id, redos, _ in recorded})
+    return any(journals.size(episode_id) != size for episode_id, _, size in recorded)

@@ -4,15 +4,16 @@ import errno
 import fcntl
 import os
 import socket
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from kernelsweep.sweep.errors import UsageError
 
 LOCK_FILE = "lock"
-_PATIENCE_S = 1.0  # `status` holds it for an instant, to see whether anyone else does
+_WAIT_S = 1.0  # `holder` takes the lock for an instant
 
 
 class Busy(UsageError):
@@ -26,38 +27,30 @@ class ReadOnly(UsageError):
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     try:
-        file = open(folder / LOCK_FILE, "a+b", buffering=0)  # noqa: SIM115
+        held = FileLock(folder / LOCK_FILE, thread_local=False).acquire(timeout=_WAIT_S)
+    except Timeout:
+        raise Busy(f"{folder} is in use by {holder(folder) or 'another process'}") from None
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
         raise ReadOnly(
             f"{folder} is read-only, and this command writes to it; copy it to a folder of your own first"
         ) from None
-    with file:
-        deadline = time.monotonic() + _PATIENCE_S
-        while not _try_lock(file.fileno(), fcntl.LOCK_EX):
-            if time.monotonic() > deadline:
-                raise Busy(f"{folder} is in use by {holder(folder) or 'another process'}")
-            time.sleep(0.05)
-        file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+    with held:
+        (folder / LOCK_FILE).write_text(f"process {os.getpid()} on {socket.gethostname()}")
         yield
 
 
 def holder(folder: Path) -> str | None:
-    """Who is writing the directory right now, if anyone. Writes nothing."""
+    """Who is writing the directory right now, if anyone.
+
+    filelock has no way to ask: its lock needs write access, and two askers would each see the other.
+    """
     try:
         with open(folder / LOCK_FILE, "rb") as file:
-            if _try_lock(file.fileno(), fcntl.LOCK_SH):
-                return None
-            return file.read().decode(errors="replace") or "another process"
-    except FileNotFoundError:
-        return None
-
-
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
-        return False
-    return True
+        return (folder / LOCK_FILE).read_text(errors="replace") or "another process"
+    except FileNotFoundError:
+        pass
+    return None

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kernelsweep.agents.events import Event
-from kernelsweep.analysis.tables.ledger import REDO_STAMP
 from kernelsweep.analysis.tables.planned import PlannedEpisode
 from kernelsweep.analysis.tables.writer import TableWriter
 
@@ -64,5 +63,5 @@ class Tables:
     def events(self, episode_id: str) -> Sequence[Event]:
         return self._run.journals.read(episode_id)
 
-    def stamp(self, episode_id: str) -> int:
-        return self._run.journals.size(episode_id) + self._run.plan.redos.get(episode_id, 0) * REDO_STAMP
+    def journal_size(self, episode_id: str) -> int:
+        return self._run.journals.size(episode_id)

@@ -104,7 +104,7 @@ class Journals:
         self.reads.append(episode_id)
         return self.journals[episode_id]
 
-    def stamp(self, episode_id):
+    def journal_size(self, episode_id):
         return len(self.journals[episode_id])
 
     def write(self, run_dir):

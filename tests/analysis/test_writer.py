@@ -1,12 +1,13 @@
 import random
 import shutil
 import threading
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
 from kernelsweep.analysis.tables import parts, writer
-from kernelsweep.analysis.tables.writer import tables_readable
+from kernelsweep.analysis.tables.sources import tables_readable
 from tests.analysis.journals import Journals, correct, plan, played
 
 TABLES = ("episodes", "turns", "evaluations", "workloads")
@@ -51,27 +52,57 @@ def test_steps_in_any_order_give_the_same_tables_as_one_rebuild(tmp_path):
     assert contents(tmp_path / "live") == contents(tmp_path / "rebuilt")
 
 
-def test_a_change_reads_one_journal_and_replaces_one_part_of_each_table(tmp_path):
+def test_a_change_reads_one_parts_journals_and_replaces_one_part_of_each_table(tmp_path):
     journals = sweep(20)
     tables = journals.write(tmp_path)
     before = {path: path.stat().st_ino for path in tmp_path.glob("*/*")}
     journals.reads.clear()
     tables.refresh(["e9"])
-    assert journals.reads == ["e9"]
+    assert journals.reads == ["e8", "e9", "e10", "e11"]
     replaced = sorted(path.parent.stem for path, inode in before.items() if path.stat().st_ino != inode)
     assert replaced == sorted(TABLES)
 
 
-def test_repair_reads_only_the_journals_that_grew_and_those_that_are_new(tmp_path):
-    journals = sweep(10, EVENTS[:3])
+def test_repair_reads_only_the_parts_whose_journals_grew_or_are_new(tmp_path):
+    journals = sweep(14, EVENTS[:3])
     journals.write(tmp_path)
+    journals.write(tmp_path)
+    assert journals.reads == []
     journals.journals["e2"] = EVENTS
-    journals.plan = {"first": plan("first"), **journals.plan}
-    journals.journals["first"] = []
+    journals.add(plan("last"), [])
     journals.write(tmp_path)
-    assert sorted(journals.reads) == ["e2", "first"]
+    assert journals.reads == ["e0", "e1", "e2", "e3", "e12", "e13", "last"]
     statuses = {row["episode_id"]: row["status"] for row in contents(tmp_path)["episodes"]}
-    assert (len(statuses), statuses["e2"], statuses["first"]) == (11, "correct", "pending")
+    assert (len(statuses), statuses["e2"], statuses["last"]) == (15, "correct", "pending")
+
+
+@pytest.mark.parametrize("renames_before_a_crash", [None, *range(9)])
+def test_rows_whose_journals_are_lost_move_with_the_plan(tmp_path, monkeypatch, renames_before_a_crash):
+    journals = sweep(12)
+    journals.write(tmp_path)
+    before = contents(tmp_path)
+    journals.journals |= {"e7": [], "new": []}
+    journals.plan = {"new": plan("new"), **journals.plan}
+    if renames_before_a_crash is not None:
+        left, rename = iter(range(renames_before_a_crash)), Path.rename
+
+        def rename_until_the_crash(path, target):
+            if next(left, None) is None:
+                raise OSError("killed")
+            return rename(path, target)
+
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="killed"):
+            patch.setattr(Path, "rename", rename_until_the_crash)
+            journals.write(tmp_path)
+    journals.write(tmp_path)
+    assert pq.read_table(tmp_path / "episodes.parquet")["episode_id"].to_pylist() == list(journals.plan)
+    after = contents(tmp_path)
+    assert after.pop("episodes")[:-1] == [
+        row | {"journal_damage": writer._KEPT} if row["episode_id"] == "e7" else row
+        for row in before.pop("episodes")
+    ]
+    assert after == before
+    assert sorted(path.stem for path in tmp_path.iterdir()) == sorted(TABLES)
 
 
 def test_episodes_that_left_the_plan_leave_every_table(tmp_path):
