@@ -7,8 +7,8 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from kernelsweep.sweep.config.overrides import GRID, NAMED_SECTIONS, Override, Tree, split_key
-from kernelsweep.sweep.config.typed import as_mapping, field_names, nearest
+from kernelsweep.sweep.config.overrides import GRID, NAMED_SECTIONS, Override, Tree, parent_of, split_key
+from kernelsweep.sweep.config.validation import as_mapping, field_types, nearest
 from kernelsweep.sweep.errors import UsageError
 
 MAX_COMBINATIONS = 10_000
@@ -20,7 +20,7 @@ def grid_overrides(grid: Any) -> Iterator[Override]:
     for key, values in _flat(as_mapping(grid, GRID)):
         path = split_key(key)
         if path[0] not in (*NAMED_SECTIONS, "evaluator"):
-            homes = [section for section, kind in NAMED_SECTIONS.items() if path[0] in field_names(kind)]
+            homes = [section for section, kind in NAMED_SECTIONS.items() if path[0] in field_types(kind)]
             if len(homes) != 1:
                 raise UsageError(f"grid.{key}: {_bare_key_advice(path[0], homes)}")
             path = (homes[0], "*", *path)
@@ -48,7 +48,8 @@ def expand(tree: Tree, section: str, kept: Collection[str]) -> None:
             labels = ",".join(f"{key}={label(value)}" for key, value in factors.items())
             member, settings = f"{earlier['base']}[{labels}]", copy.deepcopy(entry)
             for key, value in chosen.items():
-                Override(tuple(key.split(".")), copy.deepcopy(value), replaces=True).apply(settings)
+                path = key.split(".")
+                parent_of(settings, path)[path[-1]] = copy.deepcopy(value)
             entries[member] = entries.get(member, {}) | settings
             ablations[f"{section}.{member}"] = {"base": earlier["base"], "factors": factors}
     tree[section] = entries
@@ -95,5 +96,5 @@ def _flat(grid: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _bare_key_advice(name: str, homes: list[str]) -> str:
     if homes:
         return f"both models and variants have it; write models.NAME.{name} or variants.NAME.{name}"
-    known = [each for kind in NAMED_SECTIONS.values() for each in field_names(kind)]
+    known = [each for kind in NAMED_SECTIONS.values() for each in field_types(kind)]
     return f"no model or variant has such a key. Did you mean {nearest(name, known)}?"

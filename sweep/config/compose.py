@@ -4,6 +4,7 @@ In a new sweep, models, problems and variants that a layer names replace those b
 they are added, so that no row is ever dropped.
 """
 
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -20,10 +21,10 @@ from kernelsweep.evaluator.records.device import DEVICE_KINDS
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.selection import ProblemSelection
 from kernelsweep.sweep.config.ablations import expand, grid_overrides
-from kernelsweep.sweep.config.library import ESCAPE_HINT, GROUPS, Library
-from kernelsweep.sweep.config.overrides import GRID, NAMED_SECTIONS, Override, Tree, parse_override
+from kernelsweep.sweep.config.groups import ESCAPE_HINT, GROUPS, ConfigGroups
+from kernelsweep.sweep.config.overrides import GRID, NAMED_SECTIONS, Override, Tree, parent_of, parse_override
 from kernelsweep.sweep.config.schema import ClusterSettings, Config
-from kernelsweep.sweep.config.typed import as_mapping, build, nearest
+from kernelsweep.sweep.config.validation import as_mapping, build, nearest
 from kernelsweep.sweep.config.variant_files import FILE_KEYS, read_variant_files
 from kernelsweep.sweep.errors import UsageError
 
@@ -44,36 +45,36 @@ def config_file(path: str) -> Path:
 
 def new_config(file: Path | None, words: Sequence[str], probe: DeviceProbe) -> Config:
     overrides = [parse_override(word) for word in words]
-    library = Library(file.parent if file else None)
-    layers = _Layers(library, library.packaged_defaults())
+    groups = ConfigGroups(file.parent if file else None)
+    layers = _Composition(groups, groups.packaged_defaults())
     config = layers.finish(file, overrides, probe)
     if file is None and all(model.scripted for model in config.models.values()):
-        demo = library.packaged_defaults() | library.select("experiment", "demo")
-        return _Layers(library, demo).finish(file, overrides, probe)
+        demo = groups.packaged_defaults() | groups.select("experiment", "demo")
+        return _Composition(groups, demo).finish(file, overrides, probe)
     return config
 
 
 def resumed_config(
     stored: Config, folder: Path | None, file: Path | None, words: Sequence[str], probe: DeviceProbe
 ) -> Config:
-    library = Library(file.parent if file else folder)
-    layers = _Layers(library, _escaped(dataclasses.asdict(stored)), stored)
+    groups = ConfigGroups(file.parent if file else folder)
+    layers = _Composition(groups, _escaped(dataclasses.asdict(stored)), stored)
     # A new variant that names no backend follows the run, whatever machine it is resumed on.
     kinds = {variant.device_type for variant in stored.variants.values()}
     overrides = [parse_override(word) for word in words]
     return layers.finish(file, overrides, (lambda _: min(kinds)) if len(kinds) == 1 else probe)
 
 
-class _Layers:
-    def __init__(self, library: Library, base: Tree, stored: Config | None = None) -> None:
-        self.library, self.tree, self.stored, self.extend = library, base, stored, stored is not None
+class _Composition:
+    def __init__(self, groups: ConfigGroups, base: Tree, stored: Config | None = None) -> None:
+        self.groups, self.tree, self.stored, self.extend = groups, base, stored, stored is not None
         self.replaceable = set() if stored else set(NAMED_SECTIONS)  # still the packaged defaults
-        self.folder = library.folder or Path.cwd()
+        self.folder = groups.folder or Path.cwd()
         self.origins = {"problems": self.folder, "run_dir": self.folder}  # what their paths are relative to
 
     def finish(self, file: Path | None, overrides: list[Override], probe: DeviceProbe) -> Config:
         if file and file.is_file():
-            self._add(self.library.read(file))
+            self._add(self.groups.read(file))
         selections = [each for each in overrides if _selects(each)]
         for each in sorted(selections, key=lambda each: each.path != ("experiment",)):
             self._select(each)
@@ -84,7 +85,7 @@ class _Layers:
         for each in sorted(values, key=lambda each: each.path[0] == "variants"):
             self._set(each)
         self._set_grid()
-        return self._typed(probe)
+        return self._validated(probe)
 
     def _add(self, layer: Tree) -> None:
         for key, value in layer.items():
@@ -95,7 +96,7 @@ class _Layers:
             elif key == "evaluator" and self.extend:
                 self._set(Override((key,), value))
             else:
-                Override((key,), value).apply(self.tree)
+                self._merge((key,), value)
 
     def _select(self, override: Override) -> None:
         group, value = override.path[0], override.value
@@ -106,11 +107,12 @@ class _Layers:
             if not self._names_group(value):
                 self.origins[group] = Path.cwd()
         else:
-            self._add(self.library.select(group, str(value)))
+            self._add(self.groups.select(group, str(value)))
 
     def _set_entries(self, section: str, entries: Tree, add: bool) -> None:
         if add or self.extend:
-            Override((section,), entries).apply(self.tree)
+            for name, entry in entries.items():
+                self._merge((section, name), entry)
         else:
             self.tree[section] = entries
         self.replaceable.discard(section)
@@ -126,7 +128,7 @@ class _Layers:
         return found
 
     def _named(self, section: str, value: object) -> Any:
-        name, options = str(value).strip(), self.library.options(section)
+        name, options = str(value).strip(), self.groups.options(section)
         if section not in self.replaceable and (members := self._members(section, name)):
             return {each: self.tree[section][each] for each in members}
         is_id = "/" in name or not nearest(name, [*options, *self.tree[section]], 0.8)
@@ -134,18 +136,18 @@ class _Layers:
             return {name: {"id": name}}
         if name not in options and (own := nearest(name, self.tree[section], 0.8)):
             raise UsageError(f"{section} has no {name!r}. Did you mean {own}?")
-        entries = as_mapping(self.library.select(section, name).get(section), section)
+        entries = as_mapping(self.groups.select(section, name).get(section), section)
         # A file may leave out the level that repeats its own name.
         return entries if all(isinstance(each, dict | None) for each in entries.values()) else {name: entries}
 
     def _names_group(self, value: Any) -> bool:
         names = value if isinstance(value, list) else [value]
-        return len(names) == 1 and names[0] in self.library.options("problems")
+        return len(names) == 1 and names[0] in self.groups.options("problems")
 
     def _problems(self, value: Any) -> Any:
         if self._names_group(value):
             name = value[0] if isinstance(value, list) else value
-            return self.library.select("problems", name).get("problems")
+            return self.groups.select("problems", name).get("problems")
         if not value:
             raise UsageError("problems is empty, so the grid would hold no episode")
         return value if isinstance(value, dict) else {"paths": value}
@@ -168,33 +170,46 @@ class _Layers:
 
     def _set(self, override: Override) -> None:
         section, *rest = override.path
-        if section in NAMED_SECTIONS and rest and not override.removes:
-            if not self._members(section, rest[0]):
-                self._require_entry(section, rest[0])
-            if rest[1:]:
-                for name in self._members(section, rest[0]) or [rest[0]]:
-                    self._set_in_entry(section, name, dataclasses.replace(override, path=tuple(rest[1:])))
-                return
-        elif section == "evaluator" and not override.removes:
-            # From the command line it wins over what a variant says for itself.
-            changes = {rest[0]: override.value} if rest else as_mapping(override.value, section)
-            for name, (key, value) in itertools.product(self.tree["variants"], changes.items()):
-                self._set_in_entry("variants", name, Override((key,), value, sweeps=override.sweeps))
-            if override.sweeps:
-                return
         if override.path in (("run_dir",), ("problems", "paths")):
             self.origins[section] = Path.cwd()
-        override.apply(self.tree)
+        if override.removes:
+            self._remove(override.path)
+        elif section in NAMED_SECTIONS and rest:
+            if not self._members(section, rest[0]):
+                self._bring_in_preset(section, rest[0])
+            for name in self._members(section, rest[0]) or rest[:1]:
+                self._set_in_entry(section, name, tuple(rest[1:]), override.value, override.sweeps)
+        else:
+            if section == "evaluator":  # from the command line it wins over what a variant says for itself
+                changes = {rest[0]: override.value} if rest else as_mapping(override.value, section)
+                for name, (key, value) in itertools.product(self.tree["variants"], changes.items()):
+                    self._set_in_entry("variants", name, (key,), value, override.sweeps)
+            if not override.sweeps:
+                self._merge(override.path, override.value)
 
-    def _set_in_entry(self, section: str, name: str, override: Override) -> None:
-        entry, key = self.tree[section].setdefault(name, {}), ".".join(override.path)
+    def _set_in_entry(self, section: str, name: str, path: tuple[str, ...], value: Any, sweeps: bool) -> None:
+        key = ".".join(path)
+        entry = self.tree[section][name] = as_mapping(self.tree[section].get(name), f"{section}.{name}")
         grid = entry[GRID] = as_mapping(entry.get(GRID), f"{section}.{name}.{GRID}")
         factors = self.tree.get("ablations", {}).get(f"{section}.{name}", {}).get("factors", {})
-        if override.sweeps or key in factors:  # in a resumed run, another value of a factor is another entry
-            grid[key] = override.value if override.sweeps else [override.value]
+        if sweeps or key in factors:  # in a resumed run, another value of a factor is another entry
+            grid[key] = value if sweeps else [value]
         else:
             grid.pop(key, None)
-            dataclasses.replace(override, value=copy.deepcopy(override.value)).apply(entry)
+            self._merge((section, name, *path), value)
+
+    def _merge(self, path: tuple[str, ...], value: Any) -> None:
+        """Mappings merge key by key, and any other value replaces the one that is there."""
+        parent = parent_of(self.tree, path)
+        if isinstance(value, dict) and isinstance(parent.get(path[-1]), dict):
+            with _naming_the_key(*path):
+                value = OmegaConf.to_container(OmegaConf.merge(parent[path[-1]], value))
+        parent[path[-1]] = copy.deepcopy(value)
+
+    def _remove(self, path: tuple[str, ...]) -> None:
+        if path[-1] not in (parent := parent_of(self.tree, path)):
+            raise UsageError(f"cannot remove {'.'.join(path)}: it is not set")
+        del parent[path[-1]]
 
     def _members(self, section: str, name: str) -> list[str]:
         """The entries that a name stands for. In a resumed run, a swept one's are there in its place."""
@@ -205,17 +220,13 @@ class _Layers:
             if name in ("*", each, ablations.get(f"{section}.{each}", {}).get("base"))
         ]
 
-    def _require_entry(self, section: str, name: str) -> None:
-        """Setting a key of a preset brings the preset in."""
-        if name not in self.tree[section] and name in self.library.options(section):
+    def _bring_in_preset(self, section: str, name: str) -> None:
+        if name in self.groups.options(section):
             self.tree[section] |= self._entries(section, name)
 
-    def _typed(self, probe: DeviceProbe) -> Config:
-        try:
+    def _validated(self, probe: DeviceProbe) -> Config:
+        with _naming_the_key():
             tree = cast(Tree, OmegaConf.to_container(OmegaConf.create(self.tree), resolve=True))
-        except OmegaConfBaseException as error:
-            hint = ESCAPE_HINT if isinstance(error, InterpolationResolutionError | GrammarParseError) else ""
-            raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}{hint}") from None
         shared = tree["evaluator"] = as_mapping(tree.get("evaluator"), "evaluator")
         build(EvalSettings, shared, "evaluator")
         for section in NAMED_SECTIONS:
@@ -253,6 +264,16 @@ class _Layers:
         if "paths" in written and not selection.paths and not self.extend:
             raise UsageError("problems.paths is empty, so the grid would hold no episode")
         return selection.relative_to(self.origins["problems"])
+
+
+@contextlib.contextmanager
+def _naming_the_key(*within: str) -> Iterator[None]:
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        key = ".".join(filter(None, (*within, error.full_key)))
+        hint = ESCAPE_HINT if isinstance(error, InterpolationResolutionError | GrammarParseError) else ""
+        raise UsageError(f"{key}: {str(error).splitlines()[0]}{hint}") from None
 
 
 def _selects(override: Override) -> bool:

@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import typing
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,7 @@ from hydra.errors import HydraException
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.sweep.config.schema import Variant
-from kernelsweep.sweep.config.typed import field_names, takes_list
+from kernelsweep.sweep.config.validation import field_types
 from kernelsweep.sweep.errors import UsageError
 
 Tree = dict[str, Any]
@@ -33,25 +35,17 @@ class Override:
     adds: bool = False  # written with Hydra's `+`
     removes: bool = False  # written with Hydra's `~`
     sweeps: bool = False  # the value lists what to try
-    replaces: bool = False  # a mapping is not merged into the one that is there
 
-    def apply(self, tree: Tree) -> None:
-        *parents, last = self.path
-        for name in parents:
-            if name == "strategy" and isinstance(tree.get(name), str):
-                tree[name] = {"name": tree[name]}
-            elif not isinstance(tree.get(name), dict):
-                tree[name] = {}
-            tree = tree[name]
-        if self.removes and last not in tree:
-            raise UsageError(f"cannot remove {'.'.join(self.path)}: it is not set")
-        if self.removes:
-            del tree[last]
-        elif isinstance(self.value, dict) and isinstance(tree.get(last), dict) and not self.replaces:
-            for name, value in self.value.items():
-                Override((last, name), value).apply(tree)
-        else:
-            tree[last] = self.value
+
+def parent_of(tree: Tree, path: Sequence[str]) -> Tree:
+    """The mapping that holds the path's last key, made if need be."""
+    for name in path[:-1]:
+        if name == "strategy" and isinstance(tree.get(name), str):
+            tree[name] = {"name": tree[name]}  # `strategy: beam` is short for this
+        elif not isinstance(tree.get(name), dict):
+            tree[name] = {}
+        tree = tree[name]
+    return tree
 
 
 def parse_override(word: str) -> Override:
@@ -88,7 +82,12 @@ def _choices(path: tuple[str, ...], text: str) -> list[Any] | None:
     except HydraException:  # such as file names with accents
         values = [each.strip() for each in text.split(",")] if "," in text and text[0] not in "[{" else []
     words = all(isinstance(value, str) for value in values)
-    return None if words and (takes_list(kind, key[0]) or key[0] == "params") else values
+    return None if words and (_takes_list(kind, key[0]) or key[0] == "params") else values
+
+
+def _takes_list(kind: type, name: str) -> bool:
+    hint = field_types(kind).get(name)
+    return any(typing.get_origin(each) is list for each in (hint, *typing.get_args(hint)))
 
 
 def parse_value(text: str) -> Any:
@@ -108,7 +107,7 @@ def split_key(key: str) -> tuple[str, ...]:
     section, *parts = key.split(".")
     if section not in NAMED_SECTIONS or not parts:
         return (section, *parts)
-    settings = [*field_names(NAMED_SECTIONS[section]), GRID]
+    settings = [*field_types(NAMED_SECTIONS[section]), GRID]
     for end in range(1, len(parts)):
         if parts[end] in settings:
             return (section, ".".join(parts[:end]), *parts[end:])

@@ -17,7 +17,7 @@ from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.rules import RULES_VERSION
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.sweep.config.typed import build
+from kernelsweep.sweep.config.validation import build
 from kernelsweep.sweep.exchange.stored import StoredEpisode, stored_episodes
 from kernelsweep.sweep.store.directory import RunDirectory
 

@@ -14,7 +14,7 @@ from kernelsweep.evaluator.records.job import Action
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.api.sources import problem_from_text, submission_from_text
-from kernelsweep.sweep.config.typed import build
+from kernelsweep.sweep.config.validation import build
 from kernelsweep.sweep.errors import UsageError
 
 DEFAULT_MODEL = "client"

@@ -92,6 +92,10 @@ def test_a_config_that_yaml_cannot_read_is_refused_with_the_cause(small, saved, 
         ("models=[carefull]", "Did you mean careful?"),
         ("samples=many", "samples should be a valid integer, not 'many'"),
         ("samples=true", "samples cannot be true"),
+        ("variants.original.tools=[true]", "variants.original.tools cannot be true"),
+        ("budget=3", "budget must hold keys and values"),
+        ("problems.levels=[one]", "problems.levels should be a valid integer, not 'one'"),
+        ("track.wandb.mode=x", "track.wandb.mode must be one of"),
         ("samples=0", "samples must be a positive number"),
         ("variants.original.precision=fp8", "variants.original.precision must be one of"),
         ("budget.max_cost_usd=-1", "budget.max_cost_usd must be a positive number"),
@@ -154,6 +158,22 @@ def test_an_experiment_may_use_hydras_override(tmp_path):
     (tmp_path / "experiment" / "mine.yaml").write_text(text)
     config = compose("experiment=mine", file=tmp_path)
     assert (list(config.models), config.problems.suite) == (["gpt"], "all")
+
+
+def test_an_experiment_may_override_one_choice_and_make_another(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    text = "# @package _global_\ndefaults:\n  - /cluster: ray\n  - override /models: [gpt]\n"
+    (tmp_path / "experiment" / "mine.yaml").write_text(text)
+    (tmp_path / "config.yaml").write_text("defaults:\n  - models: [claude]\n  - experiment: mine\n")
+    config = compose(file=tmp_path)
+    assert (list(config.models), config.cluster.address) == (["gpt"], "auto")
+
+
+def test_a_mapping_merges_into_the_one_below_and_an_empty_section_is_its_defaults(small):
+    small.write_text(SMALL.replace("MY_KEY}", "MY_KEY, params: {extra_body: {a: 1}}}") + "budget:\n")
+    config = compose("models.local={params:{extra_body:{b:2}}}", file=small)
+    assert config.models["local"].params == {"extra_body": {"a": 1, "b": 2}}
+    assert config.budget.max_cost_usd is None
 
 
 def test_every_preset_is_valid():

@@ -17,7 +17,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from kernelsweep.problems.source import read_source
 from kernelsweep.sweep.config.names import misread_names, quote_names
 from kernelsweep.sweep.config.overrides import NAMED_SECTIONS, Tree
-from kernelsweep.sweep.config.typed import nearest
+from kernelsweep.sweep.config.validation import nearest
 from kernelsweep.sweep.errors import UsageError
 
 GROUPS = ("models", "problems", "variants", "cluster", "experiment")
@@ -28,7 +28,7 @@ _PRIMARY = "_kernelsweep_primary"
 _STRAY_SPACE = re.compile(r"^\t|^ *(-|[\w.-]+:)?\u00a0|\u00a0$", re.MULTILINE)
 
 
-class Library:
+class ConfigGroups:
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder if folder and folder.is_dir() else None
 
@@ -60,6 +60,10 @@ class Library:
     def _compose(self, primary: DictConfig, origin: str) -> Tree:
         if "defaults" not in primary:
             return _plain(primary)
+        if OmegaConf.is_list(primary.defaults):
+            # Each layer is composed alone, and Hydra's `override` needs an earlier choice of its group.
+            chosen = {key for each in primary.defaults if OmegaConf.is_dict(each) for key in each}
+            primary.defaults = [*({group: []} for group in GROUPS if group not in chosen), *primary.defaults]
         ConfigStore.instance().store(_PRIMARY, primary)
         if self.folder:
             context: Any = initialize_config_dir(str(self.folder), version_base="1.3")
@@ -70,11 +74,6 @@ class Library:
                 warnings.simplefilter("ignore")  # about a missing `_self_`, whose default order is right
                 tree = _plain(compose(_PRIMARY, [f"hydra.searchpath=[pkg://{_PACKAGE}]"]))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-            # Layers are composed one at a time, so Hydra's `override` has nothing to override until now.
-            missing = re.search(r"Could not override '(\w+)'", str(error))
-            if missing and missing[1] in GROUPS and {missing[1]: None} not in primary.defaults:
-                primary.defaults.insert(0, {missing[1]: None})
-                return self._compose(primary, origin)
             raise UsageError(f"{origin}: {str(error).split('Config search path')[0].strip()}") from None
         self._refuse_misread_names(tree)
         return tree
