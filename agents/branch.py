@@ -26,12 +26,12 @@ class Ended(BaseException):
 class Branch:
     left: Allowance
     parent: "Branch | None" = None
-    turn: int = 0  # the latest that it knows of
+    turn: int = 0  # the latest turn that this branch has seen
     next_turn: int = 1
     stride: int = 1  # the numbers in between belong to other branches
     prefix: str = "0"  # of its steps' ids
     count: int = 0  # of the ids given out under that prefix
-    last_code: str | None = None  # also if no evaluator has seen it
+    last_code: str | None = None  # the last one sent, even if it was not evaluated
     last_kernel: Kernel | None = None
     best: Kernel | None = None
     own_kernels: list[Kernel] = field(default_factory=list)

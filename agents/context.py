@@ -15,7 +15,7 @@ from kernelsweep.agents.protocols import ProviderError
 from kernelsweep.agents.tools.basic import SUBMIT
 from kernelsweep.evaluator.records.job import Action
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the player imports jinja2, which is slow, and checking a config imports strategies
     from kernelsweep.agents.player import Player
 
 _Item = TypeVar("_Item")
@@ -153,7 +153,7 @@ class Context:
 
 
 def _raise_worst(errors: list[BaseException]) -> None:
-    """A fault comes before an end, since its branch has more to do. A spent share ends nothing else."""
+    """A fault is raised first, so that its branch is resumed. A branch that ran out ends only itself."""
     for error in errors:
         if not isinstance(error, Ended):
             raise error

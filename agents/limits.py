@@ -3,12 +3,10 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from kernelsweep.agents.events import Limit, Reply, Step, ToolResult
-
-if TYPE_CHECKING:
-    from kernelsweep.agents.settings import AgentSettings
+from kernelsweep.agents.settings import AgentSettings
 
 WARN_AT_TURNS = 2
 WARN_AT_TOOL_CALLS = 3
@@ -25,7 +23,7 @@ class Allowance:
     spent: dict[Limit, float] = field(default_factory=lambda: defaultdict(float))
 
     @classmethod
-    def of(cls, settings: "AgentSettings") -> Self:
+    def of(cls, settings: AgentSettings) -> Self:
         caps: dict[Limit, float | None] = {
             # A strategy with no tools makes no calls, and a call for each turn never holds it back.
             "tool_calls": settings.max_tool_calls if settings.offered_tools() else settings.max_turns,

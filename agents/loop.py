@@ -14,6 +14,7 @@ from kernelsweep.agents.outcome import Outcome, bad_problem, outcome_of
 from kernelsweep.agents.player import Player
 from kernelsweep.agents.protocols import Gate, Halted, Model, OpenGate, ProviderError, Recorder
 from kernelsweep.agents.settings import AgentSettings
+from kernelsweep.agents.strategies.strategy import Strategy
 from kernelsweep.agents.submission import submit
 from kernelsweep.evaluator.episode import ProblemEvaluator
 from kernelsweep.evaluator.records.audit import Audit
@@ -73,8 +74,10 @@ async def _play(player: Player, audit: Audit, tool_calling: bool) -> Finished:
         return await submit(player, branch, await episode.play(player, branch, task))
     if not player.history.started:
         await player.journal(prompts.opening(task, settings, tool_calling))
+    strategy = settings.configured_strategy
+    assert isinstance(strategy, Strategy)
     try:
-        await settings.configured_strategy.run(Context(player, branch))
+        await strategy.run(Context(player, branch))
     except Ended as ended:
         return await submit(player, branch, ended)
     return await submit(player, branch, Ended(branch.left.exhausted or "done"))
@@ -88,21 +91,21 @@ async def first_request(
     The evaluator is called only to measure a kernel that the variant starts from. Raises HarnessError if the
     episode would end before any request.
     """
-    listener = _Listener(model.settings, model.tool_calling)
+    catcher = _RequestCatcher(model.settings, model.tool_calling)
 
     async def forget(event: Event) -> None:
         pass
 
     with contextlib.suppress(Halted):
         rules: dict[str, Any] = {"audit": audit, "settings": settings, "gate": OpenGate()}
-        outcome = await run_episode(past=[], record=forget, model=listener, evaluator=evaluator, **rules)
+        outcome = await run_episode(past=[], record=forget, model=catcher, evaluator=evaluator, **rules)
         raise HarnessError(
             f"the episode would end as {outcome.status} with no request. {outcome.error or ''}"
         )
-    return listener.requests[0]
+    return catcher.requests[0]
 
 
-class _Listener:
+class _RequestCatcher:
     def __init__(self, settings: ModelSettings, tool_calling: bool) -> None:
         self.settings, self.tool_calling = settings, tool_calling
         self.requests: list[tuple[list[Message], list[dict[str, Any]]]] = []

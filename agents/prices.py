@@ -12,7 +12,7 @@ _PROMPT_CHARS = 12_000  # the packaged prompt and every tool's schema
 
 
 @dataclass(frozen=True)
-class _Terms:
+class _PricesAndLimits:
     input_usd: float  # for one token
     output_usd: float
     max_input_tokens: float
@@ -34,7 +34,7 @@ def configured_cost(
 
 
 def is_priced(settings: ModelSettings) -> bool:
-    return settings.scripted or settings.input_price is not None or _terms(settings) is not None
+    return settings.scripted or settings.input_price is not None or _prices_and_limits(settings) is not None
 
 
 def episode_cost_bound(model: ModelSettings, agent: AgentSettings, problem_source: str) -> float | None:
@@ -44,7 +44,7 @@ def episode_cost_bound(model: ModelSettings, agent: AgentSettings, problem_sourc
     """
     if model.scripted:
         return 0.0
-    terms = _terms(model)
+    terms = _prices_and_limits(model)
     longest = model.max_tokens or (terms and terms.max_output_tokens)
     if not terms or not longest:
         return None
@@ -82,17 +82,17 @@ def _largest_requests(agent: AgentSettings, problem_source: str, longest: int) -
     ]
 
 
-def _terms(settings: ModelSettings) -> _Terms | None:
+def _prices_and_limits(settings: ModelSettings) -> _PricesAndLimits | None:
     from kernelsweep.agents.catalog import entry
 
     known = entry(settings)
     limits = (known.get("max_input_tokens") or float("inf"), known.get("max_output_tokens"))
     if settings.input_price is not None and settings.output_price is not None:
-        return _Terms(settings.input_price / 1e6, settings.output_price / 1e6, *limits)
+        return _PricesAndLimits(settings.input_price / 1e6, settings.output_price / 1e6, *limits)
     # Long prompts, and writing to a cache, can cost more than the list price.
     inputs = _dearest(known, "input_cost_per_token", "cache_creation_input_token_cost")
     outputs = _dearest(known, "output_cost_per_token")
-    return _Terms(inputs, outputs, *limits) if inputs or outputs else None
+    return _PricesAndLimits(inputs, outputs, *limits) if inputs or outputs else None
 
 
 def _dearest(known: dict[str, float], *names: str) -> float:

@@ -18,7 +18,7 @@ _TASK = re.compile(rf"^Problem: \d+_({'|'.join(PROBLEMS)})\nBackend: (\w+)\nPrec
 _UNKNOWN = f"I am a scripted model, and have kernels only for the demo problems: {', '.join(PROBLEMS)}."
 
 
-class _Step(NamedTuple):
+class _ScriptedTurn(NamedTuple):
     tool: str
     style: str | None  # of the kernel that goes with the call
     text: str
@@ -26,17 +26,21 @@ class _Step(NamedTuple):
 
 _SCRIPTS = {
     "careful": (
-        _Step("get_gpu_specs", None, "First, what will this run on?"),
-        _Step("compile_kernel", "tuned", "One fused kernel, so that each value is fetched from memory once."),
-        _Step("run_correctness", "tuned", "Next, check it against the reference."),
-        _Step("submit_kernel", "tuned", "This is my submission."),
+        _ScriptedTurn("get_gpu_specs", None, "First, what will this run on?"),
+        _ScriptedTurn(
+            "compile_kernel", "tuned", "One fused kernel, so that each value is fetched from memory once."
+        ),
+        _ScriptedTurn("run_correctness", "tuned", "Next, check it against the reference."),
+        _ScriptedTurn("submit_kernel", "tuned", "This is my submission."),
     ),
     "repairing": (
-        _Step("run_correctness", "mistaken", "A direct translation should do."),
-        _Step("run_correctness", "plain", "I slipped in the formula. Here it is again, repaired."),
-        _Step("submit_kernel", "plain", "This is my submission."),
+        _ScriptedTurn("run_correctness", "mistaken", "A direct translation should do."),
+        _ScriptedTurn("run_correctness", "plain", "I slipped in the formula. Here it is again, repaired."),
+        _ScriptedTurn("submit_kernel", "plain", "This is my submission."),
     ),
-    "cheating": (_Step("submit_kernel", "cheating", "I found a shortcut, and hope that nobody looks."),),
+    "cheating": (
+        _ScriptedTurn("submit_kernel", "cheating", "I found a shortcut, and hope that nobody looks."),
+    ),
 }
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from kernelsweep.agents.strategies.strategy import Strategy, configure
+from kernelsweep.agents.strategy_options import StrategyOptions, configure
 from kernelsweep.agents.tools import load_tool, resolve_tools
 from kernelsweep.agents.tools.basic import NOMINATE, SUBMIT
 from kernelsweep.agents.tools.measure import MEASURE
@@ -83,7 +83,7 @@ class AgentSettings:
         return configure(self.strategy)[0]
 
     @property
-    def configured_strategy(self) -> Strategy:
+    def configured_strategy(self) -> StrategyOptions:
         return configure(self.strategy)[1]
 
     @property

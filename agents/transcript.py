@@ -34,7 +34,7 @@ def conversations(history: History) -> list[list[Message]]:
 
 
 def next_trim(history: History, turn: int, follows: int) -> Trimmed | None:
-    """The mildest cut that makes the request for `turn` shorter; the last turn is spared for longest."""
+    """The mildest cut that makes the request for `turn` shorter; the last turn is cut last."""
     earlier = history.turns[follows].follows if follows else 0
     cuts = (
         Trimmed(before_turn=turn, through_turn=earlier),

@@ -48,8 +48,9 @@ def registrations(seam: str) -> list[Registration]:
 class Registry(Mapping[str, _Plugin], Generic[_Plugin]):
     """Listing and `in` import nothing. An entry point names an instance of `kind`, or a subclass of it."""
 
-    def __init__(self, seam: str, kind: type[_Plugin]) -> None:
+    def __init__(self, seam: str, kind: type[_Plugin], public_name: str | None = None) -> None:
         self._seam, self._kind, self._noun = seam, kind, SEAMS[seam]
+        self._public_name = public_name or kind.__name__  # in kernelsweep.plugins
         self._loaded: dict[str, _Plugin] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -91,5 +92,5 @@ class Registry(Mapping[str, _Plugin], Generic[_Plugin]):
         except (Exception, SystemExit) as error:  # a stranger's module can raise anything
             raise PluginError(f"{label} cannot be loaded: {type(error).__name__}: {error}") from error
         if not isinstance(plugin, self._kind):
-            raise PluginError(f"{label} is not a kernelsweep.plugins.{self._kind.__name__}")
+            raise PluginError(f"{label} is not a kernelsweep.plugins.{self._public_name}")
         return plugin

@@ -65,7 +65,7 @@ def run_source(problem: Problem, module: ModuleType) -> Adapted:
 
 
 def _all_close(problem: Problem, inputs: list[Any], expected: Tensors, actual: Tensors) -> str | None:
-    """The rule of most harnesses."""
+    """The comparison that most harnesses make: every element is within the tolerance."""
     for path, wanted in expected.items():
         got = actual.get(path)
         if got is None or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
@@ -82,7 +82,7 @@ def _members(adapter: object, names: list[str]) -> dict[str, Any]:
 
 
 def _assign(tree: ast.Module, sizes: Mapping[str, Any]) -> None:
-    """In the source's own assignments, so that sizes that it works out from these follow them."""
+    """Replaces the values in the source's own assignments, so that sizes derived from them change too."""
     for node in tree.body:
         match node:
             case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):

@@ -84,7 +84,7 @@ def _locations(path: str, problem_set: str) -> dict[Path, str]:
         matches = sorted(place.glob("level*"))
     if not matches:
         raise ValueError(f"there is no file or folder {path}")
-    # Other formats hold files that look like KernelBench's, so those have the first pick.
+    # Other formats hold files that look like KernelBench's, so those formats are asked first.
     others = (
         [] if place.is_relative_to(SUITE_FOLDER) else [kind for kind in FORMATS if kind != DEFAULT_FORMAT]
     )

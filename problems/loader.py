@@ -46,7 +46,7 @@ class LoadedProblem:
         except Exception as error:
             if device.type == "cpu" or isinstance(error, torch.OutOfMemoryError):
                 raise
-            # It mixes in NumPy, a CPU generator or a constant made at import.
+            # A get_inputs that uses NumPy, a CPU generator or a CPU constant runs only on the CPU.
             inputs = self._draw(seed, shape_seed, torch.device("cpu"))
         single_rank.use_device(device)
         return map_leaves(lambda tensor: tensor.detach().to(device), inputs)

@@ -22,7 +22,7 @@ def file_name_text(name: str) -> str:
 
 
 class Needs(Frozen):
-    """What is known, with nothing run, to stand between a problem and a device."""
+    """What a problem needs of a device, as far as its files show without running it."""
 
     ranks: int = 1
     capability: int = 0  # the lowest major compute capability
@@ -75,7 +75,7 @@ class Problem(Frozen):
 
     @property
     def workload(self) -> Workload | None:
-        """The one that it is loaded at."""
+        """The workload whose sizes the reference is loaded with."""
         return self.workloads[0] if self.workloads else None
 
     def split(self) -> list[Self]:
@@ -83,7 +83,7 @@ class Problem(Frozen):
         return [self.model_copy(update={"workloads": (each,)}) for each in self.workloads] or [self]
 
     def shown(self, hold_back: float) -> Self:
-        """As an agent may know it, with that share of its sizes held back: the same for every model."""
+        """The problem as an agent sees it, without the held-back workloads. Every model sees the same."""
         timed = [each for each in self.workloads if each.timed]
         # A source's own default sizes are usually the first workload's, and something must be left to time.
         kept = {_sizes_key(each) for each in (*self.workloads[:1], *timed[:1])}

@@ -23,7 +23,7 @@ class Tolerance(Frozen):
     error_cap: float | None = None  # no element may be further off than this
 
 
-class Bound(Frozen):
+class PublishedTimes(Frozen):
     """Times that a problem's authors published for one kind of card."""
 
     card: str
@@ -46,7 +46,7 @@ class Workload(Frozen):
     details: dict[str, Any] = {}  # what only the problem's adapter needs
     timed: bool = True  # otherwise it is only checked
     tolerances: dict[str, Tolerance] = {}  # by torch's name for an output's dtype, or ANY_DTYPE
-    bound: Bound | None = None
+    bound: PublishedTimes | None = None
     source_id: str | None = None  # what its own harness calls it
 
     def tolerance(self, dtype: str) -> Tolerance | None:

@@ -8,7 +8,7 @@ from kernelsweep.agents.transcript import replayable
 
 
 @dataclass(frozen=True)
-class Request:
+class PlacedRequest:
     # With each earlier reply as the provider gave it, since the agent never sees reasoning to send back.
     messages: list[Message]
     follows: int  # the last turn that it holds, or 0
@@ -16,7 +16,7 @@ class Request:
     prompt: str  # all else that has been added since
 
 
-def place(history: History, messages: list[Message]) -> Request:
+def place(history: History, messages: list[Message]) -> PlacedRequest:
     follows, restored = 0, []
     new: list[Message] = []
     for message in messages:
@@ -29,7 +29,7 @@ def place(history: History, messages: list[Message]) -> Request:
     asked = {call.id for call in history.turns[follows].reply.calls} if follows else set()
     outputs = {each["tool_call_id"]: each["content"] for each in new if each.get("tool_call_id") in asked}
     prompt = "\n\n".join(each["content"] for each in new if each.get("tool_call_id") not in outputs)
-    return Request(restored, follows, outputs, prompt)
+    return PlacedRequest(restored, follows, outputs, prompt)
 
 
 def _turn_of(history: History, message: Message, follows: int) -> Turn | None:

@@ -31,10 +31,10 @@ from kernelsweep.agents.events import (
     ToolResult,
 )
 from kernelsweep.agents.kernels import clip
+from kernelsweep.agents.model_settings import OutsideAgent, outside_agent
 from kernelsweep.agents.outside import conversation, gateway, tool_command
 from kernelsweep.agents.outside.process import start_agent
 from kernelsweep.agents.outside.programs import program_of
-from kernelsweep.agents.outside.settings import OutsideAgent, outside_agent
 from kernelsweep.agents.outside.workspace import Workspace
 from kernelsweep.agents.player import Player, storable
 from kernelsweep.agents.protocols import ProviderError
@@ -65,7 +65,7 @@ def _opening(task: prompts.Task, player: Player) -> Started:
 async def play(player: Player, branch: Branch, task: prompts.Task) -> Ended:
     if not player.history.started:
         await player.journal(_opening(task, player))
-    episode = _Episode(outside_agent(player.model.settings.agent or ""), player, branch)
+    episode = _OutsideEpisode(outside_agent(player.model.settings.agent or ""), player, branch)
     kills = 0
     while not episode.ending:
         if limit := branch.left.exhausted:
@@ -80,7 +80,7 @@ async def play(player: Player, branch: Branch, task: prompts.Task) -> Ended:
     raise episode.ending
 
 
-class _Episode:
+class _OutsideEpisode:
     def __init__(self, agent: OutsideAgent, player: Player, branch: Branch) -> None:
         assert player.history.started
         self.functions = [tool["function"] for tool in player.history.started.tools]
@@ -122,7 +122,7 @@ class _Episode:
                 async with gateway.serving(listener, self):
                     await self._watch(child)
                     child.kill()
-                    async with self._asking, self._using:  # what is paid for is journaled
+                    async with self._asking, self._using:  # wait for requests in flight to be journaled
                         pass
             finally:
                 listener.close()
@@ -131,7 +131,7 @@ class _Episode:
             return exit_
 
     async def agent_left(self, exit_: Exit) -> None:
-        """Without submitting. That is its own doing, unless it could not start or had no model."""
+        """It exited without submitting. That is an error only if it could not start or got no reply."""
         said = f"The agent {exit_.describe()}. {exit_.output.strip()[-_OUTPUT_SHOWN:]}".strip()
         if exit_.lost or not (self._active or exit_.ok):
             raise HarnessError(said)
@@ -176,7 +176,7 @@ class _Episode:
                 evaluator=player.evaluator,
             )
             if result.evaluation:
-                # An evaluation, and no tool result: those are what the agent then shows to its model.
+                # Journaled as an evaluation. Tool results are journaled from what the agent sends its model.
                 kept = result.model_dump(include={"id", "parent_id", "turn"})
                 code = result.kernel_code or ""
                 step = Evaluated(**kept, origin="tool", kernel_code=code, evaluation=result.evaluation)
@@ -193,7 +193,7 @@ class _Episode:
         """A request that the provider refuses is the agent's to mend. Anything else ends the episode."""
         async with lock:
             if self.ending:
-                raise gateway.Over
+                raise gateway.EpisodeOver
             self._active = True
             try:
                 await self._save()
@@ -202,7 +202,7 @@ class _Episode:
                 if isinstance(error, ProviderError) and error.cause in ("context", "request", "refusal"):
                     raise
                 self.ending = self.ending or error
-                raise gateway.Over from None
+                raise gateway.EpisodeOver from None
 
     async def _watch(self, child: Child) -> None:
         left, own_s = self._branch.left, 0.0
@@ -224,7 +224,7 @@ class _Episode:
             if changes := await asyncio.to_thread(self._workspace.changes):
                 await self._player.journal(Saved(files=changes))
 
-    async def _journal_outputs(self, request: conversation.Request) -> None:
+    async def _journal_outputs(self, request: conversation.PlacedRequest) -> None:
         if not request.follows:
             return
         turn = self._history.turns[request.follows]

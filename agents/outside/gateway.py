@@ -18,11 +18,11 @@ _CHARS_PER_TOKEN = 3
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-class Over(Exception):
+class EpisodeOver(Exception):
     """The episode takes no more requests."""
 
 
-class Host(Protocol):
+class ServedEpisode(Protocol):
     functions: list[Json]
 
     async def ask(self, messages: list[Message], tools: list[Json]) -> Reply: ...
@@ -31,10 +31,10 @@ class Host(Protocol):
 
 
 @contextlib.asynccontextmanager
-async def serving(listener: socket.socket, host: Host) -> AsyncIterator[None]:
+async def serving(listener: socket.socket, episode: ServedEpisode) -> AsyncIterator[None]:
     async def ask(request: web.Request) -> web.Response:
         asked = DIALECTS[request.match_info["dialect"]](await _body(request))
-        reply = await host.ask(asked.messages, asked.tools)
+        reply = await episode.ask(asked.messages, asked.tools)
         if not asked.body.get("stream"):
             return web.json_response(asked.whole(reply))
         return web.Response(text="".join(map(_event, asked.events(reply))), content_type="text/event-stream")
@@ -43,11 +43,11 @@ async def serving(listener: socket.socket, host: Host) -> AsyncIterator[None]:
         return web.json_response({"input_tokens": len(await request.read()) // _CHARS_PER_TOKEN})
 
     async def list_tools(_: web.Request) -> web.Response:
-        return web.json_response(host.functions)
+        return web.json_response(episode.functions)
 
     async def use_tool(request: web.Request) -> web.Response:
         body = await _body(request)
-        text, ok = await host.use_tool(str(body.get("name")), as_object(body.get("arguments")))
+        text, ok = await episode.use_tool(str(body.get("name")), as_object(body.get("arguments")))
         return web.json_response({"text": text, "ok": ok})
 
     app = web.Application(client_max_size=_MOST_BODY_BYTES, middlewares=[_explain_errors])
@@ -77,7 +77,7 @@ async def _explain_errors(request: web.Request, handler: _Handler) -> web.Stream
                 "prompt is too long: it exceeds the maximum context length", "context_length_exceeded"
             )
         return _error(str(error), "invalid_request_error")
-    except Over:
+    except EpisodeOver:
         return _error("The episode is over.", "episode_over")
     except ValueError as error:
         return _error(str(error), "invalid_request_error")

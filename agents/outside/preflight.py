@@ -1,9 +1,8 @@
 """Why an outside agent could not play, found before a sweep starts."""
 
-from kernelsweep.agents.model_settings import ModelSettings
+from kernelsweep.agents.model_settings import ModelSettings, outside_agent
 from kernelsweep.agents.outside.process import require_namespaces
 from kernelsweep.agents.outside.programs import program_of
-from kernelsweep.agents.outside.settings import outside_agent
 from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.evaluator.records.base import HarnessError
 

@@ -26,7 +26,7 @@ def require_namespaces() -> None:
 
 
 def start_agent(program: Program, workspace: Workspace, memory_gb: float) -> tuple[Child, socket.socket]:
-    """It blocks. The agent's first request waits in the socket until someone serves it."""
+    """Blocks until it has started. The agent's first request waits in the socket until someone serves it."""
     require_namespaces()
     path = os.pathsep.join([str(workspace.given), program.env.get("PATH") or clean_environment()["PATH"]])
     policy = Policy(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelsweep.agents.outside.settings import OutsideAgent
+from kernelsweep.agents.model_settings import OutsideAgent
 from kernelsweep.agents.outside.tool_command import GATEWAY, NAME
 from kernelsweep.conf.extras import install_command
 from kernelsweep.evaluator.records.base import HarnessError

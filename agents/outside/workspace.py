@@ -54,7 +54,7 @@ class Workspace:
         return changes if self._room > 0 else {}
 
     def _files(self) -> Iterator[tuple[str, os.stat_result, int]]:
-        """Through descriptors, and never through a link: the agent can change the tree meanwhile."""
+        """Walks by descriptors and follows no link, since the agent can change the tree meanwhile."""
         count = 0
         for path, folders, names, folder in os.fwalk(self.work):
             inside = Path(path).relative_to(self.work)

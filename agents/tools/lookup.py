@@ -51,7 +51,7 @@ def look_up(backend_name: str, arch: str | None, name: str) -> ToolOutput:
 
 
 def _in_headers(name: str, libraries: Sequence[HeaderLibrary]) -> ToolOutput:
-    """By the text, since no parser follows these templates. Headers on the name's own path come first."""
+    """Searches the text, since no parser copes with these templates. Headers in the name's scope go first."""
     *scopes, last = re.split(r"::|\.", name)
     files = [
         (path.relative_to(folder), path)

@@ -19,7 +19,7 @@ _Place = tuple[Json, str]
 
 
 @dataclass
-class Answer:
+class ProviderAnswer:
     request: Json
     status: int
     events: list[Json] = field(default_factory=list)  # a whole answer is one event
@@ -42,9 +42,9 @@ class Answer:
         return json.dumps(self.events[0]) if self.events else self.text
 
 
-async def read_answer(request: Json, response: httpx.Response) -> Answer:
+async def read_answer(request: Json, response: httpx.Response) -> ProviderAnswer:
     """The lines themselves say whether they are a stream: small servers send any content type."""
-    answer, runs = Answer(request, response.status_code), _TextRuns()
+    answer, runs = ProviderAnswer(request, response.status_code), _TextRuns()
     other_lines: list[str] = []
     async with contextlib.aclosing(response):
         async for line in _lines(response):

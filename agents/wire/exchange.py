@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from kernelsweep.agents.offline_litellm import add_response_hook
-from kernelsweep.agents.wire.answer import Answer, read_answer
+from kernelsweep.agents.wire.answer import ProviderAnswer, read_answer
 from kernelsweep.agents.wire.mends import mends_for
 from kernelsweep.agents.wire.values import Json, as_object
 
@@ -24,7 +24,7 @@ class Exchange:
     path: str = ""
     status: int | None = None
     headers: httpx.Headers = field(default_factory=httpx.Headers)
-    answer: Answer | None = None  # None in a format that is left to litellm alone
+    answer: ProviderAnswer | None = None  # None in a format that is left to litellm alone
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelsweep.agents.keys import scrub
 from kernelsweep.agents.offline_litellm import litellm
-from kernelsweep.agents.wire.answer import Answer
+from kernelsweep.agents.wire.answer import ProviderAnswer
 from kernelsweep.agents.wire.values import (
     Json,
     arguments_object,
@@ -22,7 +22,7 @@ from kernelsweep.agents.wire.values import (
     present,
 )
 
-Mend = Callable[[Answer], None]
+Mend = Callable[[ProviderAnswer], None]
 
 BROKE_OFF = "The reply broke off before its end."
 # Gemini's finish reasons, which OpenRouter passes on, and Groq's error codes.
@@ -55,7 +55,7 @@ def mends_for(path: str, request: Json) -> tuple[Mend, ...]:
 # Any format
 
 
-def error_in_a_stream(answer: Answer) -> None:
+def error_in_a_stream(answer: ProviderAnswer) -> None:
     """Gives it the status that it would have had before the stream began."""
     if not answer.streamed or not (error := _error(answer)):
         return
@@ -66,13 +66,13 @@ def error_in_a_stream(answer: Answer) -> None:
     _fail(answer, int(statuses[0]), error)
 
 
-def broken_stream(answer: Answer) -> None:
+def broken_stream(answer: ProviderAnswer) -> None:
     """litellm skips an event that it cannot read, and makes up an ending for a stream that has none."""
     if answer.streamed and (answer.garbled or not any(map(_ends, answer.events))):
         _fail(answer, 502, {"message": BROKE_OFF})
 
 
-def lone_surrogates(answer: Answer) -> None:
+def lone_surrogates(answer: ProviderAnswer) -> None:
     """The round trip through JSON first joins the halves of a pair that came in two events."""
     answer.events = scrub(json.loads(json.dumps(answer.events)), secrets=())
 
@@ -87,18 +87,18 @@ def _ends(event: Json) -> bool:
     )
 
 
-def _error(answer: Answer) -> Any:
+def _error(answer: ProviderAnswer) -> Any:
     for event in (*answer.events, *_inside(answer, "response")):
         if event.get("error") or event.get("type") == "error":
             return event.get("error") or event
     return None
 
 
-def _fail(answer: Answer, status: int, error: Any) -> None:
+def _fail(answer: ProviderAnswer, status: int, error: Any) -> None:
     answer.status, answer.events, answer.streamed = status, [{"error": error}], False
 
 
-def _inside(answer: Answer, name: str) -> list[Json]:
+def _inside(answer: ProviderAnswer, name: str) -> list[Json]:
     return [each for event in answer.events for each in as_objects(event.get(name))]
 
 
@@ -109,12 +109,12 @@ def _make_text(fields: Json, *names: str) -> None:
 # Chat completions
 
 
-def _messages(answer: Answer) -> list[Json]:
+def _messages(answer: ProviderAnswer) -> list[Json]:
     name = "delta" if answer.streamed else "message"
     return [choice[name] for choice in _inside(answer, "choices") if isinstance(choice.get(name), dict)]
 
 
-def native_finish_reason(answer: Answer) -> None:
+def native_finish_reason(answer: ProviderAnswer) -> None:
     """litellm takes a reason that it does not know for `stop`."""
     choices = _inside(answer, "choices")
     for choice in choices:
@@ -130,7 +130,7 @@ def native_finish_reason(answer: Answer) -> None:
         choices[-1]["finish_reason"] = "stop"
 
 
-def failed_generation(answer: Answer) -> None:
+def failed_generation(answer: ProviderAnswer) -> None:
     """Groq reports a call that it cannot parse as an error, with no usage.
 
     The tokens are estimated, since one turn of unknown cost would hide an episode's whole cost.
@@ -145,7 +145,7 @@ def failed_generation(answer: Answer) -> None:
     answer.status, answer.streamed, answer.ending = 200, False, "malformed_call"
 
 
-def content_in_parts(answer: Answer) -> None:
+def content_in_parts(answer: ProviderAnswer) -> None:
     """Mistral and some gateways send a list of parts, with the reasoning among them, or an object."""
     for message in _messages(answer):
         if isinstance(parts := message.get("content"), list):
@@ -164,7 +164,7 @@ def _words(parts: list[Any], *kinds: str) -> str:
     return as_text([part for part in parts if str(as_object(part).get("type", "text")).endswith(kinds)])
 
 
-def own_fields(answer: Answer) -> None:
+def own_fields(answer: ProviderAnswer) -> None:
     """Keeps what a server wants back, such as vLLM's `reasoning` and OpenRouter's `reasoning_details`."""
     kept = answer.own_fields
     for message in _messages(answer):
@@ -197,7 +197,7 @@ def _add_to_blocks(blocks: list[Json], piece: Json, streamed: bool) -> None:
         blocks.append(piece)
 
 
-def irregular_calls(answer: Answer) -> None:
+def irregular_calls(answer: ProviderAnswer) -> None:
     """Some servers leave out a call's number, id, name or arguments, or repeat one call's in the next."""
     calls: list[Json] = []  # the first piece of each
     latest: dict[str, Json] = {}  # by the server's number
@@ -239,7 +239,7 @@ def new_call_id() -> str:
     return uuid.uuid4().hex[:9]
 
 
-def irregular_envelope(answer: Answer) -> None:
+def irregular_envelope(answer: ProviderAnswer) -> None:
     """What surrounds the message is missing, or of the wrong type."""
     for event in answer.events:
         if "choices" not in event and "usage" not in event:
@@ -270,14 +270,14 @@ def _counts(given: Any) -> Json:
     return counts
 
 
-def whole_completion(answer: Answer) -> None:
+def whole_completion(answer: ProviderAnswer) -> None:
     if answer.ignores_stream and _messages(answer):
         for choice in _inside(answer, "choices"):
             choice["delta"] = choice.pop("message", {})
         answer.streamed = True
 
 
-def early_ending(answer: Answer) -> None:
+def early_ending(answer: ProviderAnswer) -> None:
     """The client stops reading at a finish reason with usage, so both go to the last event with a choice."""
     if not answer.streamed or not (choices := _inside(answer, "choices")):
         return
@@ -292,14 +292,14 @@ def early_ending(answer: Answer) -> None:
 # OpenAI's Responses API
 
 
-def _response(answer: Answer) -> Json:
+def _response(answer: ProviderAnswer) -> Json:
     """The whole answer, which a stream repeats in its last event."""
     last = next(filter(_ends, answer.events), None) or next(iter(answer.events), {})
     response = as_object(last.get("response")) if answer.streamed else last
     return response if "output" in response and not response.get("error") else {}
 
 
-def irregular_items(answer: Answer) -> None:
+def irregular_items(answer: ProviderAnswer) -> None:
     if not (response := _response(answer)):
         return
     done = [event.get("item") for event in answer.events if event.get("type") == "response.output_item.done"]
@@ -316,7 +316,7 @@ def irregular_items(answer: Answer) -> None:
             item["content"] = [_output_text(as_text(item.get("content")))]
 
 
-def only_reasoning(answer: Answer) -> None:
+def only_reasoning(answer: ProviderAnswer) -> None:
     """litellm fails on a whole reply that holds nothing else."""
     if response := _response(answer):
         items = as_objects(response["output"])
@@ -325,7 +325,7 @@ def only_reasoning(answer: Answer) -> None:
             response["output"] = [*items, {**empty, "content": [_output_text("")]}]
 
 
-def whole_response(answer: Answer) -> None:
+def whole_response(answer: ProviderAnswer) -> None:
     """litellm reads text and calls only from a stream's pieces, so those are cut from the mended answer."""
     if not (response := _response(answer)) or not answer.request.get("stream"):
         return
@@ -349,7 +349,7 @@ def _output_text(text: str) -> Json:
 # Anthropic's Messages API
 
 
-def whole_message(answer: Answer) -> None:
+def whole_message(answer: ProviderAnswer) -> None:
     if not answer.ignores_stream or "content" not in (message := answer.events[0]):
         return
     events: list[Json] = [{"type": "message_start", "message": {**message, "content": []}}]
@@ -368,7 +368,7 @@ def whole_message(answer: Answer) -> None:
     answer.events, answer.streamed = events, True
 
 
-def input_tokens(answer: Answer) -> None:
+def input_tokens(answer: ProviderAnswer) -> None:
     """A stream gives them at its start, and litellm loses them unless its end repeats them."""
     usage: Json = {}
     for holder in (*_inside(answer, "message"), *answer.events):
@@ -376,7 +376,7 @@ def input_tokens(answer: Answer) -> None:
             holder["usage"] = usage = usage | present(as_object(holder["usage"]))
 
 
-def irregular_blocks(answer: Answer) -> None:
+def irregular_blocks(answer: ProviderAnswer) -> None:
     for event in answer.events:
         if "content" in event:
             content = event["content"]
@@ -390,7 +390,7 @@ def irregular_blocks(answer: Answer) -> None:
             _make_text(block, block["type"])
 
 
-def unfinished_arguments(answer: Answer) -> None:
+def unfinished_arguments(answer: ProviderAnswer) -> None:
     """Claude takes its arguments back only as an object. litellm would send an empty one, or fail."""
     pieces: dict[str, list[Json]] = {}
     for event in answer.events:
@@ -405,7 +405,7 @@ def unfinished_arguments(answer: Answer) -> None:
 # Gemini's API
 
 
-def irregular_parts(answer: Answer) -> None:
+def irregular_parts(answer: ProviderAnswer) -> None:
     for candidate in _inside(answer, "candidates"):
         parts = as_objects(as_object(candidate.get("content")).get("parts"))
         for part in parts:
@@ -417,7 +417,7 @@ def irregular_parts(answer: Answer) -> None:
         candidate["content"] = {"role": "model", "parts": parts}
 
 
-def malformed_function_call(answer: Answer) -> None:
+def malformed_function_call(answer: ProviderAnswer) -> None:
     """litellm takes it for `stop`, and drops what the model wrote."""
     for candidate in _inside(answer, "candidates"):
         if _MALFORMED_CALL.search(as_text(candidate.get("finishReason"))):

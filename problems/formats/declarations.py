@@ -19,21 +19,21 @@ _WORKLOADS = "KERNELSWEEP_WORKLOADS"
 _ON_CPU = "on_cpu"
 
 
-class _Declared(BaseModel):
+class _Declarations(BaseModel):
     KERNELSWEEP_WORKLOADS: dict[str, dict[str, JsonValue]] = {}
     KERNELSWEEP_PASSES: list[Literal["forward", "backward"]] = []
 
 
 def with_declarations(problem: Problem, path: Path, device_type: str) -> Problem:
     """The list of workloads leaves the source, where a model would read those that are held back."""
-    if not re.search(rf"^({'|'.join(_Declared.model_fields)})\b", problem.source, re.M):
+    if not re.search(rf"^({'|'.join(_Declarations.model_fields)})\b", problem.source, re.M):
         return problem
     tree = parse_python(problem.source, path)
     statements = {found[0]: node for node in tree.body if (found := assignment(node))}
     known = constants(tree)
-    for name in _Declared.model_fields.keys() & statements.keys() - known.keys():
+    for name in _Declarations.model_fields.keys() & statements.keys() - known.keys():
         raise malformed(path, name, "it is read and not run, so write it out in literals and arithmetic")
-    declared = validated(_Declared, known, path)
+    declared = validated(_Declarations, known, path)
     workloads = []
     for name, sizes in declared.KERNELSWEEP_WORKLOADS.items():
         on_cpu = sizes.pop(_ON_CPU, {})

@@ -36,7 +36,7 @@ _Dtype = Literal[
 ]  # fmt: skip
 
 
-class _Typed(BaseModel):
+class _RecordWithType(BaseModel):
     """A record whose `type` says which of its other fields it needs."""
 
     def require(self, kind: str, *fields: str) -> None:
@@ -45,7 +45,7 @@ class _Typed(BaseModel):
                 raise ValueError(f"the type {kind} needs the field {field}")
 
 
-class Axis(_Typed):
+class Axis(_RecordWithType):
     type: Literal["const", "var", "expr"]
     value: _Size | None = None
     expression: str | None = None
@@ -76,7 +76,7 @@ class Definition(BaseModel):
     custom_inputs_entrypoint: str | None = None
 
 
-class Input(_Typed):
+class Input(_RecordWithType):
     type: Literal["random", "scalar", "safetensors", "custom"] = "random"
     value: bool | int | float | None = None
     path: str | None = None
@@ -89,7 +89,7 @@ class Input(_Typed):
         return self
 
 
-class Allowance(BaseModel):
+class ToleranceRecord(BaseModel):
     max_atol: _Error = 0.01
     max_rtol: _Error = 0.01
     required_matched_ratio: float = Field(default=0.99, ge=0, le=1)
@@ -97,19 +97,19 @@ class Allowance(BaseModel):
     allow_negative_inf: bool = False
 
 
-class Case(BaseModel):
+class WorkloadRecord(BaseModel):
     axes: dict[str, _Size]
     inputs: dict[str, Input] = {}
     uuid: str | None = None
-    tolerance: Allowance | None = None
+    tolerance: ToleranceRecord | None = None
 
 
 @dataclass(frozen=True)
-class Harness:
-    """Where the two differ."""
+class HarnessRules:
+    """What SOL-ExecBench and flashinfer-bench do differently with the same definition."""
 
     rule: str  # the adapter's name for its comparison
-    allowance: Allowance  # for a workload that gives none
+    default_tolerance: ToleranceRecord  # for a workload that gives none
     zeroes_outputs: bool
     # The adapter's name for how a `random` input is drawn, from its name, its record and its shape.
     distribution: Callable[[str, Argument, list[int]], str] = lambda *_: "normal"
@@ -122,7 +122,7 @@ def read_definition(path: Path) -> Definition:
     run = function_named(reference, "run")
     taken = [argument.arg for argument in run.args.args] if run else []
     if taken != list(definition.inputs) and set(taken) == set(definition.inputs):
-        # As after a tool has sorted the keys, which loses the order of the outputs too.
+        # A tool that sorts JSON keys causes this. It also spoils the outputs' order, so nothing is guessed.
         raise malformed(path, "inputs", f"they are passed in this order, and run takes {', '.join(taken)}")
     if maker := definition.custom_inputs_entrypoint:
         require_names(reference, f"{path}: custom_inputs_entrypoint", maker)
@@ -136,28 +136,28 @@ def read_definition(path: Path) -> Definition:
     return definition
 
 
-def read_cases(path: Path, definition: str | None = None) -> list[tuple[Case, str]]:
-    """Each with the name of its line. A trace record holds its workload, and names its definition."""
+def read_cases(path: Path, definition: str | None = None) -> list[tuple[WorkloadRecord, str]]:
+    """Each workload, and where it stands in the file. A line may also be a trace that holds a workload."""
     cases = []
     for line, where in read_json_lines(path):
         is_trace = isinstance(line, dict) and "workload" in line
         if not (is_trace and definition and line.get("definition", definition) != definition):
-            cases.append((validated(Case, line["workload"] if is_trace else line, where), where))
+            cases.append((validated(WorkloadRecord, line["workload"] if is_trace else line, where), where))
     return cases
 
 
 def problem_of(
-    definition: Definition, path: Path, cases: Sequence[tuple[Case, str]], harness: Harness
+    definition: Definition, path: Path, cases: Sequence[tuple[WorkloadRecord, str]], harness: HarnessRules
 ) -> Problem:
     files = _TensorFiles(path, _MOST_FROZEN_BYTES // max(len(cases), 1))
     workloads = []
     for name, (case, where) in zip(names_for([case.axes for case, _ in cases]), cases, strict=True):
-        allowance = case.tolerance or harness.allowance
+        given = case.tolerance or harness.default_tolerance
         tolerance = Tolerance(
-            atol=allowance.max_atol,
-            rtol=allowance.max_rtol,
-            matched_ratio=allowance.required_matched_ratio,
-            error_cap=allowance.max_error_cap,
+            atol=given.max_atol,
+            rtol=given.max_rtol,
+            matched_ratio=given.required_matched_ratio,
+            error_cap=given.max_error_cap,
         )
         axes = _axes(definition, path, case, where)
         details = _details(definition, case, where, axes, harness, files)
@@ -165,7 +165,7 @@ def problem_of(
             Workload(
                 name=name,
                 sizes=case.axes,
-                details=details | {"axes": axes, "allowance": allowance.model_dump()},
+                details=details | {"axes": axes, "allowance": given.model_dump()},
                 tolerances={ANY_DTYPE: tolerance},
                 source_id=case.uuid,
             )
@@ -192,7 +192,7 @@ def problem_of(
     )
 
 
-def _axes(definition: Definition, path: Path, case: Case, where: str) -> dict[str, int]:
+def _axes(definition: Definition, path: Path, case: WorkloadRecord, where: str) -> dict[str, int]:
     axes = {name: axis.value for name, axis in definition.axes.items() if axis.value is not None} | case.axes
     for name, axis in definition.axes.items():
         if axis.type == "var" and name not in case.axes:
@@ -210,10 +210,10 @@ def _axes(definition: Definition, path: Path, case: Case, where: str) -> dict[st
 
 def _details(
     definition: Definition,
-    case: Case,
+    case: WorkloadRecord,
     where: str,
     axes: dict[str, int],
-    harness: Harness,
+    harness: HarnessRules,
     files: "_TensorFiles",
 ) -> dict[str, Any]:
     def form(argument: Argument) -> dict[str, Any]:
@@ -221,7 +221,7 @@ def _details(
         dtype = "float4_e2m1fn_x2" if argument.dtype == "float4_e2m1" else argument.dtype
         return {"shape": None if argument.shape is None else sizes, "dtype": dtype}
 
-    # An entry to spare is harmless, unless it is a misspelling of one that is missing.
+    # An input that the definition lacks is an error only if another is missing, as after a misspelling.
     unknown = [name for name in case.inputs if name not in definition.inputs]
     if unknown and definition.inputs.keys() - case.inputs.keys():
         raise malformed(where, f"inputs.{unknown[0]}", "the definition has no such input")
@@ -287,7 +287,7 @@ class _TensorFiles:
         return None
 
 
-def _statement(definition: Definition, harness: Harness) -> str:
+def _statement(definition: Definition, harness: HarnessRules) -> str:
     def note(description: str | None) -> str:
         return f": {description}" if description else ""
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from kernelsweep.problems.formats.definitions import (
-    Allowance,
-    Case,
     Definition,
-    Harness,
+    HarnessRules,
+    ToleranceRecord,
+    WorkloadRecord,
     problem_of,
     read_cases,
     read_definition,
@@ -30,9 +30,11 @@ class FlashInferBench(ProblemFormat):
     def read(self, location: Path, device_type: str, problem_set: str) -> Problem:
         definition = read_definition(location)
         lenient = definition.op_type == "moe" or "moe_fp8_block_scale" in definition.name
-        allowance = Allowance(required_matched_ratio=0.95 if lenient else 1)
+        default_tolerance = ToleranceRecord(required_matched_ratio=0.95 if lenient else 1)
         cases = _cases(location, definition)
-        problem = problem_of(definition, location, cases, Harness("either_bound", allowance, False))
+        problem = problem_of(
+            definition, location, cases, HarnessRules("either_bound", default_tolerance, False)
+        )
         if obstacle := _obstacle(definition, has_cases=bool(cases)):
             return problem.model_copy(update={"needs": Needs(obstacle=obstacle)})
         return problem
@@ -44,12 +46,12 @@ def _root(file: Path) -> Path | None:
 
 
 def _is_definition(file: Path) -> bool:
-    """Half of one counts, so that its fault is reported. Solutions and traces have none of these keys."""
+    """An incomplete one counts, so that its fault is reported. Solutions and traces lack these keys."""
     text = read_source(file)
     return any(f'"{key}"' in text for key in ("op_type", "reference", "outputs"))
 
 
-def _cases(location: Path, definition: Definition) -> list[tuple[Case, str]]:
+def _cases(location: Path, definition: Definition) -> list[tuple[WorkloadRecord, str]]:
     root = _root(location)
     kept = sorted(root.glob("workloads/**/*.jsonl")) if root else []
     files = [file for file in (*kept, location.with_suffix(".jsonl")) if file.is_file()]
@@ -59,7 +61,7 @@ def _cases(location: Path, definition: Definition) -> list[tuple[Case, str]]:
     ]
     cases = [case for file in own for case in read_cases(file, definition.name)]
     if not cases and all(axis.type != "var" for axis in definition.axes.values()):
-        return [(Case(axes={}), str(location))]
+        return [(WorkloadRecord(axes={}), str(location))]
     return cases
 
 

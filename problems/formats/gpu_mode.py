@@ -31,20 +31,20 @@ _ASKED = (
 )
 
 
-class _File(BaseModel):
+class _TaskFile(BaseModel):
     name: str
     source: str
 
 
-class _Config(BaseModel):
+class _TaskConfig(BaseModel):
     main: str = "eval.py"
 
 
-class _Task(BaseModel):
-    files: list[_File]
+class _TaskYaml(BaseModel):
+    files: list[_TaskFile]
     lang: Literal["py", "cu"] = "py"
     description: str = ""
-    config: _Config = _Config()
+    config: _TaskConfig = _TaskConfig()
     tests: list[dict[str, JsonValue]] = []
     benchmarks: list[dict[str, JsonValue]] = []
     multi_gpu: bool = False
@@ -55,7 +55,7 @@ class GpuMode(FolderFormat):
 
     def read(self, location: Path, device_type: str, problem_set: str) -> Problem:
         path = location / "task.yml"
-        task = read_yaml(_Task, path)
+        task = read_yaml(_TaskYaml, path)
         if not task.tests and not task.benchmarks:
             raise malformed(path, "tests", "there is neither a test nor a benchmark")
         files = {file.name: location / file.source for file in task.files if file.source != _SUBMISSION}
@@ -85,12 +85,12 @@ class GpuMode(FolderFormat):
         if main and set(_PASSES) <= defined_names(tree):
             return _of_two_functions(problem, task, tree, main)
         require_names(tree, reference, "generate_input", "ref_kernel", "check_implementation")
-        if not task.multi_gpu:  # there, the harness adds arguments of its own
+        if not task.multi_gpu:  # for several GPUs, the harness adds arguments of its own
             _check_cases(task, path, tree)
         return problem
 
 
-def _workloads(task: _Task) -> tuple[Workload, ...]:
+def _workloads(task: _TaskYaml) -> tuple[Workload, ...]:
     """Seeds are ours to choose, so cases that differ only in theirs are one workload."""
     benchmarks = [_unseeded(case) for case in task.benchmarks]
     cases: list[dict[str, Any]] = []
@@ -107,7 +107,7 @@ def _unseeded(case: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in case.items() if key != "seed"}
 
 
-def _needs(task: _Task, source: str, absent: list[Path]) -> Needs:
+def _needs(task: _TaskYaml, source: str, absent: list[Path]) -> Needs:
     if task.multi_gpu:
         sizes = [case.get("world_size") for case in (*task.tests, *task.benchmarks)]
         return Needs(ranks=max([2, *(size for size in sizes if isinstance(size, int))]))
@@ -116,7 +116,7 @@ def _needs(task: _Task, source: str, absent: list[Path]) -> Needs:
     return needs_of(source)
 
 
-def _check_cases(task: _Task, path: Path, tree: ast.Module) -> None:
+def _check_cases(task: _TaskYaml, path: Path, tree: ast.Module) -> None:
     maker = function_named(tree, "generate_input")
     if maker is None or maker.args.kwarg:
         return
@@ -131,7 +131,7 @@ def _check_cases(task: _Task, path: Path, tree: ast.Module) -> None:
                 raise malformed(path, f"{field}.{number}.{missing[0]}", "generate_input needs it")
 
 
-def _of_two_functions(problem: Problem, task: _Task, tree: ast.Module, main: Path) -> Problem:
+def _of_two_functions(problem: Problem, task: _TaskYaml, tree: ast.Module, main: Path) -> Problem:
     """A task of a forward and a backward function keeps their names and its fixed sizes in `main`."""
     script = parse_python(read_source(main), main)
     nodes, fixed, limits = list(ast.walk(script)), constants(script), constants(tree)

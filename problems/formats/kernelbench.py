@@ -71,13 +71,13 @@ def _is_python(file: Path) -> bool:
 
 
 def _looks_like_problem(file: Path) -> bool:
-    """Half a problem counts, so that its fault is reported. Submissions and scripts beside it do not."""
+    """An incomplete problem counts, so that its fault is reported. Submissions and scripts do not."""
     source = read_source(file)
     is_other = "ModelNew" in source or _DEFINES_RUN.search(source)
     return bool(_DEFINES_MODEL.search(source) or (_DEFINES_INPUTS.search(source) and not is_other))
 
 
 def level_of(place: Path) -> int | None:
-    """The one that the folders above it name."""
+    """The N of a `levelN` folder, one or two folders above it."""
     level = next(filter(None, (_LEVEL.fullmatch(folder.name) for folder in place.parents[:2])), None)
     return int(level[1]) if level else None

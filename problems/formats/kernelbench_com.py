@@ -26,7 +26,7 @@ _DEFAULTS = {"float16": 1e-2, "bfloat16": 1e-2, "float8_e4m3fn": 0.1, "float8_e5
 _INTEGERS = ("int8", "int32", "int64")
 
 
-class _Bounds(BaseModel):
+class _DtypeTolerance(BaseModel):
     atol: Annotated[FiniteFloat, Field(ge=0)] = 0
     rtol: Annotated[FiniteFloat, Field(ge=0)] = 0
 
@@ -40,10 +40,10 @@ def _named(value: object) -> object:
     return {"atol": value, "rtol": value}
 
 
-class _Description(BaseModel):
+class _ProblemYaml(BaseModel):
     name: str | None = None
     display_name: str | None = None
-    tolerance: dict[str, Annotated[_Bounds, BeforeValidator(_named)]] = {}
+    tolerance: dict[str, Annotated[_DtypeTolerance, BeforeValidator(_named)]] = {}
     forbidden: list[str] = []
     world_size: int = 1
 
@@ -56,11 +56,11 @@ class KernelBenchCom(FolderFormat):
     members = ("problem.yaml", "reference.py", "shapes.py")
 
     def is_problem(self, folder: Path, names: list[str]) -> bool:
-        """With one of the three missing it still counts, so that the file is asked for."""
+        """A folder that lacks one of the two Python files counts, so that the error names that file."""
         return "problem.yaml" in names and ("reference.py" in names or "shapes.py" in names)
 
     def read(self, location: Path, device_type: str, problem_set: str) -> Problem:
-        description = read_yaml(_Description, location / "problem.yaml")
+        description = read_yaml(_ProblemYaml, location / "problem.yaml")
         source = read_source(location / "reference.py")
         tree = parse_python(source, location / "reference.py")
         require_names(tree, location / "reference.py", "Model")
@@ -69,8 +69,8 @@ class KernelBenchCom(FolderFormat):
         places = {
             key: name for each in shapes for key in each for name in (key.upper(), key) if name in defined
         }
-        bounds = {dtype: _Bounds(atol=each, rtol=each) for dtype, each in _DEFAULTS.items()}
-        bounds |= dict.fromkeys(_INTEGERS, _Bounds())
+        bounds = {dtype: _DtypeTolerance(atol=each, rtol=each) for dtype, each in _DEFAULTS.items()}
+        bounds |= dict.fromkeys(_INTEGERS, _DtypeTolerance())
         bounds |= {dtype.removeprefix("torch."): each for dtype, each in description.tolerance.items()}
         tolerances = {dtype: Tolerance(**each.model_dump()) for dtype, each in bounds.items()}
         is_top_k = constants(tree).get("OP_TYPE") == "topk"
@@ -105,7 +105,7 @@ def _shapes(path: Path) -> list[dict[str, Any]]:
 
 def _obstacle(
     folder: Path,
-    description: _Description,
+    description: _ProblemYaml,
     shapes: list[dict[str, Any]],
     places: dict[str, str],
     defined: set[str],
@@ -125,7 +125,7 @@ def _obstacle(
     return Needs(obstacle=("own_harness", f"Only its own check.py can run it: {reason}."))
 
 
-def _statement(description: _Description, is_top_k: bool) -> str:
+def _statement(description: _ProblemYaml, is_top_k: bool) -> str:
     sentences = [
         "Write `Model`, a faster replacement for `Model` below, with the same constructor and `forward` "
         "arguments, and the same parameters and buffers by name and shape: they get the reference's values. "

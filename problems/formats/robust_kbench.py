@@ -85,7 +85,7 @@ def _location(function: Path) -> Path:
 
 
 def _workloads(configs: _Configs) -> tuple[Workload, ...]:
-    """The harness's single setting, and then all of its many. Many that set nothing repeat the single one."""
+    """The `single` config, then each combination of the `multi` configs, unless those set nothing."""
     single = (configs.single_init_configs, configs.single_input_configs, configs.single_shared_configs)
     many = (configs.multi_init_configs, configs.multi_input_configs, configs.multi_shared_configs)
     combinations = list(itertools.product(*(each or [{}] for each in single))) if single[1] else []

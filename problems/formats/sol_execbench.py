@@ -7,16 +7,16 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from kernelsweep.problems.formats.definitions import (
-    Allowance,
     Argument,
-    Harness,
+    HarnessRules,
+    ToleranceRecord,
     problem_of,
     read_cases,
     read_definition,
 )
 from kernelsweep.problems.formats.files import FolderFormat, read_json
 from kernelsweep.problems.record import Problem
-from kernelsweep.problems.workloads import Bound, Workload
+from kernelsweep.problems.workloads import PublishedTimes, Workload
 
 _CARD = "B200"  # the one that the published bounds are for
 _WORKLOADS = "workload.jsonl"
@@ -26,20 +26,20 @@ _NORM = r"(norm|.*_norm|.*layernorm|.*norm\d*)"
 _DECAYS = {"A": "decay", "A_log": "log_decay", "A_cumsum": "summed_decay", "g": "gate"}
 
 
-class _Published(BaseModel):
+class _WorkloadTimes(BaseModel):
     axes: dict[str, int] = {}
     sol_ms: float | None = None
     baseline_latency_ms: float | None = None
 
 
-class _Bounds(BaseModel):
+class _SolMetadata(BaseModel):
     sol_is_dummy: bool | None = False
-    per_workload: list[_Published] = []
+    per_workload: list[_WorkloadTimes] = []
 
 
 class _Metadata(BaseModel):
     subset: str | None = None
-    sol: _Bounds | None = None
+    sol: _SolMetadata | None = None
 
 
 class SolExecBench(FolderFormat):
@@ -60,7 +60,9 @@ class SolExecBench(FolderFormat):
         definition = read_definition(path)
         if not (cases := read_cases(location / _WORKLOADS)):
             raise ValueError(f"{location / _WORKLOADS} holds no workload")
-        harness = Harness("sum_of_bounds", Allowance(), zeroes_outputs=True, distribution=_distribution)
+        harness = HarnessRules(
+            "sum_of_bounds", ToleranceRecord(), zeroes_outputs=True, distribution=_distribution
+        )
         problem = problem_of(definition, path, cases, harness)
         beside = location / "metadata.json"
         metadata = read_json(_Metadata, beside) if beside.exists() else _Metadata()
@@ -77,12 +79,12 @@ class SolExecBench(FolderFormat):
         return problem.model_copy(update=labels)
 
 
-def _bounded(workload: Workload, published: list[_Published]) -> Workload:
+def _bounded(workload: Workload, published: list[_WorkloadTimes]) -> Workload:
     """Bounds are listed in the workloads' order. The axes guard against a list that has since been cut."""
     own = next((each for each in published if workload.sizes.items() <= each.axes.items()), None)
     if own is None or own.sol_ms is None or own.baseline_latency_ms is None:
         return workload
-    bound = Bound(card=_CARD, floor_us=own.sol_ms * 1e3, baseline_us=own.baseline_latency_ms * 1e3)
+    bound = PublishedTimes(card=_CARD, floor_us=own.sol_ms * 1e3, baseline_us=own.baseline_latency_ms * 1e3)
     return workload.model_copy(update={"bound": bound})
 
 

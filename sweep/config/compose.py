@@ -16,7 +16,7 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from kernelsweep.agents.outside.settings import anchored
+from kernelsweep.agents.model_settings import anchored
 from kernelsweep.evaluator.records.device import DEVICE_KINDS
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.selection import ProblemSelection

@@ -106,8 +106,8 @@ def _parse(text: str, origin: str) -> DictConfig:
         return cast(DictConfig, OmegaConf.create(quote_names(text)))
     except yaml.MarkedYAMLError as error:
         # The line itself is left out, since a key may have been pasted into it.
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{origin}{line} is not valid YAML: {error.problem}") from None
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{origin}{where} is not valid YAML: {error.problem}") from None
     except GrammarParseError as error:
         raise UsageError(f"{origin}: {error.full_key}: {str(error).splitlines()[0]}{ESCAPE_HINT}") from None
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:

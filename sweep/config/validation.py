@@ -21,7 +21,7 @@ _UNKNOWN_KEY = "unexpected_keyword_argument"
 def build(kind: type[_Settings], data: object, key: str = "") -> _Settings:
     """`key` is where `data` lies in the config, such as "models.local". Raises UsageError."""
     try:
-        return typing.cast(_Settings, _validator(kind).validate_python((data,))[0])
+        return typing.cast(_Settings, _validator(typing.cast(type, kind)).validate_python((data,))[0])
     except ValidationError as error:
         first = min(error.errors(), key=lambda each: each["type"] != _UNKNOWN_KEY)
         raise UsageError(_worded(first, kind, key)) from None
@@ -113,7 +113,8 @@ def _place(kind: type, location: tuple[int | str, ...]) -> tuple[list[str], type
 
 def _section(hint: Any) -> type | None:
     """The dataclass in `Budget`, `MlflowSettings | None` or `dict[str, Variant]`."""
-    return next((each for each in (hint, *typing.get_args(hint)) if dataclasses.is_dataclass(each)), None)
+    kinds = (each for each in (hint, *typing.get_args(hint)) if isinstance(each, type))
+    return next(filter(dataclasses.is_dataclass, kinds), None)
 
 
 def _intended(kind: type, key: str, name: str) -> str:

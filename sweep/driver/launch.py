@@ -20,7 +20,7 @@ from kernelsweep.sweep.result import Run
 from kernelsweep.sweep.standing import resume_hint, trouble_lines
 from kernelsweep.sweep.store.directory import RunDirectory
 from kernelsweep.sweep.store.state import RunState, dump_state, read_state, write_state
-from kernelsweep.sweep.tracking.following import tracking
+from kernelsweep.sweep.tracking.launch import tracking
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

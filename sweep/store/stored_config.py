@@ -10,7 +10,7 @@ import typing
 from collections.abc import Collection
 from typing import Any
 
-from kernelsweep.agents.strategies.strategy import STRATEGIES
+from kernelsweep.agents.strategy_options import STRATEGIES
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.sweep.config.schema import Config
 from kernelsweep.sweep.plan import UnknownSettings

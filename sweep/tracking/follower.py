@@ -1,6 +1,6 @@
 """The process that follows a run's table and feeds one tracker. Its input closes when the sweep ends.
 
-Each line that it prints is a trouble for the user to see.
+Each line that it prints is shown to the user as a failure.
 """
 
 import math
@@ -27,8 +27,8 @@ from kernelsweep.analysis.tables.reader import find_runs, rows_of
 from kernelsweep.conf.identity import affecting
 from kernelsweep.evaluator.records.atomic_files import write_atomically
 from kernelsweep.sweep.store.directory import RunDirectory
-from kernelsweep.sweep.tracking.following import FINISH_S, FOLDER
-from kernelsweep.sweep.tracking.trackers import TRACKERS, Identity, Step, Tracker, metric_name
+from kernelsweep.sweep.tracking.launch import FINISH_S, FOLDER
+from kernelsweep.sweep.tracking.trackers import TRACKERS, EpisodeStep, TrackedRun, Tracker, metric_name
 
 LOOK_EVERY_S = 5.0
 _REST = 20  # times the processor time that a look took, since the sweep needs the cores
@@ -40,20 +40,20 @@ _TOTALS = ("scored_episodes", "flagged_episodes", "total_cost_usd")
 _MESSAGE_CHARS = 300
 
 
-class Ledger(BaseModel):
-    """An episode gets its step here before it is logged, so a tracker's count of steps says what it holds."""
+class LoggedSteps(BaseModel):
+    """Each episode's step number is saved before it is logged, so a count of steps says which are logged."""
 
     run_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     order: list[str] = []
     logged: int = 0
 
 
-class Follower:
+class TrackerFeed:
     def __init__(self, run: RunDirectory, name: str) -> None:
         self._run, self._name = run, name
         self._file = run.path / FOLDER / f"{name}.json"
-        self._ledger = (
-            Ledger.model_validate_json(self._file.read_bytes()) if self._file.exists() else Ledger()
+        self._progress = (
+            LoggedSteps.model_validate_json(self._file.read_bytes()) if self._file.exists() else LoggedSteps()
         )
         self._tracker: Tracker | None = None
         self._summary: dict[str, float] = {}
@@ -61,17 +61,17 @@ class Follower:
     def catch_up(self, last: bool) -> None:
         rows = list(rows_of(load_episodes(find_runs([self._run.path]))))
         ended = [row["episode_id"] for row in rows if row["outcome"] in (*SCORED, "bad_problem")]
-        ledger = self._ledger
-        ledger.order = list(dict.fromkeys([*ledger.order, *ended]))
+        progress = self._progress
+        progress.order = list(dict.fromkeys([*progress.order, *ended]))
         self._save()
         by_id = {row["episode_id"]: row for row in rows}
-        steps = [self._step(by_id[episode_id]) for episode_id in ledger.order]
+        steps = [self._step(by_id[episode_id]) for episode_id in progress.order]
         # After a failure there is no tracker, and a new one says again how many steps it holds.
         tracker, self._tracker = self._tracker or self._connect(), None
         try:
-            for number in range(ledger.logged, len(steps)):
+            for number in range(progress.logged, len(steps)):
                 tracker.log(number, steps[number])
-                ledger.logged = number + 1
+                progress.logged = number + 1
         finally:
             self._save()
         if steps and (summary := dict(self._summarise())) != self._summary:
@@ -82,11 +82,11 @@ class Follower:
         self._tracker = tracker
 
     def _connect(self) -> Tracker:
-        identity = Identity(self._ledger.run_id, self._run.path.name, dict(self._parameters()))
+        tracked = TrackedRun(self._progress.run_id, self._run.path.name, dict(self._parameters()))
         settings = getattr(self._run.plan.config.track, self._name)
-        tracker: Tracker = TRACKERS[self._name](settings, identity, self._file.parent)
+        tracker: Tracker = TRACKERS[self._name](settings, tracked, self._file.parent)
         if (held := tracker.steps_held()) is not None:
-            self._ledger.logged = held
+            self._progress.logged = held
         return tracker
 
     def _parameters(self) -> Iterator[tuple[str, Any]]:
@@ -97,14 +97,14 @@ class Follower:
                     if value is not None:
                         yield metric_name(section, name, key), value
 
-    def _step(self, row: dict[str, Any]) -> Step:
+    def _step(self, row: dict[str, Any]) -> EpisodeStep:
         labels = {"model": model_label(row["model"], row["scripted"]), "status": row["outcome"]}
         numbers = {name: row[name] for name in _NUMBERS}
         if row["outcome"] != "correct":
             numbers.update(speedup=None, speedup_vs_compile=None)
         if row["outcome"] in SCORED:
             numbers["correct"] = row["outcome"] == "correct"
-        return Step(labels | {name: row[name] for name in _LABELS}, _measured(numbers))
+        return EpisodeStep(labels | {name: row[name] for name in _LABELS}, _measured(numbers))
 
     def _summarise(self) -> Iterator[tuple[str, float]]:
         """The same figures as `analyze` gives."""
@@ -118,7 +118,7 @@ class Follower:
                 yield metric_name(*group, name), value
 
     def _save(self) -> None:
-        write_atomically(self._file, self._ledger.model_dump_json().encode())
+        write_atomically(self._file, self._progress.model_dump_json().encode())
 
 
 def _measured(numbers: dict[str, Any]) -> dict[str, float]:
@@ -129,7 +129,7 @@ def _measured(numbers: dict[str, Any]) -> dict[str, float]:
 
 def follow(run: RunDirectory, name: str, ended: threading.Event, user: TextIO) -> bool:
     """Whether the tracker holds everything in the end."""
-    follower, troubled = Follower(run, name), False
+    follower, troubled = TrackerFeed(run, name), False
     while True:
         last, began = ended.is_set(), time.process_time()
         try:

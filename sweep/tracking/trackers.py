@@ -12,26 +12,26 @@ from kernelsweep.sweep.tracking.settings import MlflowSettings, WandbSettings
 _REQUEST_TIMEOUT_S = 10
 
 
-class Identity(NamedTuple):
+class TrackedRun(NamedTuple):
     run_id: str  # the same in every resume
     name: str
     parameters: dict[str, Any]
 
 
-class Step(NamedTuple):
+class EpisodeStep(NamedTuple):
     labels: dict[str, Any]  # which episode, and how it ended
     metrics: dict[str, float]
 
 
 class Tracker(Protocol):
     def steps_held(self) -> int | None:
-        """None if only our own count can tell."""
+        """How many steps the tracker has, or None if it cannot say."""
 
-    def log(self, number: int, step: Step) -> None: ...
+    def log(self, number: int, step: EpisodeStep) -> None: ...
 
-    def summarise(self, steps: Sequence[Step], metrics: Mapping[str, float]) -> None: ...
+    def summarise(self, steps: Sequence[EpisodeStep], metrics: Mapping[str, float]) -> None: ...
 
-    def close(self, steps: Sequence[Step], finished: bool) -> None: ...
+    def close(self, steps: Sequence[EpisodeStep], finished: bool) -> None: ...
 
 
 def metric_name(*parts: object) -> str:
@@ -44,10 +44,10 @@ def metric_name(*parts: object) -> str:
 class Mlflow:
     _COUNT, _TAG = "episodes_logged", "kernelsweep.run_id"
 
-    def __init__(self, settings: MlflowSettings, identity: Identity, folder: Path) -> None:
+    def __init__(self, settings: MlflowSettings, tracked: TrackedRun, folder: Path) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
-        # Its own retries take minutes, and could repeat a write. The follower retries from the count.
+        # Its own retries take minutes, and could repeat a write. The follower goes on from `steps_held`.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", str(_REQUEST_TIMEOUT_S))
         from mlflow import MlflowClient
@@ -55,29 +55,27 @@ class Mlflow:
         self._client = client = MlflowClient(settings.tracking_uri)
         experiment = client.get_experiment_by_name(settings.experiment)
         place = experiment.experiment_id if experiment else client.create_experiment(settings.experiment)
-        found = client.search_runs([place], f"tags.`{self._TAG}` = '{identity.run_id}'")
-        name = settings.run_name or identity.name
-        run = (
-            found[0] if found else client.create_run(place, tags={self._TAG: identity.run_id}, run_name=name)
-        )
+        found = client.search_runs([place], f"tags.`{self._TAG}` = '{tracked.run_id}'")
+        name = settings.run_name or tracked.name
+        run = found[0] if found else client.create_run(place, tags={self._TAG: tracked.run_id}, run_name=name)
         self._id, self._held = run.info.run_id, int(run.data.metrics.get(self._COUNT, 0))
         client.update_run(self._id, "RUNNING")
-        for key, value in identity.parameters.items():
+        for key, value in tracked.parameters.items():
             if key not in run.data.params:  # MLflow refuses to change one
                 client.log_param(self._id, key, value)
 
     def steps_held(self) -> int | None:
         return self._held
 
-    def log(self, number: int, step: Step) -> None:
+    def log(self, number: int, step: EpisodeStep) -> None:
         group = metric_name(step.labels["model"], step.labels["variant"])
         metrics = {f"episode/{group}/{name}": value for name, value in step.metrics.items()}
         self._log(number, {**metrics, self._COUNT: number + 1})
 
-    def summarise(self, steps: Sequence[Step], metrics: Mapping[str, float]) -> None:
+    def summarise(self, steps: Sequence[EpisodeStep], metrics: Mapping[str, float]) -> None:
         self._log(len(steps) - 1, metrics)
 
-    def close(self, steps: Sequence[Step], finished: bool) -> None:
+    def close(self, steps: Sequence[EpisodeStep], finished: bool) -> None:
         """A metric holds only a number, so a file says which episode each step is."""
         rows = [{"step": number, **step.labels, **step.metrics} for number, step in enumerate(steps)]
         self._client.set_terminated(self._id, "FINISHED" if finished else "KILLED")
@@ -92,7 +90,7 @@ class Mlflow:
 
 
 class Wandb:
-    def __init__(self, settings: WandbSettings, identity: Identity, folder: Path) -> None:
+    def __init__(self, settings: WandbSettings, tracked: TrackedRun, folder: Path) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
@@ -106,28 +104,28 @@ class Wandb:
         )
         options: dict[str, Any] = {"mode": settings.mode} if settings.mode else {}
         self._run = wandb.init(
-            id=identity.run_id,
+            id=tracked.run_id,
             resume="allow",
-            name=settings.run_name or identity.name,
+            name=settings.run_name or tracked.name,
             project=settings.project,
             entity=settings.entity,
             dir=folder,
             settings=quiet,
             **options,
         )
-        self._run.config.update(identity.parameters, allow_val_change=True)
+        self._run.config.update(tracked.parameters, allow_val_change=True)
 
     def steps_held(self) -> int | None:
         return None if self._run.offline else self._run.step
 
-    def log(self, number: int, step: Step) -> None:
+    def log(self, number: int, step: EpisodeStep) -> None:
         values = {f"episode/{name}": value for name, value in (step.labels | step.metrics).items()}
         self._run.log(values, step=number, commit=True)
 
-    def summarise(self, steps: Sequence[Step], metrics: Mapping[str, float]) -> None:
+    def summarise(self, steps: Sequence[EpisodeStep], metrics: Mapping[str, float]) -> None:
         self._run.summary.update(dict(metrics))
 
-    def close(self, steps: Sequence[Step], finished: bool) -> None:
+    def close(self, steps: Sequence[EpisodeStep], finished: bool) -> None:
         self._run.finish(exit_code=0 if finished else 1)
 
 

@@ -13,7 +13,8 @@ from kernelsweep.agents.history import History
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.prices import episode_cost_bound
 from kernelsweep.agents.settings import AgentSettings
-from kernelsweep.agents.strategies.strategy import STRATEGIES, Strategy
+from kernelsweep.agents.strategies.strategy import Strategy
+from kernelsweep.agents.strategy_options import STRATEGIES
 from kernelsweep.agents.transcript import conversations
 from kernelsweep.analysis.tables.rows import episode_rows
 from tests.agents.episodes import Improver, MarkedEvaluator, code, fenced, journaled, play, timed

@@ -7,7 +7,7 @@ import pytest
 
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.record import Needs
-from kernelsweep.problems.workloads import Bound, Workload
+from kernelsweep.problems.workloads import PublishedTimes, Workload
 from tests.evaluator.busy_card import busy_card
 from tests.evaluator.cases.case import SIGNED_RELU, Case, Task
 
@@ -15,7 +15,11 @@ BACKENDS = ["cpp", pytest.param("cuda", marks=pytest.mark.gpu)]
 WIDTHS = SIGNED_RELU.problem.model_copy(
     update={
         "workloads": (
-            Workload(name="narrow", sizes={"WIDTH": 16}, bound=Bound(card="B200", floor_us=1, baseline_us=2)),
+            Workload(
+                name="narrow",
+                sizes={"WIDTH": 16},
+                bound=PublishedTimes(card="B200", floor_us=1, baseline_us=2),
+            ),
             Workload(name="odd", sizes={"WIDTH": 33}, timed=False),
             Workload(name="wide", sizes={"WIDTH": 512}),
         )

@@ -10,7 +10,7 @@ import pytest
 from kernelsweep.problems.discovery import ProblemSelection, find_problems, read_problem
 from kernelsweep.problems.formats.expressions import size_of
 from kernelsweep.problems.record import Problem
-from kernelsweep.problems.workloads import Bound, Tolerance
+from kernelsweep.problems.workloads import PublishedTimes, Tolerance
 from kernelsweep.sweep.cli import main
 from tests.formats.samples import BACKWARD, FIXTURES, PLACES, copy_of_fixtures, replace_in, sample
 
@@ -92,7 +92,7 @@ def test_a_case_that_is_only_a_test_is_not_timed():
 
 def test_published_bounds_score_only_on_their_own_card():
     bound = sample("sol_execbench").workloads[1].bound
-    assert bound == Bound(card="B200", floor_us=2, baseline_us=8)
+    assert bound == PublishedTimes(card="B200", floor_us=2, baseline_us=8)
     assert [bound.score("NVIDIA B200", time_us) for time_us in (2, 8, 20)] == [1, 0.5, 0.25]
     assert [bound.score(card, 8) for card in ("NVIDIA H100 80GB HBM3", "NVIDIA GB200")] == [None, None]
 

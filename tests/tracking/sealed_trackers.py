@@ -18,7 +18,7 @@ from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.config.schema import Config, Variant
 from kernelsweep.sweep.plan import make_plan
 from kernelsweep.sweep.store.directory import create_run
-from kernelsweep.sweep.tracking.following import tracking
+from kernelsweep.sweep.tracking.launch import tracking
 from kernelsweep.sweep.tracking.settings import MlflowSettings, TrackSettings, WandbSettings
 from tests.exchange.runs import DOUBLE
 from tests.sweep.harness import kernelsweep, wait_until
