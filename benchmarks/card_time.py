@@ -21,7 +21,7 @@ from pathlib import Path
 
 from benchmarks.corpus_sample import Sample, shuffled_corpus
 from benchmarks.fresh_cache import fresh_cache
-from kernelsweep.evaluator.episode import prepare_reference
+from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.job import Action, Evaluation
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -84,8 +84,8 @@ def prepare(workers: LocalWorkers, sample: Sample) -> None:
     """All that is done off the card, so that no compiler runs beside the measurements."""
     problem, device = problem_of(sample), workers.station("cuda").info()
     workers.call("compile", problem, sample.submission.read_text(), SETTINGS)
-    asyncio.run(prepare_reference(workers, "weights", problem, SETTINGS, device))
-    asyncio.run(prepare_reference(workers, "reference", problem, SETTINGS, device))
+    asyncio.run(AsyncEvaluator(workers).prepare_reference("weights", problem, SETTINGS, device))
+    asyncio.run(AsyncEvaluator(workers).prepare_reference("reference", problem, SETTINGS, device))
 
 
 def describe(answer: Evaluation) -> str:

@@ -25,12 +25,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelsweep.evaluator.audited import AuditedEvaluator
+from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.local import LocalWorkers, local_settings
+from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.station.auditing import audit_all
 from kernelsweep.problems.discovery import ProblemSelection, find_problems, read_problem
+from kernelsweep.problems.record import Problem
 from kernelsweep.problems.solutions import as_module, read_submission
+from kernelsweep.sweep.auditing import audit_all
 from tests.agents.provider import Provider, call
 from tests.sweep.harness import Command, kernelsweep, rows, served_by, write_config
 
@@ -177,14 +179,17 @@ def audit(args: argparse.Namespace) -> None:
     random.Random(args.seed).shuffle(problems)
     results = Results(args.output / "audits.jsonl")
     chosen = [each for each in problems[args.start : args.stop] if each.name not in results.names]
-    for problem, result in audit_all(chosen, settings, args.jobs):
+
+    def add(problem: Problem, result: Audit | HarnessError) -> None:
         label = {"name": problem.name, "format": problem.format, "workloads": len(problem.workloads)}
         if isinstance(result, HarnessError):
             results.add(**label, status="error", evidence=[str(result)])
-            continue
+            return
         reasons = sorted({finding.name for finding in result.findings})
         evidence = [finding.evidence for finding in result.findings]
         results.add(**label, status=result.status, reasons=reasons, evidence=evidence)
+
+    audit_all(chosen, settings, add, args.jobs)
     results.tally("format", "status", "reasons")
 
 
@@ -195,7 +200,7 @@ def solutions(args: argparse.Namespace) -> None:
     ]
     chosen = [each for each in wanted if each.name not in results.names]
 
-    async def judge(evaluator: AuditedEvaluator, public: Public) -> None:
+    async def judge(evaluator: AsyncEvaluator, public: Public) -> None:
         problem = read_problem(public.place, "cuda")
         # A workload that it is recorded to have failed on is always among those that are kept.
         first = problem.workloads[public.failed_at[0]] if public.failed_at else problem.workloads[0]
@@ -228,7 +233,7 @@ def solutions(args: argparse.Namespace) -> None:
                 await judge(evaluator, public)
 
         with LocalWorkers() as workers:
-            evaluator = AuditedEvaluator(workers)
+            evaluator = AsyncEvaluator(workers)
             await asyncio.gather(*map(in_turn, share))
 
     with ThreadPoolExecutor(args.jobs) as pool:

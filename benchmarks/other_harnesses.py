@@ -27,8 +27,8 @@ from typing import NamedTuple
 
 from benchmarks.fresh_cache import fresh_cache
 from benchmarks.harness_kernels import kernel_for
-from kernelsweep.evaluator.audited import AuditedEvaluator
 from kernelsweep.evaluator.build.toolchain import find_toolchain
+from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.discovery import read_problem
@@ -126,7 +126,7 @@ def run_peer(script: str, source: Path, files: dict[str, str]) -> Result | None:
 def run_ours(workers: LocalWorkers, place: Path, source: str, language: str) -> Result | None:
     settings, started = EvalSettings(backend=language, compile_baseline=False), time.perf_counter()
     answer = asyncio.run(
-        AuditedEvaluator(workers).call("submit", read_problem(place, "cuda"), source, settings)
+        AsyncEvaluator(workers).call("submit", read_problem(place, "cuda"), source, settings)
     )
     seconds, verdict = time.perf_counter() - started, answer.verdict
     assert verdict

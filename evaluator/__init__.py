@@ -1,1 +1,1 @@
-"""Builds, isolates, checks, times and profiles submissions."""
+"""Builds, isolates, checks, times and profiles submissions. Start at evaluator.py, the front door."""

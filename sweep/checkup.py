@@ -12,10 +12,10 @@ from typing import Literal
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import missing_key, probe
 from kernelsweep.conf.registry import OWN_PACKAGE, SEAMS, PluginError, registrations
-from kernelsweep.evaluator.audited import AuditedEvaluator
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.cache import cache_root
 from kernelsweep.evaluator.build.toolchain import require_toolchain
+from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.isolation.level import containment_level, weakness
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.profiling.tools import Unavailable, find_tool
@@ -85,7 +85,7 @@ def _gpu(has_gpu: bool, needed: bool) -> Iterator[Check]:
 
 async def _backends(workers: LocalWorkers, needed: Mapping[str, bool], has_gpu: bool) -> list[Check]:
     """A known-good kernel shows that the compilers, torch and the device work together."""
-    evaluator, devices = AuditedEvaluator(workers), dict[str, DeviceInfo]()
+    evaluator, devices = AsyncEvaluator(workers), dict[str, DeviceInfo]()
 
     async def backend(name: str) -> Check:
         try:
@@ -93,7 +93,7 @@ async def _backends(workers: LocalWorkers, needed: Mapping[str, bool], has_gpu: 
             kind, detail = DEVICE_KINDS[BACKENDS[name].device_type], BACKENDS[name].version() or "installed"
             if kind.is_gpu and not has_gpu:
                 return Check(f"{name} backend", "ok", f"{detail}; not tried, for want of a GPU")
-            devices[kind.label] = await workers.device(kind.type)
+            devices[kind.label] = await evaluator.device(kind.type)
             await evaluator.prove(name)
         except (HarnessError, PluginError) as error:
             return Check(f"{name} backend", "problem" if needed[name] else "warning", str(error))

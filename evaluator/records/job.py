@@ -30,6 +30,7 @@ class Job(Record):
     options: dict[str, str] = {}
     # The number of a workload. Such a job does only what the action needs of that one's reference.
     ahead: int | None = None
+    pinned_by: str | None = None  # an episode that keeps one device to itself
 
 
 class Evaluation(Record):

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.isolation.channel import ChannelClosed, ChannelGarbled
 from kernelsweep.evaluator.isolation.environment import cache_root
 from kernelsweep.evaluator.isolation.forkserver import shared_server
@@ -24,7 +23,7 @@ from kernelsweep.evaluator.judge.supervision import Phase
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Job
-from kernelsweep.evaluator.station.protocol import Order, Outcome, Report
+from kernelsweep.evaluator.station.protocol import Order, Outcome, Report, tenant_of
 
 REPORTS: dict[str, TypeAdapter[Report]] = {
     kind.__name__: TypeAdapter(kind) for kind in (DeviceInfo, Outcome, Phase, type(None))
@@ -35,17 +34,6 @@ _MOST_PROCESSES = 1024
 # The judge names its own limit for each step, so the whole job needs one that it cannot move.
 _JOB_S, _JOB_TIMEOUTS = 300, 20
 _KEPT_NOTES_CHARS = 64 << 20
-
-
-def tenant_of(job: Job) -> str | None:
-    """Jobs with equal tenants may share a confined judge. None for a trusted problem.
-
-    The limits are part of it, so that one caller's short timeout cannot spoil another's baseline.
-    """
-    settings = job.settings
-    if not settings.confine_problem:
-        return None
-    return digest(job.problem.digest, settings.timeout_s, settings.timing_budget_s, settings.memory_limit_gb)
 
 
 class Notes:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kernelsweep.evaluator.build.cache import digest
 from kernelsweep.evaluator.judge.supervision import Phase
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation, Job
@@ -26,3 +27,14 @@ class Outcome:
 
 
 Report = DeviceInfo | Outcome | Phase | None  # all that a judge says
+
+
+def tenant_of(job: Job) -> str | None:
+    """Jobs with equal tenants may share a confined judge. None for a trusted problem.
+
+    The limits are part of it, so that one caller's short timeout cannot spoil another's baseline.
+    """
+    settings = job.settings
+    if not settings.confine_problem:
+        return None
+    return digest(job.problem.digest, settings.timeout_s, settings.timing_budget_s, settings.memory_limit_gb)

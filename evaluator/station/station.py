@@ -24,9 +24,9 @@ from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import CPU, DEVICE_KINDS, GPU, DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.records.verdict import Failure, Verdict
-from kernelsweep.evaluator.station.confined_judge import ConfinedProcess, Notes, tenant_of
+from kernelsweep.evaluator.station.confined_judge import ConfinedProcess, Notes
 from kernelsweep.evaluator.station.gpu_troubles import gpu_troubles
-from kernelsweep.evaluator.station.protocol import Order, Outcome, Report
+from kernelsweep.evaluator.station.protocol import Order, Outcome, Report, tenant_of
 
 _START_TIMEOUT_S = 600
 _SILENCE_S = 900  # beyond what a job's own limits allow
@@ -51,13 +51,16 @@ class Station:
         self._lock = threading.Lock()
         self._barred: dict[str, set[str]] = defaultdict(set)
         self._closed = False
+        self._info: DeviceInfo | None = None
         self._tenant: str | None = None  # whom a confined judge serves; None for the shared one
         self._notes = Notes()
         self._judge = _Judge(device_type, _SharedProcess(device_type))
 
     def info(self) -> DeviceInfo:
-        with self._lock:
-            return self._living_judge().info()
+        if self._info is None:
+            with self._lock:
+                self._info = self._living_judge().info()
+        return self._info
 
     def run(self, job: Job) -> Evaluation:
         if job.settings.device_type != self._device_type:

@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from kernelsweep.agents.code_blocks import find_module
-from kernelsweep.evaluator.audited import MOST_IN_FLIGHT
+from kernelsweep.evaluator.evaluator import MOST_IN_FLIGHT
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.settings import MAX_SOURCE_BYTES
 from kernelsweep.evaluator.records.verdict import Verdict

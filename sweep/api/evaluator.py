@@ -11,8 +11,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from kernelsweep.evaluator.audited import MOST_IN_FLIGHT, AuditedEvaluator, Machines
-from kernelsweep.evaluator.local import LocalWorkers, local_settings
+from kernelsweep.evaluator.evaluator import MOST_IN_FLIGHT, AsyncEvaluator
+from kernelsweep.evaluator.local import local_settings
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Action
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -21,9 +21,9 @@ from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.api.sources import Source, read_pair
 
 _Result = TypeVar("_Result")
-_Judge = Callable[[Action, Problem, str], Awaitable[Verdict]]
+_JudgePair = Callable[[Action, Problem, str], Awaitable[Verdict]]
 # From one call's settings to the type of its device, and what judges with them.
-_Prepare = Callable[[dict[str, Any]], tuple[str, _Judge]]
+_Prepare = Callable[[dict[str, Any]], tuple[str, _JudgePair]]
 
 
 class Evaluator:
@@ -91,15 +91,21 @@ class Evaluator:
         from kernelsweep.sweep.api.remote import RemoteJudge
 
         remote, loop = RemoteJudge(url, token), self._loop
-        self._closing.callback(lambda: loop.start(remote.close()).result())
+        self._closing.callback(loop.end_with, remote.close)
         device_type = loop.start(remote.open()).result()
         return lambda overrides: (device_type, functools.partial(remote.call, settings=settings | overrides))
 
     def _open(self, address: str | None, given: dict[str, Any]) -> _Prepare:
-        machines, own = self._join(address, given) if address else self._start_workers(given)
-        evaluator = AuditedEvaluator(machines)
+        from kernelsweep.sweep.cluster.connection import connected
+        from kernelsweep.sweep.cluster.opening import settings_at, workers_at
 
-        def prepare(overrides: dict[str, Any]) -> tuple[str, _Judge]:
+        if address:  # once for both of the steps below, and on the caller's thread, as Ray prefers
+            self._closing.enter_context(connected(address))
+        own, loop, stack = settings_at(address, **given), self._loop, contextlib.AsyncExitStack()
+        self._closing.callback(loop.end_with, stack.aclose)
+        evaluator = AsyncEvaluator(loop.start(stack.enter_async_context(workers_at(address, [own]))).result())
+
+        def prepare(overrides: dict[str, Any]) -> tuple[str, _JudgePair]:
             settings = dataclasses.replace(own, **overrides)
             if settings.backend != own.backend:
                 if address:
@@ -115,27 +121,6 @@ class Evaluator:
 
         return prepare
 
-    def _start_workers(self, given: dict[str, Any]) -> tuple[Machines, EvalSettings]:
-        settings = local_settings(**given)
-        workers = self._closing.enter_context(LocalWorkers())
-        workers.station(settings.device_type)  # it starts while the caller gets ready
-        return workers, settings
-
-    def _join(self, address: str, given: dict[str, Any]) -> tuple[Machines, EvalSettings]:
-        from kernelsweep.sweep.cluster.connection import connected, joined_device
-        from kernelsweep.sweep.config.schema import ClusterSettings
-
-        cluster, loop = ClusterSettings(address=address), self._loop
-        self._closing.enter_context(connected(cluster.address))
-        from kernelsweep.sweep.cluster.machines import ClusterMachines  # it imports Ray
-
-        given["backend"] = given.get("backend") or joined_device().default_backend
-        settings = EvalSettings(**given)
-        machines = ClusterMachines(cluster, settings)
-        self._closing.callback(lambda: loop.start(machines.close()).result())
-        loop.start(machines.open()).result()
-        return machines, settings
-
     def _start(
         self, action: Action, pairs: Iterable[tuple[Source, Source]], overrides: dict[str, Any]
     ) -> concurrent.futures.Future[list[Verdict]]:
@@ -145,7 +130,7 @@ class Evaluator:
         return self._loop.start(self._judge_all(judge, action, read))
 
     async def _judge_all(
-        self, judge: _Judge, action: Action, pairs: Sequence[tuple[Problem, str]]
+        self, judge: _JudgePair, action: Action, pairs: Sequence[tuple[Problem, str]]
     ) -> list[Verdict]:
         async def in_turn(problem: Problem, source: str) -> Verdict:
             async with self._in_flight:
@@ -189,6 +174,12 @@ class _LoopThread:
                 work.close()
                 raise HarnessError("the Evaluator is closed")
             return asyncio.run_coroutine_threadsafe(self._attend(work), self._loop)
+
+    def end_with(self, close: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Waits for `close`, unless the garbage collector has called this on the loop's own thread."""
+        closing = self.start(close())
+        if threading.current_thread() is not self._thread:
+            closing.result()
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # it cancels what is left

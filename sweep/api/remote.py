@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import ipaddress
 import os
-import random
 import secrets
 import time
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+from tenacity import AsyncRetrying, retry_if_exception_type, wait_random_exponential
 
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Action
@@ -29,6 +29,10 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+class _SendAgain(Exception):
+    """The server is there, but does not hold the job: its queue is full, or it is restarting."""
 
 
 class RemoteJudge:
@@ -94,29 +98,37 @@ class RemoteJudge:
             raise
 
     async def _result(self, job: dict[str, Any]) -> dict[str, Any]:
-        heard, pause_s, accepted = time.monotonic(), 0.1, False
-        while True:
-            try:
+        heard, accepted = time.monotonic(), False
+
+        async def follow() -> dict[str, Any]:
+            nonlocal heard, accepted
+            while True:
                 if accepted:
                     status, body = await self._ask("GET", f"/jobs/{job['id']}?wait={_POLL_S}")
                 else:
                     status, body = await self._ask("POST", "/jobs", job)
-            except ConnectionError as error:
-                if time.monotonic() - heard > OUTAGE_S:
-                    raise HarnessError(f"the server at {self._url} does not answer: {error}") from None
-            else:
                 heard = time.monotonic()
                 if body.get("result"):
                     return body["result"]
-                if body.get("state") in ("queued", "running"):
-                    accepted = True
-                    continue
-                # A full queue passes, and a server with no run directory forgets its jobs when it restarts.
-                if not (status == 429 or (accepted and status == 404) or body.get("detail") == STOPPING):
-                    raise self._refusal(status, body)
-                accepted = False
-            await asyncio.sleep(pause_s * random.SystemRandom().uniform(0.5, 1))
-            pause_s = min(2 * pause_s, _MOST_PAUSE_S)
+                if body.get("state") not in ("queued", "running"):
+                    break
+                accepted = True
+            # A server with no run directory forgets its jobs when it restarts.
+            forgotten, accepted = accepted and status == 404, False
+            if forgotten or status == 429 or body.get("detail") == STOPPING:
+                raise _SendAgain
+            raise self._refusal(status, body)
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type((ConnectionError, _SendAgain)),
+            wait=wait_random_exponential(0.1, _MOST_PAUSE_S),
+            stop=lambda _: time.monotonic() - heard > OUTAGE_S,
+            reraise=True,
+        )
+        try:
+            return await retrying(follow)
+        except ConnectionError as error:
+            raise HarnessError(f"the server at {self._url} does not answer: {error}") from None
 
     async def _ask(self, method: str, path: str, data: object = None) -> tuple[int, dict[str, Any]]:
         assert self._session

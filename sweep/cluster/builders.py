@@ -2,20 +2,20 @@
 
 import contextlib
 import os
-import time
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
+from cachetools import LRUCache
 
 from kernelsweep.evaluator.build.builder import Builder
 from kernelsweep.evaluator.build.toolchain import require_toolchain
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.build import Build, BuildOrder
+from kernelsweep.evaluator.workers import WorkerLost, WorkersUnusable
 from kernelsweep.sweep.cluster import remote
-from kernelsweep.sweep.cluster.remote import ActorLost, Attempts, Background, Node, Notify, Unusable, call
+from kernelsweep.sweep.cluster.remote import Background, Node, Notify, call
 
 # The Builder rations compilers itself. These threads mostly wait, and a cached build must not queue.
 BUILDER_THREADS = 128
@@ -51,7 +51,7 @@ class BuilderActor:
 
 
 @dataclass(eq=False)
-class _Member:
+class _BuilderHandle:
     node: Node
     actor: Any
     ready: bool = False
@@ -63,27 +63,31 @@ class _Member:
 class BuilderPool:
     def __init__(self, backends: Sequence[str], slots: int | None, notify: Notify, tasks: Background) -> None:
         self._backends, self._slots, self._notify, self._tasks = backends, slots, notify, tasks
-        self._members: dict[str, _Member] = {}
+        self._members: dict[str, _BuilderHandle] = {}
         self._warm: list[tuple[str, str | None]] = []
-        self._built_on: OrderedDict[int, str] = OrderedDict()  # each node has a cache of its own
+        self._built_on = LRUCache[int, str](_REMEMBERED_SOURCES)  # each node has a cache of its own
+        self._failed_on = LRUCache[int, str](_REMEMBERED_SOURCES)
 
     def reconcile(self, nodes: list[Node]) -> None:
-        """Starts a builder on each node that has none. Raises Unusable if no node can build a backend."""
+        """Starts a builder on each node that has none. Raises WorkersUnusable if none can build a backend."""
         for node_id in self._members.keys() - {node.id for node in nodes}:
             self._drop(self._members[node_id])
         for node in nodes:
             if node.cpus and node.id not in self._members:
                 actor = remote.start_actor(BuilderActor, node.id, max_concurrency=BUILDER_THREADS)
-                self._members[node.id] = _Member(node, actor)
+                self._members[node.id] = _BuilderHandle(node, actor)
                 self._tasks.start(self._open(self._members[node.id]))
         for backend in self._backends:
             lacks = [member.lacks.get(backend) for member in self._members.values()]
             if lacks and all(lacks):
-                raise Unusable(f"no node can build for the {backend} backend: {lacks[0]}")
+                raise WorkersUnusable(f"no node can build for the {backend} backend: {lacks[0]}")
 
     @property
     def ready(self) -> bool:
-        return all(self._able(backend) for backend in self._backends)
+        return all(map(self.can_build, self._backends))
+
+    def can_build(self, backend: str) -> bool:
+        return bool(self._able(backend))
 
     def warm(self, backend: str, arch: str | None) -> None:
         """Precompiles headers on every builder, those that come later too."""
@@ -92,33 +96,36 @@ class BuilderPool:
             member.actor.warm.remote(backend, arch)
 
     async def build(self, order: BuildOrder) -> Build:
-        attempts, began, failed_on = Attempts(), time.monotonic(), None
-        while True:
-            member = await self._choose(order, failed_on)
-            member.load += 1
-            try:
-                build: Build = await call(member.actor.build, order)
-            except HarnessError as error:
-                self._failed(member, order.settings.backend, error)
-                attempts.failed(error)
-                failed_on = member
-            else:
-                member.faults = 0
-                return build.model_copy(
-                    update={"queue_s": max(time.monotonic() - began - build.build_s, 0.0)}
-                )
-            finally:
-                member.load -= 1
+        """Only while `can_build`. After a fault, the order's next try goes to another node."""
+        source = hash(order.source or order.problem.source)
+        member = self._choose(order.settings.backend, source)
+        self._built_on[source] = member.node.id
+        member.load += 1
+        try:
+            build: Build = await call(member.actor.build, order)
+        except HarnessError as error:
+            self._failed_on[source] = member.node.id
+            self._failed(member, order.settings.backend, error)
+            raise
+        finally:
+            member.load -= 1
+        self._failed_on.pop(source, None)
+        member.faults = 0
+        return build
 
     async def close(self) -> None:
         for member in [each for each in self._members.values() if each.ready]:
             with contextlib.suppress(HarnessError):
                 await call(member.actor.close)
 
-    async def _open(self, member: _Member) -> None:
+    def kill(self) -> None:
+        for member in list(self._members.values()):
+            self._drop(member)
+
+    async def _open(self, member: _BuilderHandle) -> None:
         try:
             member.lacks = await call(member.actor.open, self._slots, self._backends)
-        except ActorLost:
+        except WorkerLost:
             self._drop(member)
             return
         except HarnessError as error:
@@ -129,27 +136,27 @@ class BuilderPool:
             if backend not in member.lacks:
                 member.actor.warm.remote(backend, arch)
 
-    async def _choose(self, order: BuildOrder, failed_on: _Member | None) -> _Member:
-        await remote.until(lambda: bool(self._able(order.settings.backend)))
-        source = hash(order.source or order.problem.source)
-
-        def preference(member: _Member) -> tuple[bool, bool, bool, bool, float]:
-            full = member.load >= (self._slots or member.node.cpus)
+    def _choose(self, backend: str, source: int) -> _BuilderHandle:
+        def preference(member: _BuilderHandle) -> tuple[bool, bool, bool, bool, float]:
+            failed = self._failed_on.get(source) == member.node.id
             elsewhere = self._built_on.get(source) != member.node.id
+            full = member.load >= (self._slots or member.node.cpus)
             # Nodes with no GPU come first, so that compilers do not disturb the timings.
-            return (member is failed_on, elsewhere, full, not full and member.node.gpus > 0, _share(member))
+            return (
+                failed,
+                elsewhere,
+                full,
+                not full and member.node.gpus > 0,
+                member.load / member.node.cpus,
+            )
 
-        member = min(self._able(order.settings.backend), key=preference)
-        self._built_on[source] = member.node.id
-        if len(self._built_on) > _REMEMBERED_SOURCES:
-            self._built_on.popitem(last=False)
-        return member
+        return min(self._able(backend), key=preference)
 
-    def _able(self, backend: str) -> list[_Member]:
+    def _able(self, backend: str) -> list[_BuilderHandle]:
         return [each for each in self._members.values() if each.ready and backend not in each.lacks]
 
-    def _failed(self, member: _Member, backend: str, error: HarnessError) -> None:
-        if isinstance(error, ActorLost):
+    def _failed(self, member: _BuilderHandle, backend: str, error: HarnessError) -> None:
+        if isinstance(error, WorkerLost):
             self._drop(member)
             return
         member.faults += 1
@@ -157,11 +164,7 @@ class BuilderPool:
             member.lacks[backend] = str(error)
             self._notify(f"The builder on {member.node.name} keeps failing, and is set aside: {error}")
 
-    def _drop(self, member: _Member) -> None:
+    def _drop(self, member: _BuilderHandle) -> None:
         if self._members.get(member.node.id) is member:
             del self._members[member.node.id]
             ray.kill(member.actor)
-
-
-def _share(member: _Member) -> float:
-    return member.load / member.node.cpus

@@ -132,6 +132,7 @@ def _fits_sockets(folder: str) -> bool:
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
+    ClusterSettings(address=address)  # refuses a URL, for which Ray would start its client mode
     os.environ.update(_ALWAYS)
     # Ray's own patience with an address where nothing listens is many minutes.
     os.environ.setdefault("RAY_py_gcs_connect_timeout_s", "5")

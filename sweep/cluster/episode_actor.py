@@ -70,16 +70,16 @@ class EpisodeActor:
         return (error.cause, str(error)) if error else None
 
     async def play(self, assignment: Assignment) -> None:
-        line = _Line(self, assignment)
+        driver = _DriverProxy(self, assignment)
         with contextlib.suppress(Halted):
             await run_episode(
                 past=assignment.past,
-                record=line.record,
+                record=driver.record,
                 model=self._models[assignment.model],
-                evaluator=line,
+                evaluator=driver,
                 audit=assignment.audit,
                 settings=assignment.variant,
-                gate=line,
+                gate=driver,
                 seed=assignment.episode_id,
             )
 
@@ -105,7 +105,7 @@ class EpisodeActor:
         return await future
 
 
-class _Line:
+class _DriverProxy:
     """One episode's recorder, evaluator and gate, all answered by the driver."""
 
     def __init__(self, actor: EpisodeActor, assignment: Assignment) -> None:

@@ -1,4 +1,4 @@
-"""The pool of episode actors, and the driver's end of the line to each."""
+"""The pool of episode actors, and the driver's connection to each."""
 
 import asyncio
 import math
@@ -10,16 +10,18 @@ import ray
 
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.models import read_key
+from kernelsweep.evaluator.evaluator import with_retries
 from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.workers import WorkerLost
 from kernelsweep.sweep.cluster import remote
 from kernelsweep.sweep.cluster.episode_actor import Assignment, DriverCall, EpisodeActor
-from kernelsweep.sweep.cluster.remote import ActorLost, Attempts, Background, call
+from kernelsweep.sweep.cluster.remote import Background, call
 
 EPISODES_IN_AN_ACTOR = 256
 _ENDPOINT_VARIABLES = ("_API_BASE", "_BASE_URL", "_API_VERSION")  # litellm reads them beside a key
 
 
-class Server(Protocol):
+class EpisodeServer(Protocol):
     def serve(self, method: str, arguments: tuple[Any, ...]) -> "asyncio.Future[Any] | None":
         """Acts on one of an episode's requests. The future's result or exception is the answer."""
 
@@ -35,33 +37,28 @@ class EpisodePool:
         # A server of the user's own, on loopback say, may be out of the other nodes' reach.
         own_server = environment or any(settings.api_base for settings in models.values())
         self._node_id = ray.get_runtime_context().get_node_id() if own_server else None
-        self._links = [self._link() for _ in range(math.ceil(concurrency / EPISODES_IN_AN_ACTOR))]
+        self._connections = [self._connect() for _ in range(math.ceil(concurrency / EPISODES_IN_AN_ACTOR))]
 
     async def probe(self, model: str) -> tuple[str, str] | None:
         """The cause and the message of what is wrong with the model's endpoint, if anything is."""
-        attempts = Attempts()
-        while True:
-            try:
-                return await self._least_loaded().probe(model)
-            except ActorLost as error:
-                attempts.failed(error)
+        return await with_retries(lambda: self._least_loaded().probe(model))
 
-    async def play(self, assignment: Assignment, server: Server) -> None:
+    async def play(self, assignment: Assignment, server: EpisodeServer) -> None:
         await self._least_loaded().play(assignment, server)
 
-    def _least_loaded(self) -> "_Link":
-        self._links = [self._link() if link.lost else link for link in self._links]
-        return min(self._links, key=lambda link: len(link.servers))
+    def _least_loaded(self) -> "_ActorConnection":
+        self._connections = [self._connect() if each.lost else each for each in self._connections]
+        return min(self._connections, key=lambda each: len(each.servers))
 
-    def _link(self) -> "_Link":
+    def _connect(self) -> "_ActorConnection":
         options: dict[str, Any] = {} if self._node_id else {"scheduling_strategy": "SPREAD"}
         actor = remote.start_actor(EpisodeActor, self._node_id, max_concurrency=100_000, **options)
-        return _Link(actor, self._opening, self._tasks)
+        return _ActorConnection(actor, self._opening, self._tasks)
 
 
-class _Link:
+class _ActorConnection:
     def __init__(self, actor: Any, opening: tuple[Any, ...], tasks: Background) -> None:
-        self.servers: dict[str, Server] = {}
+        self.servers: dict[str, EpisodeServer] = {}
         self.lost = False
         self._actor = actor
         self._answers: list[tuple[int, Any]] = []
@@ -72,7 +69,7 @@ class _Link:
     async def probe(self, model: str) -> tuple[str, str] | None:
         return await self._call(self._actor.probe, model)
 
-    async def play(self, assignment: Assignment, server: Server) -> None:
+    async def play(self, assignment: Assignment, server: EpisodeServer) -> None:
         self.servers[assignment.episode_id] = server
         try:
             await self._call(self._actor.play, assignment)
@@ -85,7 +82,7 @@ class _Link:
             raise self._error
         try:
             return await call(method, argument)
-        except ActorLost as error:
+        except WorkerLost as error:
             self._lose(error)
             raise
 

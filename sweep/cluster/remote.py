@@ -11,22 +11,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kernelsweep import __version__
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
+from kernelsweep.evaluator.workers import WorkerLost
 
 GPU_TYPE_LABEL = "ray.io/accelerator-type"
 
-# How often one call is made before its episode becomes an `error`. A death says little about the call.
-MAX_FAULTS = 3
-MAX_DEATHS = 20
-
 Notify = Callable[[str], None]
-
-
-class ActorLost(HarnessError):
-    """The actor died, or its node did."""
-
-
-class Unusable(Exception):
-    """The cluster has nothing left to do this kind of work, so the sweep must stop."""
 
 
 @dataclass(frozen=True)
@@ -70,25 +59,12 @@ async def call(method: Any, *arguments: Any) -> Any:
     except RayTaskError as error:
         if isinstance(error.cause, HarnessError | BadProblem):
             raise error.cause from None
-        raise HarnessError(f"{type(error.cause).__name__}: {error.cause}\n{error.traceback_str}") from None
+        raise HarnessError(f"{type(error.cause).__name__}: {error.cause}\n{error}") from None
     except RayError as error:
         if getattr(error, "actor_init_failed", False):
             cause = str(error).strip().splitlines()[-1]
             raise HarnessError(f"an actor cannot start; is kernelsweep on every node? {cause}") from None
-        raise ActorLost(f"a Ray actor was lost: {str(error).strip().splitlines()[0]}") from None
-
-
-class Attempts:
-    """Counts one call's failures, and raises the last when there have been too many."""
-
-    def __init__(self) -> None:
-        self._faults = self._deaths = 0
-
-    def failed(self, error: HarnessError) -> None:
-        self._deaths += isinstance(error, ActorLost)
-        self._faults += not isinstance(error, ActorLost)
-        if self._faults >= MAX_FAULTS or self._deaths >= MAX_DEATHS:
-            raise error
+        raise WorkerLost(f"a Ray actor was lost: {str(error).strip().splitlines()[0]}") from None
 
 
 class Background:

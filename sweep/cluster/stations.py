@@ -2,27 +2,28 @@
 
 import asyncio
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import ray
 
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import DeviceInfo, DeviceKind
 from kernelsweep.evaluator.records.job import Evaluation, Job
+from kernelsweep.evaluator.station.queue import StationQueue
 from kernelsweep.evaluator.station.station import Station
+from kernelsweep.evaluator.workers import WorkerLost, WorkersUnusable
 from kernelsweep.sweep.cluster import remote
-from kernelsweep.sweep.cluster.remote import ActorLost, Background, Node, Notify, Unusable, call
+from kernelsweep.sweep.cluster.remote import Background, Node, Notify, call
 from kernelsweep.sweep.config.schema import ClusterSettings
 
-CORES_FOR_A_CPU_STATION = 4  # the rest are for builds, which would disturb its timings less that way
+CORES_FOR_A_CPU_STATION = 4  # so that builds have cores of their own, and disturb its timings less
 MAX_CPU_STATIONS_ON_A_NODE = 8
-# A device is set aside at this many points with no success between. Actors die for many other reasons.
+# A device is set aside once its failures in a row add up to SET_ASIDE_POINTS. An actor's death counts less
+# than a fault, since actors die for many reasons that are not the device's.
 FAULT_POINTS, DEATH_POINTS, SET_ASIDE_POINTS = 3, 1, 15
-# Turning to another confined problem takes a new judge, so its calls may jump the queue for this long.
-JUMPING_S = 60
 NOTICE_AFTER_S, GIVE_UP_AFTER_S = 60, 1800
 
 
@@ -45,23 +46,13 @@ class StationActor:
 
 
 @dataclass(eq=False)
-class Member:
+class StationHandle:
     key: Hashable
     actor: Any
     place: Hashable = None  # the physical device, which outlives its actors
     node_id: str | None = None
     card: str | None = None  # its name, once it is open
-    state: str = "starting"  # then idle, leased, aside or gone
-    seen: set[int] = field(default_factory=set)  # problems whose reference it has timed
-    confined: int | None = None  # the problem that its judge is confined to
-    in_turn_at: float = 0.0  # when it last took the call at the head of the queue
-
-
-@dataclass(eq=False)
-class _Waiter:
-    future: "asyncio.Future[Member]"
-    avoid: set[Hashable]
-    problem: int
+    state: Literal["starting", "working", "aside", "gone"] = "starting"
 
 
 class StationPool:
@@ -76,17 +67,17 @@ class StationPool:
         """`pinned` is the name of the card that a resumed run has already measured on."""
         self.kind = kind
         self.device: DeviceInfo | None = None
+        self.queue = StationQueue[StationHandle]()
         self._settings, self._pinned, self._notify, self._tasks = settings, pinned, notify, tasks
         self._gpu_type = settings.gpu_type
-        self._members: dict[Hashable, Member] = {}
-        self._waiters: deque[_Waiter] = deque()
+        self._members: dict[Hashable, StationHandle] = {}
         self._failures: dict[Hashable, list[tuple[int, object]]] = defaultdict(list)
         self._aside: dict[Hashable, str] = {}
         self._empty_since: float | None = time.monotonic()
         self._noticed = False
 
     def reconcile(self, nodes: list[Node]) -> None:
-        """Starts an actor for each device that has none. Raises Unusable when none can be had."""
+        """Starts an actor for each device that has none. Raises WorkersUnusable when none can be had."""
         alive = {node.id for node in nodes}
         for member in list(self._members.values()):
             if member.node_id and member.node_id not in alive:
@@ -95,47 +86,29 @@ class StationPool:
         limit = self._settings.max_devices
         for key in list(wanted)[: limit and limit + len(self._aside)]:
             if key not in self._members:
-                member = self._members[key] = Member(key, remote.start_actor(StationActor, **wanted[key]))
+                member = self._members[key] = StationHandle(
+                    key, remote.start_actor(StationActor, **wanted[key])
+                )
                 self._tasks.start(self._open(member))
         self._check_health(nodes)
 
-    async def lease(self, problem: int, avoid: set[Hashable]) -> Member:
-        idle = [each for each in self._members.values() if each.state == "idle" and self._suits(each, avoid)]
-        if idle:
-            member = max(idle, key=lambda m: (problem == m.confined, problem in m.seen, -len(m.seen)))
-            member.state = "leased"
-            return member
-        waiter = _Waiter(asyncio.get_running_loop().create_future(), avoid, problem)
-        # A call that is being repeated has queued once already.
-        (self._waiters.appendleft if avoid else self._waiters.append)(waiter)
-        try:
-            return await waiter.future
-        except asyncio.CancelledError:
-            if not waiter.future.cancelled():
-                self.release(waiter.future.result())
-            raise
-
-    def release(self, member: Member) -> None:
-        if member.state in ("leased", "starting"):
-            member.state = "idle"
-        self._hand_out()
-
-    async def run_on(self, member: Member, job: Job) -> Evaluation:
+    async def run_on(self, member: StationHandle, job: Job) -> Evaluation:
         try:
             answer: Evaluation = await call(member.actor.run, job)
         except HarnessError as error:
-            # A stranger's problems can fail at will, so together they count as one job.
+            # A confined problem can fail on purpose, so all such failures count as one job's.
             culprit = None if job.settings.confine_problem else hash((job.problem, job.source))
             self._failed(member, error, culprit)
             raise
         self._failures.pop(member.place, None)
-        member.seen.add(hash(job.problem))
-        member.confined = hash(job.problem) if job.settings.confine_problem else None
         return answer
 
     async def close(self) -> None:
-        idle = [each for each in self._members.values() if each.state == "idle"]
-        await asyncio.gather(*(call(each.actor.close) for each in idle), return_exceptions=True)
+        await asyncio.gather(*(call(each.actor.close) for each in self.queue.free()), return_exceptions=True)
+
+    def kill(self) -> None:
+        for member in list(self._members.values()):
+            self._drop(member)
 
     def _gpu_slots(self, nodes: list[Node]) -> dict[Hashable, dict[str, Any]]:
         counts: Counter[str | None] = Counter()
@@ -154,7 +127,7 @@ class StationPool:
             if node.cpus and number < max(1, node.cpus // CORES_FOR_A_CPU_STATION)
         }
 
-    async def _open(self, member: Member) -> None:
+    async def _open(self, member: StationHandle) -> None:
         member.place = member.key
         try:
             member.node_id, gpu = await call(member.actor.place)
@@ -176,7 +149,9 @@ class StationPool:
             self._set_aside(member, f"{reason}; `kernelsweep regrade` judges a run on another GPU")
             return
         self.device = self.device or device
-        self.release(member)
+        if member.state == "starting":
+            member.state = "working"
+            self.queue.add(member)
 
     async def _choose_card(self) -> None:
         """Ray gives a node one type even if its cards differ, and the first to open must not decide."""
@@ -190,67 +165,44 @@ class StationPool:
             cards, key=lambda name: (wanted in name, cards[name]), default=None
         )
 
-    def _failed(self, member: Member, error: HarnessError, culprit: object) -> None:
+    def _failed(self, member: StationHandle, error: HarnessError, culprit: object) -> None:
         failures = self._failures[member.place]
-        failures.append((DEATH_POINTS if isinstance(error, ActorLost) else FAULT_POINTS, culprit))
+        failures.append((DEATH_POINTS if isinstance(error, WorkerLost) else FAULT_POINTS, culprit))
         # One job that fails everywhere says nothing about a device.
         if sum(points for points, _ in failures) >= SET_ASIDE_POINTS and len({c for _, c in failures}) > 1:
             self._set_aside(member, f"it failed {len(failures)} times in a row, last with: {error}")
-        if isinstance(error, ActorLost):
+        if isinstance(error, WorkerLost):
             self._drop(member)
 
-    def _set_aside(self, member: Member, reason: str) -> None:
+    def _set_aside(self, member: StationHandle, reason: str) -> None:
         if member.place not in self._aside:
             self._aside[member.place] = reason
             number = member.place[1] if isinstance(member.place, tuple) else member.place
             self._notify(f"{self._label} {number} on node {str(member.node_id)[:8]} is set aside: {reason}")
         member.state = "aside"
-        self._hand_out()
+        self.queue.remove(member)
 
-    def _drop(self, member: Member) -> None:
+    def _drop(self, member: StationHandle) -> None:
         member.state = "gone"
         if self._members.get(member.key) is member:
             del self._members[member.key]
             ray.kill(member.actor)
-        self._hand_out()
-
-    def _suits(self, member: Member, avoid: set[Hashable]) -> bool:
-        """A call that failed goes to another device, if there is one."""
-        return member.place not in avoid or all(each.place in avoid for each in self._working())
-
-    def _working(self) -> list[Member]:
-        return [each for each in self._members.values() if each.state in ("idle", "leased")]
-
-    def _hand_out(self) -> None:
-        for member in [each for each in self._members.values() if each.state == "idle"]:
-            if waiter := self._next_waiter(member):
-                self._waiters.remove(waiter)
-                member.state = "leased"
-                waiter.future.set_result(member)
-
-    def _next_waiter(self, member: Member) -> _Waiter | None:
-        self._waiters = deque(each for each in self._waiters if not each.future.done())
-        waiting = [each for each in self._waiters if self._suits(member, each.avoid)]
-        same = next((each for each in waiting if each.problem == member.confined), None)
-        if same and same is not waiting[0] and time.monotonic() - member.in_turn_at < JUMPING_S:
-            return same
-        member.in_turn_at = time.monotonic()
-        return next(iter(waiting), None)
+        self.queue.remove(member)
 
     def _check_health(self, nodes: list[Node]) -> None:
         states = {each.state for each in self._members.values()}
         if states == {"aside"}:
-            raise Unusable(f"no {self._label} is usable: {list(self._aside.values())[-1]}")
+            raise WorkersUnusable(f"no {self._label} is usable: {list(self._aside.values())[-1]}")
         if not states and self.device is None:
             types = ", ".join(sorted({str(node.gpu_type) for node in nodes if node.gpus})) or "no GPU"
-            raise Unusable(f"the sweep needs a {self._gpu_type or self._label}, and Ray has {types}")
-        if self._working():
+            raise WorkersUnusable(f"the sweep needs a {self._gpu_type or self._label}, and Ray has {types}")
+        if "working" in states:
             self._empty_since, self._noticed = None, False
             return
         self._empty_since = self._empty_since or time.monotonic()
         waited = time.monotonic() - self._empty_since
         if waited > GIVE_UP_AFTER_S:
-            raise Unusable(f"no {self._label} became free in {GIVE_UP_AFTER_S // 60} minutes")
+            raise WorkersUnusable(f"no {self._label} became free in {GIVE_UP_AFTER_S // 60} minutes")
         if waited > NOTICE_AFTER_S and not self._noticed:
             self._noticed = True
             self._notify(f"Waiting for a {self._label} to start, or for Ray to free one.")

@@ -1,53 +1,144 @@
-"""The cluster as one episode's evaluator sees it: something that builds, and something that runs."""
+"""A Ray cluster's builders and stations, as an evaluator's workers."""
 
 import asyncio
 import contextlib
-import time
-from collections.abc import Hashable
+import logging
+from collections.abc import Callable, Sequence
+from typing import Self
 
-from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.build import Build, BuildOrder
+from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation, Job
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.workers import WorkersUnusable
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.cluster.builders import BuilderPool
-from kernelsweep.sweep.cluster.remote import Attempts
-from kernelsweep.sweep.cluster.stations import Member, StationPool
+from kernelsweep.sweep.cluster.remote import Background, Notify, live_nodes, until
+from kernelsweep.sweep.cluster.stations import StationPool
+from kernelsweep.sweep.config.schema import ClusterSettings
+
+log = logging.getLogger(__name__)
+
+WATCH_EVERY_S = 1.0
+CLOSE_WITHIN_S = 2.0
+REOPEN_AFTER_S = 10.0
 
 
 class ClusterWorkers:
-    """Leases a device for each call, or, once pinned, keeps one until it is closed. Calls may overlap."""
+    """For one event loop, inside `connected`. Its actors are kept in step with the cluster's nodes.
 
-    def __init__(self, builders: BuilderPool, stations: StationPool) -> None:
-        self._builders, self._stations = builders, stations
-        self._pinned = False
-        self._held: Member | None = None
-        self._held_in_use = asyncio.Lock()
+    While the cluster is unusable, `trouble` and every call say why. It then starts over with new actors,
+    since a server must outlive a bad spell of its devices. A sweep stops instead, from `on_trouble`.
+    """
 
-    async def pin(self, problem: Problem) -> None:
-        self._held, self._pinned = await self._stations.lease(hash(problem), set()), True
+    def __init__(
+        self,
+        cluster: ClusterSettings,
+        variants: Sequence[EvalSettings],
+        notify: Notify = log.warning,
+        pinned_gpu: str | None = None,
+        on_trouble: Callable[[BaseException], None] = lambda _: None,
+    ) -> None:
+        """`pinned_gpu` is the name of the card that a resumed run has already measured on."""
+        self._cluster, self._variants, self._notify = cluster, variants, notify
+        self._pinned_gpu, self._on_trouble = pinned_gpu, on_trouble
+        self._tasks = Background(self._broke)
+        self._reopening: asyncio.Task[None] | None = None
+        self._start_pools()
 
-    def close(self) -> None:
-        if self._held:
-            self._stations.release(self._held)
-            self._held = None
+    async def open(self) -> list[DeviceInfo]:
+        """Waits for a device of each kind and a builder for each backend, and starts warming up."""
+        wanted = {
+            (variant.backend, variant.device_kind) for variant in self._variants if not variant.stock_build
+        }
+        for backend, kind in sorted(wanted, key=str):
+            # Headers for the CPU need not wait for a station to say which architecture it has.
+            self.builders.warm(backend, (await self.device(kind.type)).arch if kind.is_gpu else None)
+        await self._until(lambda: self.builders.ready)
+        return [await self.device(kind) for kind in self.stations]
+
+    async def device(self, device_type: str) -> DeviceInfo:
+        await self._until(lambda: self.stations[device_type].device is not None)
+        device = self.stations[device_type].device
+        assert device
+        return device
 
     async def build(self, order: BuildOrder) -> Build:
-        return await self._builders.build(order)
+        await self._until(lambda: self.builders.can_build(order.settings.backend))
+        return await self.builders.build(order)
 
     async def run(self, job: Job) -> Evaluation:
-        attempts, began = Attempts(), time.monotonic()
-        failed_on: set[Hashable] = set()
-        async with self._held_in_use if self._pinned else contextlib.nullcontext():
-            while True:
-                member = self._held or await self._stations.lease(hash(job.problem), failed_on)
-                self._held, queue_s = None, time.monotonic() - began
-                try:
-                    answer = await self._stations.run_on(member, job)
-                    self._held = member if self._pinned else None
-                    return answer.model_copy(update={"queue_s": queue_s})
-                except HarnessError as error:
-                    failed_on.add(member.place)
-                    attempts.failed(error)
-                finally:
-                    if self._held is None:
-                        self._stations.release(member)
+        pool = self.stations[job.settings.device_type]
+        async with pool.queue.lease(job) as station:
+            return await pool.run_on(station, job)
+
+    def is_idle(self, job: Job) -> bool:
+        return self.stations[job.settings.device_type].queue.is_idle(job)
+
+    def pinned(
+        self, episode: str, problem: Problem, settings: EvalSettings
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """Waits for a device, and keeps it for the jobs that are `pinned_by` this episode."""
+        job = Job(action="check", problem=problem, settings=settings, pinned_by=episode)
+        return self.stations[settings.device_type].queue.pinned(job)
+
+    async def close(self) -> None:
+        if self._reopening:
+            self._reopening.cancel()
+        self._refuse_calls("the evaluator is closed")
+        await self._close_pools()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _start_pools(self) -> None:
+        self.trouble: str | None = None
+        backends = sorted({variant.backend for variant in self._variants})
+        self.builders = BuilderPool(backends, self._cluster.build_slots, self._notify, self._tasks)
+        self.stations = {
+            kind.type: StationPool(kind, self._cluster, self._pinned_gpu, self._notify, self._tasks)
+            for kind in {variant.device_kind for variant in self._variants}
+        }
+        self._tasks.start(self._watch())
+
+    async def _watch(self) -> None:
+        while True:
+            nodes = await asyncio.to_thread(live_nodes)
+            self.builders.reconcile(nodes)
+            for pool in self.stations.values():
+                pool.reconcile(nodes)
+            await asyncio.sleep(WATCH_EVERY_S)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        await until(lambda: self.trouble is not None or condition())
+        if self.trouble is not None:
+            raise WorkersUnusable(self.trouble)
+
+    def _broke(self, error: BaseException) -> None:
+        self._on_trouble(error)
+        if self.trouble is None:
+            self._refuse_calls(str(error))
+            self._reopening = asyncio.create_task(self._reopen())
+
+    def _refuse_calls(self, reason: str) -> None:
+        self.trouble = reason
+        for pool in self.stations.values():
+            pool.queue.close(reason)
+
+    async def _reopen(self) -> None:
+        await self._close_pools()
+        await asyncio.sleep(REOPEN_AFTER_S)
+        self._notify(f"Starting the workers again, since {self.trouble}")
+        self._start_pools()
+
+    async def _close_pools(self) -> None:
+        """Lets the actors tidy up, and then ends them, so that Ray frees their devices."""
+        await self._tasks.cancel()
+        pools: list[BuilderPool | StationPool] = [self.builders, *self.stations.values()]
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*(pool.close() for pool in pools)), CLOSE_WITHIN_S)
+        for pool in pools:
+            pool.kill()

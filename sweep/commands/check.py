@@ -1,11 +1,11 @@
 """`kernelsweep check`: audits problems as a sweep's preflight would."""
 
 import argparse
+import contextlib
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from typing import Any
 
 from kernelsweep.analysis.output.printable import one_line
@@ -15,6 +15,7 @@ from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.settings import PRECISIONS, EvalSettings
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.selection import PROBLEM_SETS, ProblemSelection
+from kernelsweep.sweep.commands.settings_flags import add_address_flag
 from kernelsweep.sweep.errors import FINISHED, UNFINISHED, UsageError
 
 Row = dict[str, Any]
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ids", action="append", default=[], help="such as 3,10-20")
     add("--names", action="append", default=[], metavar="GLOB", help="such as '*norm*'; may be repeated")
     add("--jobs", type=int, default=1, metavar="N", help="problems on the device at once")
+    add_address_flag(parser)
     add(
         "--timeout",
         type=float,
@@ -43,21 +45,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kernelsweep.evaluator.local import local_settings
-    from kernelsweep.evaluator.station.auditing import audit_all
     from kernelsweep.problems.discovery import find_problems
+    from kernelsweep.sweep.auditing import audit_all
+    from kernelsweep.sweep.cluster.opening import settings_at
 
     if args.jobs < 1:
         raise UsageError(f"--jobs must be 1 or more, not {args.jobs}")
+    if args.jobs > 1 and args.address:
+        raise UsageError("--jobs is for this machine's device; on a cluster, each device audits one problem")
     try:
-        settings = local_settings(args.backend, precision=args.precision, timeout_s=args.timeout)
+        settings = settings_at(args.address, args.backend, precision=args.precision, timeout_s=args.timeout)
         selection = ProblemSelection(paths=args.paths, levels=args.levels, ids=args.ids, names=args.names)
         problems = find_problems(selection, args.problem_set, settings.device_type)
     except ValueError as error:
         raise UsageError(str(error)) from error
-    with closing(audit_all(problems, settings, args.jobs)) as results:
-        arriving = _with_progress((_row(*result) for result in results), len(problems))
-        rows = _print_json(arriving) if args.json else list(arriving)
+    rows: list[Row] = []
+
+    def show(problem: Problem, result: Audit | HarnessError) -> None:
+        row = _row(problem, result)
+        level = "" if problem.level is None else f"level {problem.level}, "
+        progress = f"[{len(rows) + 1}/{len(problems)}] {level}{one_line(problem.name)}: {row['status']}"
+        print(progress, file=sys.stderr)
+        if args.json:
+            print(",\n" if rows else "\n", json.dumps(row), sep="", end="", flush=True)
+        rows.append(row)
+
+    with _json_array() if args.json else contextlib.nullcontext():
+        audit_all(problems, settings, show, args.jobs, args.address)
     counts = Counter(row["status"] for row in rows)
     if not args.json:
         places = {(problem.level, problem.name): place for place, problem in enumerate(problems)}
@@ -84,24 +98,14 @@ def _row(problem: Problem, result: Audit | HarnessError) -> Row:
     return {**label, "status": "error", "error": str(result), **Audit().model_dump()}
 
 
-def _with_progress(rows: Iterable[Row], total: int) -> Iterator[Row]:
-    for count, row in enumerate(rows, 1):
-        level = "" if row["level"] is None else f"level {row['level']}, "
-        print(f"[{count}/{total}] {level}{one_line(row['problem'])}: {row['status']}", file=sys.stderr)
-        yield row
-
-
-def _print_json(arriving: Iterable[Row]) -> list[Row]:
+@contextlib.contextmanager
+def _json_array() -> Iterator[None]:
     """An interrupted audit still leaves a whole array."""
-    rows: list[Row] = []
     print("[", end="")
     try:
-        for row in arriving:
-            print(",\n" if rows else "\n", json.dumps(row), sep="", end="", flush=True)
-            rows.append(row)
+        yield
     finally:
         print("\n]")
-    return rows
 
 
 def _print_table(rows: list[Row]) -> None:

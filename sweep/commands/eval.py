@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import asyncio
 
-    from kernelsweep.evaluator.audited import AuditedEvaluator
+    from kernelsweep.evaluator.evaluator import AsyncEvaluator
     from kernelsweep.evaluator.isolation.level import warn_if_weak
     from kernelsweep.evaluator.local import LocalWorkers, local_settings
     from kernelsweep.problems.discovery import ProblemSelection, read_problem
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     with LocalWorkers() as workers:
         workers.station(settings.device_type)
         warn_if_weak()
-        answer = asyncio.run(AuditedEvaluator(workers).call("submit", problem, source, settings))
+        answer = asyncio.run(AsyncEvaluator(workers).call("submit", problem, source, settings))
     print(json.dumps(as_data(answer), indent=2) if args.json else _as_text(answer))
     return FINISHED
 

@@ -21,6 +21,7 @@ def run(args: argparse.Namespace) -> int:
     import asyncio
 
     from kernelsweep.agents.settings import AgentSettings
+    from kernelsweep.evaluator.evaluator import AsyncEvaluator
     from kernelsweep.evaluator.isolation.level import warn_if_weak
     from kernelsweep.evaluator.local import LocalWorkers, local_settings
     from kernelsweep.problems.discovery import read_problem
@@ -34,5 +35,5 @@ def run(args: argparse.Namespace) -> int:
     with LocalWorkers() as workers:
         workers.station(settings.device_type)
         warn_if_weak()
-        asyncio.run(McpSession(workers, problem, settings, agent).serve())
+        asyncio.run(McpSession(AsyncEvaluator(workers), problem, settings, agent).serve())
     return FINISHED

@@ -59,8 +59,8 @@ async def _request(plan: "Plan", episode: "Episode") -> tuple[list[dict[str, Any
     """The prompt shows the device and the reference's real shapes, so both are looked at here."""
     from kernelsweep.agents.loop import first_request
     from kernelsweep.agents.models import create_model
-    from kernelsweep.evaluator.audited import AuditedEvaluator
     from kernelsweep.evaluator.episode import EpisodeEvaluator
+    from kernelsweep.evaluator.evaluator import AsyncEvaluator
     from kernelsweep.evaluator.local import LocalWorkers, local_settings
 
     variant = plan.config.variants[episode.variant]
@@ -70,12 +70,14 @@ async def _request(plan: "Plan", episode: "Episode") -> tuple[list[dict[str, Any
     except ValueError as error:
         raise UsageError(f"the prompt describes the device, and {error}") from None
     with LocalWorkers() as workers:
-        audit = await AuditedEvaluator(workers).audit(episode.problem, settings)
+        evaluator = AsyncEvaluator(workers)
+        audit = await evaluator.audit(episode.problem, settings)
         if not audit.usable:
             raise UsageError(
                 f"{episode.problem.name} is a bad_problem, so no request is sent: {audit.reason}"
             )
-        evaluator = EpisodeEvaluator(
-            workers, episode.problem, settings, await workers.device(settings.device_type)
+        device = await evaluator.device(settings.device_type)
+        model = create_model(plan.config.models[episode.model])
+        return await first_request(
+            EpisodeEvaluator(evaluator, episode.problem, settings, device), audit, variant, model
         )
-        return await first_request(evaluator, audit, variant, create_model(plan.config.models[episode.model]))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelsweep.evaluator.records.device import GPU
+from kernelsweep.sweep.commands.settings_flags import add_address_flag
 from kernelsweep.sweep.errors import FINISHED, UNFINISHED, UsageError
 
 
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "overrides", nargs="*", metavar="KEY=VALUE", help="evaluator settings, such as atol=1e-2 or tf32=true"
     )
     parser.add_argument("--json", action="store_true", help="print each verdict, before and after, as JSON")
+    add_address_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -29,9 +31,14 @@ def run(args: argparse.Namespace) -> int:
     overrides = dict(map(_setting, args.overrides))
     with open_run(args.run_dir) as directory:
         tasks = plan_regrade(directory, overrides)
-        if any(task.settings.device_kind.is_gpu for task in tasks) and default_device_type() != GPU.type:
-            raise UsageError("these submissions need an NVIDIA GPU, and this machine has none")
-        changes = regrade(directory, tasks, lambda *step: print(progress_line(*step), file=sys.stderr))
+        needs_gpu = any(task.settings.device_kind.is_gpu for task in tasks)
+        if needs_gpu and not args.address and default_device_type() != GPU.type:
+            raise UsageError(
+                "these submissions need an NVIDIA GPU, and this machine has none; --address names a cluster"
+            )
+        changes = regrade(
+            directory, tasks, lambda *step: print(progress_line(*step), file=sys.stderr), args.address
+        )
     if args.json:
         print(json.dumps(list(map(as_json, changes)), indent=1))
     else:

@@ -6,7 +6,7 @@ import resource
 from pathlib import Path
 
 from kernelsweep.sweep.commands.extras import require_extra
-from kernelsweep.sweep.commands.settings_flags import add_settings_flags, given_settings
+from kernelsweep.sweep.commands.settings_flags import add_address_flag, add_settings_flags, given_settings
 from kernelsweep.sweep.errors import FINISHED, UsageError
 
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="any but loopback needs KERNELSWEEP_TOKEN")
     parser.add_argument("--port", type=int, default=8642, help="default: 8642; 0 picks a free one")
     parser.add_argument("--run-dir", type=Path, metavar="DIR", help="keep verdicts and accepted jobs here")
-    parser.add_argument("--address", metavar="HOST:PORT", help="of a Ray cluster; left out, this machine")
+    add_address_flag(parser)
     parser.add_argument("--max-devices", type=int, metavar="N", help="default: all")
     parser.add_argument(
         "--max-queue", type=int, default=1024, metavar="N", help="unanswered jobs; default: 1024"
@@ -27,11 +27,8 @@ def run(args: argparse.Namespace) -> int:
     require_extra("serve", "fastapi", "uvicorn", "prometheus_client")
     from kernelsweep.conf.validation import require_positive
     from kernelsweep.evaluator.isolation.level import warn_if_weak
-    from kernelsweep.evaluator.local import local_settings
-    from kernelsweep.evaluator.records.device import DEVICE_KINDS
-    from kernelsweep.evaluator.records.settings import EvalSettings
     from kernelsweep.sweep.api.remote import TOKEN_VARIABLE
-    from kernelsweep.sweep.cluster.connection import device_type
+    from kernelsweep.sweep.cluster.opening import settings_at
     from kernelsweep.sweep.config.schema import ClusterSettings
     from kernelsweep.sweep.service.server import ServerSettings, bind, serve
 
@@ -41,9 +38,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         require_positive(args, "max_queue", "max_body_mb")
         cluster = ClusterSettings(address=args.address, max_devices=args.max_devices)
-        if cluster.address:
-            given["backend"] = args.backend or DEVICE_KINDS[device_type(cluster)].default_backend
-        settings = EvalSettings(**given) if cluster.address else local_settings(**given)
+        settings = settings_at(cluster.address, **given)
     except ValueError as error:
         raise UsageError(str(error)) from None
     body_bytes = int(args.max_body_mb * 2**20)

@@ -1,4 +1,4 @@
-"""The judging settings as command-line flags."""
+"""Command-line flags for how and where to judge."""
 
 import argparse
 import dataclasses
@@ -27,6 +27,25 @@ def add_settings_flags(parser: argparse.ArgumentParser, leave_out: Collection[st
         else:
             kind = (typing.get_args(field.type) or (field.type,))[0]
             group.add_argument(flag, type=kind, metavar="WORD" if kind is str else "N", help=shown)
+
+
+def add_address_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--address",
+        type=_address,
+        metavar="HOST:PORT",
+        help="of a Ray cluster, or auto; left out, this machine",
+    )
+
+
+def _address(text: str) -> str:
+    from kernelsweep.sweep.config.schema import ClusterSettings
+
+    try:
+        ClusterSettings(address=text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:

@@ -3,10 +3,9 @@
 import asyncio
 from collections.abc import Iterable
 
-from kernelsweep.evaluator.audited import AuditedEvaluator
+from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.records.audit import Audit
-from kernelsweep.sweep.cluster.pools import Pools
-from kernelsweep.sweep.cluster.remote import Background, Notify
+from kernelsweep.sweep.cluster.remote import Notify
 from kernelsweep.sweep.plan import Episode
 from kernelsweep.sweep.store.directory import RunDirectory
 
@@ -14,8 +13,8 @@ from kernelsweep.sweep.store.directory import RunDirectory
 class Audits:
     """An audit runs when its first episode is due, so that the device's time overlaps the models'."""
 
-    def __init__(self, run: RunDirectory, pools: Pools, notify: Notify, tasks: Background) -> None:
-        self._run, self._evaluator, self._notify = run, AuditedEvaluator(pools), notify
+    def __init__(self, run: RunDirectory, evaluator: AsyncEvaluator, notify: Notify) -> None:
+        self._run, self._evaluator, self._notify = run, evaluator, notify
         self._saving = asyncio.Lock()
 
     async def prove(self, backends: Iterable[str]) -> None:

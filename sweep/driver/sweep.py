@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import signal
 from collections.abc import Sequence
@@ -11,12 +10,15 @@ from kernelsweep.agents.events import Event, Failed, Reply
 from kernelsweep.agents.history import History
 from kernelsweep.agents.protocols import Halted
 from kernelsweep.evaluator.episode import EpisodeEvaluator
+from kernelsweep.evaluator.evaluator import KEPT_BUILDS, MAX_DEATHS, AsyncEvaluator
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import DeviceInfo
+from kernelsweep.evaluator.workers import WorkerLost
 from kernelsweep.sweep.cluster.episode_actor import Assignment
-from kernelsweep.sweep.cluster.pools import Pools
-from kernelsweep.sweep.cluster.remote import ActorLost, Attempts, Background, Unusable, until
+from kernelsweep.sweep.cluster.episodes import EpisodePool
+from kernelsweep.sweep.cluster.remote import Background, until
+from kernelsweep.sweep.cluster.workers import ClusterWorkers
 from kernelsweep.sweep.driver.audits import Audits
 from kernelsweep.sweep.driver.budget import Spending
 from kernelsweep.sweep.driver.display import Display
@@ -63,7 +65,7 @@ class Sweep:
             await self._await_paid_replies()
         finally:
             await self._tasks.cancel()
-            await self._pools.close()
+            await self._workers.close()
         if self._bug:
             raise self._bug
         if not self._state.finished:
@@ -81,7 +83,7 @@ class Sweep:
     def _broke(self, error: BaseException) -> None:
         if isinstance(error, OSError):
             self.recorder.fault(error)
-        elif not isinstance(error, Unusable | HarnessError):
+        elif not isinstance(error, HarnessError):
             self._bug = self._bug or error
         self._interruptions = self._interruptions or 1
         self.stop(str(error))
@@ -91,17 +93,20 @@ class Sweep:
         models = {name: config.models[name] for name in dict.fromkeys(each.model for each in self._todo)}
         variants = [config.variants[name] for name in dict.fromkeys(each.variant for each in self._todo)]
         at_once = min(config.cluster.concurrency, len(self._todo))
-        cluster = dataclasses.replace(config.cluster, concurrency=at_once)
         gpu = self._run.device("cuda") if any(s.replies for s in self._state.standings.values()) else None
-        self._pools = Pools(cluster, models, variants, gpu.name if gpu else None, notify, tasks)
-        self._audits = Audits(self._run, self._pools, notify, tasks)
-        self._providers = Providers(models, self._state.paused, self._pools.episodes.probe, notify, tasks)
+        self._workers = ClusterWorkers(
+            config.cluster, variants, notify, gpu.name if gpu else None, self._broke
+        )
+        self._evaluator = AsyncEvaluator(self._workers, KEPT_BUILDS + at_once)  # room for each episode's last
+        self._actors = EpisodePool(models, at_once, tasks)
+        self._audits = Audits(self._run, self._evaluator, notify)
+        self._providers = Providers(models, self._state.paused, self._actors.probe, notify, tasks)
         self._gates = {
             name: ModelGate(models[name], functools.partial(self._closed, name)) for name in models
         }
 
     async def _open_devices(self) -> None:
-        for device in await self._pools.open():
+        for device in await self._workers.open():
             if self._run.device(device.type) is None:
                 self.recorder.mark_all_changed()
             self._run.save_device(device)
@@ -157,11 +162,12 @@ class Sweep:
 
     async def _play(self, episode: Episode, audit: Audit, past: list[Event]) -> None:
         settings = self._config.variants[episode.variant].eval_settings()
-        device = await self._pools.device(settings.device_type)
-        with contextlib.closing(self._pools.workers(settings.device_type)) as workers:
-            if self._config.cluster.gpu_mode == "pinned" and audit.usable:
-                await workers.pin(episode.problem)
-            evaluator = EpisodeEvaluator(workers, episode.problem, settings, device)
+        device = await self._evaluator.device(settings.device_type)
+        pinned_by = episode.episode_id if self._config.cluster.gpu_mode == "pinned" and audit.usable else None
+        async with contextlib.AsyncExitStack() as stack:
+            if pinned_by:
+                await stack.enter_async_context(self._workers.pinned(pinned_by, episode.problem, settings))
+            evaluator = EpisodeEvaluator(self._evaluator, episode.problem, settings, device, pinned_by)
             for step in History(past).steps.values():
                 if step.kernel_code and step.evaluation and step.evaluation.action == "measure":
                     evaluator.remember(step.kernel_code, step.evaluation)
@@ -183,16 +189,17 @@ class Sweep:
     ) -> None:
         """Hands the episode to an actor, and to another from where its journal ends if that one dies."""
         key, variant = episode.episode_id, self._config.variants[episode.variant]
-        standing, attempts = self._state.standings[key], Attempts()
+        standing, deaths = self._state.standings[key], 0
         while not self._interruptions:
             before = standing.journal_bytes
             assignment = Assignment(key, episode.model, episode.problem, variant, device, audit, past)
             try:
-                return await self._pools.episodes.play(assignment, session)
-            except ActorLost as error:
+                return await self._actors.play(assignment, session)
+            except WorkerLost:
                 await session.settle()
-                attempts = attempts if standing.journal_bytes == before else Attempts()
-                attempts.failed(error)
+                deaths = deaths + 1 if standing.journal_bytes == before else 1  # since its last progress
+                if deaths >= MAX_DEATHS:
+                    raise
                 past = await self.recorder.past(key)
 
     async def _record(self, episode: Episode, event: Event) -> None:

@@ -1,8 +1,7 @@
-"""Judging a run's stored submissions again, on this machine. No model is asked anything."""
+"""Judging a run's stored submissions again. No model is asked anything."""
 
 import asyncio
 import itertools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -10,18 +9,17 @@ from typing import Any
 from kernelsweep.agents.events import Regraded
 from kernelsweep.agents.history import History
 from kernelsweep.agents.outcome import Outcome, fold
-from kernelsweep.evaluator.audited import AuditedEvaluator
 from kernelsweep.evaluator.build.toolchain import require_toolchain
-from kernelsweep.evaluator.local import LocalWorkers
+from kernelsweep.evaluator.evaluator import MOST_IN_FLIGHT, AsyncEvaluator
 from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.rules import RULES_VERSION
 from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.sweep.cluster.opening import workers_at
 from kernelsweep.sweep.config.validation import build
 from kernelsweep.sweep.exchange.stored import StoredEpisode, stored_episodes
 from kernelsweep.sweep.store.directory import RunDirectory
-
-_ATTEMPTS = 2
 
 
 @dataclass(frozen=True)
@@ -72,31 +70,42 @@ def plan_regrade(run: RunDirectory, overrides: Mapping[str, Any]) -> list[Task]:
     ]
 
 
-def regrade(run: RunDirectory, tasks: Sequence[Task], progress: Progress) -> list[Change]:
-    for backend in sorted({task.settings.backend for task in tasks}):
-        require_toolchain(backend)
+def regrade(
+    run: RunDirectory, tasks: Sequence[Task], progress: Progress, address: str | None = None
+) -> list[Change]:
+    """On the Ray cluster at `address`, or else on this machine."""
+    variants = list({task.settings.backend: task.settings for task in tasks}.values())
+    for settings in () if address else variants:  # a cluster's builders check their own nodes
+        require_toolchain(settings.backend)
+
+    async def play() -> list[Change]:
+        async with workers_at(address, variants) as workers:
+            evaluator = AsyncEvaluator(workers)
+            devices = {each.device_type: await evaluator.device(each.device_type) for each in variants}
+            return await _Pass(run, evaluator, devices, tasks, progress).play()
+
     try:
-        with LocalWorkers() as workers:
-            return asyncio.run(_Pass(run, workers, tasks, progress).play())
+        return asyncio.run(play())
     finally:
         run.tables().repair()
 
 
 class _Pass:
     def __init__(
-        self, run: RunDirectory, workers: LocalWorkers, tasks: Sequence[Task], progress: Progress
+        self,
+        run: RunDirectory,
+        evaluator: AsyncEvaluator,
+        devices: Mapping[str, DeviceInfo],
+        tasks: Sequence[Task],
+        progress: Progress,
     ) -> None:
-        self._run, self._evaluator, self._progress = run, AuditedEvaluator(workers), progress
-        self._devices = {
-            kind: workers.station(kind).info() for kind in {t.settings.device_type for t in tasks}
-        }
+        self._run, self._evaluator, self._devices, self._progress = run, evaluator, devices, progress
         # What an interrupted pass left undone, or else all: so one command resumes, and then repeats.
         passes = [task.passes(self._devices[task.settings.device_type].name) for task in tasks]
         fewest = min(passes, default=0)
         self._tasks = [task for task, count in zip(tasks, passes, strict=True) if count == fewest]
         self._episodes = {episode.episode_id: episode for episode in run.plan.episodes}
-        # Enough to keep every compiler busy, and few enough that built libraries do not pile up in memory.
-        self._in_flight = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+        self._in_flight = asyncio.Semaphore(MOST_IN_FLIGHT)
         self._done = itertools.count(1)
 
     async def play(self) -> list[Change]:
@@ -104,17 +113,15 @@ class _Pass:
 
     async def _regrade(self, task: Task) -> Change:
         async with self._in_flight:
-            for _ in range(_ATTEMPTS):
-                try:
-                    evaluation = await self._judge(task)
-                except HarnessError as error:
-                    change = Change(task.episode, None, str(error))
-                    continue
+            try:
+                evaluation = await self._judge(task)
+            except HarnessError as error:
+                change = Change(task.episode, None, str(error))
+            else:
                 device = self._devices[task.settings.device_type]
                 event = Regraded(evaluation=evaluation, device=device, settings=asdict(task.settings))
                 self._run.journals.append(task.episode.planned.episode_id, event)
                 change = Change(task.episode, fold([event]))
-                break
         self._progress(change, next(self._done), len(self._tasks))
         return change
 

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from cachetools import LRUCache
 from pydantic import BaseModel, Field
 
 from kernelsweep.analysis.output.printable import one_line, printable
-from kernelsweep.evaluator.audited import MOST_IN_FLIGHT, AuditedEvaluator
+from kernelsweep.evaluator.evaluator import MOST_IN_FLIGHT, AsyncEvaluator
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Evaluation, as_data
 from kernelsweep.sweep.api.remote import STOPPING
@@ -34,7 +35,7 @@ class JobStatus(BaseModel):
 
 
 @dataclass(eq=False)
-class Job:
+class AcceptedJob:
     fingerprint: str
     status: JobStatus
     accepted: asyncio.Event = field(default_factory=asyncio.Event)
@@ -50,13 +51,14 @@ class Jobs:
     """For one event loop. A job goes on when its client hangs up, so that asking again finds it."""
 
     def __init__(
-        self, evaluator: AuditedEvaluator, store: "JobStore | None", metrics: Metrics, max_queue: int
+        self, evaluator: AsyncEvaluator, store: "JobStore | None", metrics: Metrics, max_queue: int
     ) -> None:
         self.max_queue = max_queue
         self._evaluator, self._store, self._metrics = evaluator, store, metrics
-        self._open: dict[str, Job] = {}
-        self._answered: dict[str, tuple[str, bytes]] = {}  # as JSON, which takes a fifth of the memory
-        self._tasks: dict[Job, asyncio.Task[None]] = {}
+        self._open: dict[str, AcceptedJob] = {}
+        # Fingerprints and answers. As JSON they take a fifth of the memory.
+        self._answered = LRUCache[str, tuple[str, bytes]](ANSWERS_KEPT * max_queue)
+        self._tasks: dict[AcceptedJob, asyncio.Task[None]] = {}
         self._chars = 0
         self._in_flight = asyncio.Semaphore(MOST_IN_FLIGHT)
         self._stopping = False
@@ -73,7 +75,9 @@ class Jobs:
             self._start(work, stored=True)
         return len(left)
 
-    async def submit(self, batch: Sequence[Work], reuse_ids: bool = False, again: bool = False) -> list[Job]:
+    async def submit(
+        self, batch: Sequence[Work], reuse_ids: bool = False, again: bool = False
+    ) -> list[AcceptedJob]:
         """Takes all or none. With `reuse_ids` a known id may name other work, and `again` always judges."""
         if self._stopping:
             raise Refusal(503, STOPPING)
@@ -91,7 +95,7 @@ class Jobs:
             await job.accepted.wait()
         return jobs
 
-    def find(self, job_id: str) -> Job:
+    def find(self, job_id: str) -> AcceptedJob:
         if job := self._recall(job_id):
             return job
         raise Refusal(404, f"there is no job {job_id!r}")
@@ -112,17 +116,17 @@ class Jobs:
                 job.judging.cancel()
         await asyncio.gather(*self._tasks.values())
 
-    def _recall(self, job_id: str) -> Job | None:
+    def _recall(self, job_id: str) -> AcceptedJob | None:
         if job_id in self._open:
             return self._open[job_id]
         if not (found := self._answered.get(job_id) or (self._store and self._store.answer(job_id))):
             return None
-        job = Job(found[0], JobStatus(**json.loads(found[1])))
+        job = AcceptedJob(found[0], JobStatus(**json.loads(found[1])))
         job.accepted.set()
         job.ended.set()
         return job
 
-    def _same_job(self, work: Work, reuse_ids: bool) -> Job | None:
+    def _same_job(self, work: Work, reuse_ids: bool) -> AcceptedJob | None:
         job = self._recall(work.id)
         if job is None or job.status.state in ("error", "cancelled"):
             return None
@@ -132,13 +136,13 @@ class Jobs:
             return None
         raise Refusal(409, f"the id {work.id!r} belongs to another job")
 
-    def _start(self, work: Work, stored: bool) -> Job:
-        job = self._open[work.id] = Job(work.fingerprint, JobStatus(id=work.id))
+    def _start(self, work: Work, stored: bool) -> AcceptedJob:
+        job = self._open[work.id] = AcceptedJob(work.fingerprint, JobStatus(id=work.id))
         self._chars += work.size
         self._tasks[job] = asyncio.create_task(self._attend(job, work, stored))
         return job
 
-    async def _attend(self, job: Job, work: Work, stored: bool) -> None:
+    async def _attend(self, job: AcceptedJob, work: Work, stored: bool) -> None:
         began = asyncio.get_running_loop().time()
         try:
             status = await self._settle(job, work, stored)
@@ -152,10 +156,7 @@ class Jobs:
             await self._store.close_job(work, answer if latest else None, judged=status.state == "done")
         if self._open.get(work.id) is job:
             del self._open[work.id]
-            self._answered.pop(work.id, None)
             self._answered[work.id] = answer
-            if len(self._answered) > ANSWERS_KEPT * self.max_queue:
-                del self._answered[next(iter(self._answered))]
         self._chars -= work.size
         del self._tasks[job]
         outcome = status.result["status"] if status.result else status.state
@@ -164,7 +165,7 @@ class Jobs:
         job.accepted.set()
         job.ended.set()
 
-    async def _settle(self, job: Job, work: Work, stored: bool) -> JobStatus:
+    async def _settle(self, job: AcceptedJob, work: Work, stored: bool) -> JobStatus:
         async def judge() -> Evaluation:
             if self._store and stored and (judged := self._store.verdict(work)):
                 return judged

@@ -13,7 +13,7 @@ from kernelsweep.agents.limits import Allowance
 from kernelsweep.agents.mcp_server import Answer, serve_stdio
 from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.agents.tools.basic import SUBMIT
-from kernelsweep.evaluator.audited import AuditedEvaluator, Machines
+from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.job import Action, Evaluation, as_data
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -29,14 +29,14 @@ _INSTRUCTIONS = "Tools for writing a fast kernel for one PyTorch problem. Begin 
 
 
 class McpSession:
-    """It is also its tools' evaluator. The device opens meanwhile: a client gives up on a slow handshake."""
+    """Also the evaluator that its tools call. It answers the handshake before the device is open."""
 
     def __init__(
-        self, machines: Machines, problem: Problem, settings: EvalSettings, agent: AgentSettings
+        self, evaluator: AsyncEvaluator, problem: Problem, settings: EvalSettings, agent: AgentSettings
     ) -> None:
         self.problem, self.settings = problem, settings
         self.device = prompts.Task.sample(settings).device  # of the right kind, until the real one is open
-        self._machines, self._evaluator, self._agent = machines, AuditedEvaluator(machines), agent
+        self._evaluator, self._agent = evaluator, agent
         self._tools = agent.load_tools(self.device)
         self._branch = Branch(Allowance({}))
         self._one_at_a_time = asyncio.Lock()  # a call may mean "the last kernel"
@@ -55,7 +55,7 @@ class McpSession:
     async def _answer(self, name: str, arguments: dict[str, Any]) -> Answer:
         try:
             async with self._one_at_a_time:
-                self.device = await self._machines.device(self.settings.device_type)
+                self.device = await self._evaluator.device(self.settings.device_type)
                 return await (self._task() if name == _GET_TASK["name"] else self._use(name, arguments))
         except HarnessError as error:
             return Answer(f"The judge failed, through no fault of the kernel: {error}", ok=False)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
-from kernelsweep.evaluator.audited import AuditedEvaluator
+from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.sweep.api.remote import TOKEN_VARIABLE, is_loopback
 from kernelsweep.sweep.cluster.connection import connected
@@ -20,7 +20,7 @@ from kernelsweep.sweep.config.schema import ClusterSettings
 from kernelsweep.sweep.errors import UsageError
 from kernelsweep.sweep.service.app import Service, create_app
 from kernelsweep.sweep.service.jobs import Jobs
-from kernelsweep.sweep.service.metrics import MeteredMachines, Metrics
+from kernelsweep.sweep.service.metrics import Metrics
 
 if TYPE_CHECKING:
     from kernelsweep.sweep.service.store import JobStore
@@ -79,16 +79,15 @@ class _Uvicorn(uvicorn.Server):
 async def _serve(
     listener: socket.socket, server: ServerSettings, settings: EvalSettings, store: "JobStore | None"
 ) -> None:
-    from kernelsweep.sweep.cluster.machines import ClusterMachines  # it imports Ray
+    from kernelsweep.sweep.cluster.workers import ClusterWorkers  # it imports Ray
 
-    metrics, machines = Metrics(), ClusterMachines(server.cluster, settings)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(machines.close)
-        await machines.open()
-        device = await machines.device(settings.device_type)
-        jobs = Jobs(AuditedEvaluator(MeteredMachines(machines, metrics)), store, metrics, server.max_queue)
+    async with ClusterWorkers(server.cluster, [settings]) as workers:
+        (device,) = await workers.open()
+        evaluator = AsyncEvaluator(workers)
+        metrics = Metrics(evaluator.spent)
+        jobs = Jobs(evaluator, store, metrics, server.max_queue)
         service = Service(
-            jobs, metrics, settings, device, machines.trouble, server.token, server.max_body_bytes
+            jobs, metrics, settings, device, lambda: workers.trouble, server.token, server.max_body_bytes
         )
         config = uvicorn.Config(
             create_app(service),

@@ -9,6 +9,7 @@ from kernelsweep.agents.loop import first_request
 from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.analysis.tables.rows import episode_rows
 from kernelsweep.evaluator.episode import EpisodeEvaluator
+from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.records.build import Build
 from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -204,7 +205,7 @@ class BusyAtFirst:
 
 
 def test_a_kernel_that_could_not_be_timed_is_timed_again_before_the_choice():
-    evaluator = EpisodeEvaluator(BusyAtFirst(), PROBLEM, EvalSettings(backend="cpp"), CPU)
+    evaluator = EpisodeEvaluator(AsyncEvaluator(BusyAtFirst()), PROBLEM, EvalSettings(backend="cpp"), CPU)
     played = play(
         playback([measure(FAST), measure(SLOW)]), evaluator=evaluator, strategy="refine", max_turns=2
     )
@@ -215,6 +216,6 @@ def test_a_kernel_that_could_not_be_timed_is_timed_again_before_the_choice():
 def test_branches_that_write_the_same_kernel_share_one_measurement():
     workers = BusyAtFirst()
     workers.jobs.append("an earlier job")
-    evaluator = EpisodeEvaluator(workers, PROBLEM, EvalSettings(backend="cpp"), CPU)
+    evaluator = EpisodeEvaluator(AsyncEvaluator(workers), PROBLEM, EvalSettings(backend="cpp"), CPU)
     played = play(playback([fenced(FAST)]), evaluator=evaluator, strategy="beam", max_turns=8)
     assert (workers.jobs[1:], played.outcome.gpu_s) == ([("measure", FAST), ("submit", FAST)], 2)

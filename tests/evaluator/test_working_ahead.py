@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from kernelsweep.evaluator.audited import AuditedEvaluator
 from kernelsweep.evaluator.episode import EpisodeEvaluator
+from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.build import Build
@@ -82,13 +82,13 @@ class Scripted:
             await asyncio.sleep(0)
         return Evaluation(action=job.action, gpu_s=1, audit=self._audit)
 
-    async def run_if_idle(self, job):
+    def is_idle(self, job):
         assert not job.source
-        return await self.run(job) if self.idle else None
+        return self.idle
 
 
 def _call(workers, action="submit"):
-    return asyncio.run(EpisodeEvaluator(workers, WIDTHS, CUDA, HOPPER).call(action, "source"))
+    return asyncio.run(EpisodeEvaluator(AsyncEvaluator(workers), WIDTHS, CUDA, HOPPER).call(action, "source"))
 
 
 def test_working_ahead_ends_with_the_build_and_counts_as_device_time():
@@ -105,14 +105,17 @@ def test_nothing_is_done_ahead_on_a_busy_device_or_for_another_tool(action, idle
 
 def test_a_fault_ahead_leaves_the_verdict_to_the_real_job():
     class Failing(Scripted):
-        async def run_if_idle(self, job):
+        async def run(self, job):
+            if job.ahead is None:
+                return await super().run(job)
+            self._built.set()
             raise HarnessError("the judge was killed")
 
-    assert _call(Failing(0)).gpu_s == 1
+    assert _call(Failing(1)).gpu_s == 1
 
 
 def _audited(workers):
-    return asyncio.run(AuditedEvaluator(workers).call("submit", WIDTHS, "source", CUDA))
+    return asyncio.run(AsyncEvaluator(workers).call("submit", WIDTHS, "source", CUDA))
 
 
 def test_the_build_runs_beside_the_audit():

@@ -19,7 +19,8 @@ from kernelsweep.evaluator.build.jit_cache import (
     seed_jit_cache,
     unpack_jit_cache,
 )
-from kernelsweep.evaluator.episode import EpisodeEvaluator, prepare_reference
+from kernelsweep.evaluator.episode import EpisodeEvaluator
+from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.build import BuildOrder
 from kernelsweep.evaluator.records.device import DeviceInfo
@@ -169,7 +170,7 @@ def test_a_references_weights_are_drawn_unless_it_is_not_trusted(workers, tmp_pa
     problem = Task("return self.wide(x)", init="self.wide = nn.Linear(WIDTH, 16384).cuda()").problem
     for confined, kept in ((True, 0), (False, 1)):
         settings = EvalSettings(backend="triton", confine_problem=confined)
-        asyncio.run(prepare_reference(workers, "weights", problem, settings, HOPPER))
+        asyncio.run(AsyncEvaluator(workers).prepare_reference("weights", problem, settings, HOPPER))
         assert len(list(weights_cache().path("").glob("*"))) == kept
 
 
@@ -181,11 +182,14 @@ class NoCard:
         self.jobs.append(job)
         return Evaluation(action=job.action)
 
+    def is_idle(self, job):
+        return False
+
 
 def test_a_final_verdict_brings_the_compiled_reference_along(workers):
     station = NoCard(workers)
     problem = NORMED.problem.model_copy(update={"source": unique(NORMED.problem.source)})
-    evaluator = EpisodeEvaluator(station, problem, TRITON, HOPPER)
+    evaluator = EpisodeEvaluator(AsyncEvaluator(station), problem, TRITON, HOPPER)
     for action in ("measure", "submit"):
         asyncio.run(evaluator.call(action, "ModelNew = Model"))
     tool, final = station.jobs
@@ -197,7 +201,7 @@ def test_a_references_kernels_are_compiled_although_a_product_may_want_padding(w
     init = "self.linear = nn.Linear(1023, 1023)"
     task = Task("return self.linear(x).relu().sum(1)", "torch.rand(1023, 1023)", init=init)
     problem = task.problem.model_copy(update={"source": unique(task.problem.source)})
-    cache = asyncio.run(prepare_reference(workers, "reference", problem, TRITON, HOPPER))
+    cache = asyncio.run(AsyncEvaluator(workers).prepare_reference("reference", problem, TRITON, HOPPER))
     assert binaries(cache) and any("fxgraph" in name for name in names_in(cache))
 
 
@@ -214,7 +218,7 @@ def test_a_library_that_is_in_use_is_replaced_and_not_written_over(tmp_path):
 
 def test_a_reference_with_too_many_launches_is_not_compiled(workers):
     loop = Task("for _ in range(4000):\n    x = x + 1\nreturn x").problem
-    assert asyncio.run(prepare_reference(workers, "reference", loop, TRITON, HOPPER)) is None
+    assert asyncio.run(AsyncEvaluator(workers).prepare_reference("reference", loop, TRITON, HOPPER)) is None
 
 
 _COMPILE = """
@@ -276,7 +280,8 @@ print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
 def test_the_card_finds_the_compiled_reference(workers, tmp_path):
     device = workers.station("cuda").info()
     unpack_jit_cache(
-        asyncio.run(prepare_reference(workers, "reference", NORMED.problem, TRITON, device)), tmp_path
+        asyncio.run(AsyncEvaluator(workers).prepare_reference("reference", NORMED.problem, TRITON, device)),
+        tmp_path,
     )
     environment = inductor_environment(tmp_path, True) | {"TRITON_CACHE_DIR": str(jit_folder(tmp_path))}
     command = [sys.executable, "-c", _ON_THE_CARD, NORMED.problem.source]

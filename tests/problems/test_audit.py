@@ -191,6 +191,8 @@ def test_what_fails_beside_other_problems_is_tried_again_alone(check, tmp_path):
     [
         (["nowhere"], "nowhere"),
         (["--jobs", 0], "--jobs"),
+        (["--jobs", 2, "--address", "auto"], "--jobs"),
+        (["--address", "ray://head"], "HOST:PORT"),
         (["--ids", "x"], "ids"),
         (["--levels", 9], "levels"),
     ],

@@ -1,4 +1,4 @@
-"""Drives the pools on a real two-node Ray whose GPUs are only declared, and prints what happened.
+"""Drives the workers on a real two-node Ray whose GPUs are only declared, and prints what happened.
 
 Of the head's four, GPU 0 fails every call and GPU 3 is another kind of card. The other node has none.
 """
@@ -8,10 +8,12 @@ import json
 import sys
 import time
 
+from kernelsweep.evaluator.episode import EpisodeEvaluator
+from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.build import Build, BuildOrder
 from kernelsweep.evaluator.records.device import DeviceInfo
-from kernelsweep.evaluator.records.job import Evaluation, Job
+from kernelsweep.evaluator.records.job import Evaluation
 from kernelsweep.problems.record import Problem
 from kernelsweep.sweep.cluster.connection import connected
 from kernelsweep.sweep.config.schema import ClusterSettings, Variant
@@ -22,7 +24,7 @@ VARIANT = Variant(backend="cuda", stock_build=True)
 def pretend():
     import ray
 
-    from kernelsweep.sweep.cluster import builders, stations
+    from kernelsweep.sweep.cluster import builders, stations, workers
 
     class Station(stations.StationActor):
         def open(self, device_type):
@@ -32,9 +34,10 @@ def pretend():
             return DeviceInfo(type="cuda", name="B" if self.gpu == "3" else "A", torch_version="", **sizes)
 
         def run(self, job):
-            if self.gpu == "0" or job.source == "poison":
+            if self.gpu == "0" or job.source.startswith("poison"):
                 raise HarnessError("it has fallen off the bus")
-            return Evaluation(action=job.action, report=self.gpu)
+            step = f"{'job' if job.ahead is None else 'ahead'} on {self.gpu}"
+            return Evaluation(action=job.action, report=self.gpu, steps_s={step: 1})
 
         def close(self):
             pass
@@ -44,49 +47,61 @@ def pretend():
             return {}
 
         def build(self, order):
+            if order.source == "a bug":
+                raise KeyError("of ours")
+            time.sleep(order.source == "slow")
             return Build(error=ray.get_runtime_context().get_node_id())
 
+    workers.REOPEN_AFTER_S = 1
     stations.StationActor, builders.BuilderActor = Station, Builder
 
 
-def job(number, source=""):
-    problem = Problem(name=str(number), source="")
-    return Job(action="check", problem=problem, settings=VARIANT.eval_settings(), source=source)
+def problem(number):
+    return Problem(name=str(number), source="")
 
 
 async def scenario():
-    from kernelsweep.sweep.cluster.pools import Pools
-    from kernelsweep.sweep.cluster.remote import Background, live_nodes, until
+    from kernelsweep.sweep.cluster.remote import live_nodes, until
+    from kernelsweep.sweep.cluster.workers import ClusterWorkers
 
-    notices, broke = [], []
-    tasks = Background(broke.append)
-    pools = Pools(ClusterSettings(), {}, [VARIANT], None, notices.append, tasks)
-    await pools.open()
-    members = [*pools._stations["cuda"]._members.values(), *pools._builders._members.values()]
-    await until(
-        lambda: all(
-            getattr(m, "ready", None) or getattr(m, "state", "starting") != "starting" for m in members
-        )
-    )
+    notices, broke, settings = [], [], VARIANT.eval_settings()
+    workers = ClusterWorkers(ClusterSettings(), [VARIANT], notices.append, on_trouble=broke.append)
+    (device,) = await workers.open()
+    stations, builders = workers.stations["cuda"]._members.values(), workers.builders._members.values()
+    await until(lambda: all(m.state != "starting" for m in stations) and all(m.ready for m in builders))
+    evaluator = AsyncEvaluator(workers)
 
-    async def gpu_of(*arguments):
-        return (await pools.workers("cuda").run(job(*arguments))).report
+    async def gpu_of(number, source="", pinned_by=None):
+        episode = EpisodeEvaluator(evaluator, problem(number), settings, device, pinned_by)
+        return (await episode.call("roofline", source)).report
 
     seen = {"gpus": await asyncio.gather(*map(gpu_of, range(60)))}
     seen["again"] = [await gpu_of(number) for number in range(60)]
     seen["poison"] = str((await asyncio.gather(gpu_of(0, "poison"), return_exceptions=True))[0])
-    pinned = [pools.workers("cuda") for _ in range(3)]
-    pins = [asyncio.create_task(workers.pin(job(0).problem)) for workers in pinned]
+    ahead = await EpisodeEvaluator(evaluator, problem(0), settings, device).call("check", "slow")
+    buggy = EpisodeEvaluator(evaluator, problem(0), settings, device).call("compile", "a bug")
+    seen["bug"] = repr((await asyncio.gather(buggy, return_exceptions=True))[0])
+    seen["steps"] = ahead.steps_s
+    pinned = [workers.pinned(name, problem(0), settings) for name in "abc"]
+    pins = [asyncio.create_task(pin.__aenter__()) for pin in pinned]
     await asyncio.wait(pins[:2])
-    seen["pinned"] = [[(await workers.run(job(n))).report for n in range(6)] for workers in pinned[:2]]
+    seen["pinned"] = [[await gpu_of(n, pinned_by=name) for n in range(6)] for name in "ab"]
     seen["third_waited"] = not pins[2].done()
-    pinned[0].close()
+    await pinned[0].__aexit__(None, None, None)
     await pins[2]
-    order = BuildOrder(problem=job(0).problem, source="", settings=VARIANT.eval_settings(), arch=None)
-    built_on = (await pinned[1].build(order)).error
+    built_on = (
+        await workers.build(BuildOrder(problem=problem(0), source="", settings=settings, arch=None))
+    ).error
     seen["builder_gpus"] = [node.gpus for node in live_nodes() if node.id == built_on]
-    await tasks.cancel()
-    return seen | {"notices": notices, "broke": list(map(repr, broke))}
+    seen |= {"notices": list(notices), "broke": list(map(repr, broke))}
+    for pin in pinned[1:]:
+        await pin.__aexit__(None, None, None)
+    errors = await asyncio.gather(*(gpu_of(n, f"poison {n}") for n in range(20)), return_exceptions=True)
+    seen["unusable"] = [str(errors[-1]), workers.trouble, *map(str, broke)]
+    await until(lambda: workers.trouble is None)
+    seen["started_over"] = await gpu_of(0)
+    await workers.close()
+    return seen
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.exchange.runs import column, kernel
+from tests.exchange.test_regrade import QUICK, imported
+from tests.sweep import harness
 from tests.sweep.loopback_cluster import LoopbackCluster
 
 
@@ -30,8 +33,27 @@ def test_leases_go_round_a_failing_gpu_and_builds_go_to_a_node_with_none(monkeyp
     assert "GPU 3" in other_card and "it is a B" in other_card
     assert "GPU 0" in failing and "fallen off the bus" in failing
     assert seen["poison"] == "it has fallen off the bus"
+    gpu = seen["gpus"][0]
+    assert seen["steps"] == {f"ahead on {gpu}": 1, f"job on {gpu}": 1}, "an idle GPU works during the build"
     assert sorted(seen["pinned"]) == [["1"] * 6, ["2"] * 6] and seen["third_waited"]
     assert seen["builder_gpus"] == [0]
+    assert seen["bug"].startswith("HarnessError('KeyError") and "of ours" in seen["bug"]
+    assert [said.startswith("no GPU is usable") for said in seen["unusable"]] == [True] * 3
+    assert seen["started_over"] in ("1", "2")
+
+
+def test_check_and_regrade_judge_on_a_cluster(tmp_path):
+    (tmp_path / "problem.py").write_text(harness.SMALL_PROBLEM.format(number=1))
+    run = imported(tmp_path, {(1, 0): kernel("x + x"), (1, 1): kernel("3 * x")}, None)
+    # The commands get a cache that the cluster does not use, which shows who did the work.
+    here = {"KERNELSWEEP_CACHE_DIR": str(tmp_path / "unused")}
+    with LoopbackCluster() as cluster:
+        options = {"env": cluster.env | here}
+        said = harness.kernelsweep("check", tmp_path / "problem.py", "--address", cluster.address, **options)
+        harness.kernelsweep("regrade", run, *QUICK, "--address", cluster.address, **options)
+    assert "On cpu, in fp32: 1 ok." in said
+    assert column(run, "status") == ["correct", "incorrect"]
+    assert not (tmp_path / "unused" / "audits").exists()
 
 
 @pytest.mark.slow

@@ -1,0 +1,40 @@
+"""Workers and default settings, on a cluster if one is named. Ray is imported only then."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from kernelsweep.evaluator.local import LocalWorkers, local_settings
+from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.workers import Workers
+from kernelsweep.sweep.cluster.connection import connected, joined_device
+from kernelsweep.sweep.config.schema import ClusterSettings
+
+
+def settings_at(address: str | None, backend: str | None = None, **settings: Any) -> EvalSettings:
+    """With no backend named: `cuda` if the cluster, or else this machine, has a GPU, and otherwise `cpp`."""
+    if not address:
+        return local_settings(backend, **settings)
+    if not backend:
+        with connected(address):
+            backend = joined_device().default_backend
+    return EvalSettings(backend=backend, **settings)
+
+
+@contextlib.asynccontextmanager
+async def workers_at(
+    address: str | None, variants: Sequence[EvalSettings], sharing: int = 1
+) -> AsyncIterator[Workers]:
+    """`sharing` is for local workers, and `variants` are the settings that jobs will have."""
+    if not address:
+        with LocalWorkers(sharing) as local:
+            for variant in variants:
+                local.station(variant.device_type)  # its judge starts while the caller gets ready
+            yield local
+        return
+    with connected(address):
+        from kernelsweep.sweep.cluster.workers import ClusterWorkers  # it imports Ray
+
+        async with ClusterWorkers(ClusterSettings(address=address), variants) as workers:
+            await workers.open()
+            yield workers
