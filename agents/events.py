@@ -34,7 +34,7 @@ StopReason = Literal["submitted", "done", "bad_problem", Limit]
 
 OUTSIDE = "outside"  # as Started's strategy: an outside agent plays
 
-# A provider's figure that cannot be true is unknown, so that it spoils no sum.
+# A negative or absurd figure from a provider is stored as unknown, so that it cannot spoil a total.
 _Plausible = AfterValidator(lambda value: value if value is not None and 0 <= value < 2**53 else None)
 _Count = Annotated[int | None, _Plausible]
 
@@ -88,7 +88,7 @@ class Reply(_Event):
 
     @property
     def tokens(self) -> int:
-        """Those that are known."""
+        """Input and output together. An unknown count adds nothing."""
         return (self.tokens_in or 0) + (self.tokens_out or 0)
 
     @property
@@ -101,12 +101,12 @@ class Reply(_Event):
 
     @property
     def void(self) -> bool:
-        """Nothing in it may be run."""
+        """Whether it was refused or malformed, so that none of its calls or code may be run."""
         return self.finish_reason in ("refusal", "malformed_call")
 
     @property
     def calls(self) -> list[ToolCall]:
-        """Each with an id of its own, whatever JSON the provider sent in their place."""
+        """Its tool calls, each with a unique id and text arguments, whatever JSON the provider sent."""
         calls: dict[str, ToolCall] = {}
         for number, call in enumerate(self.raw_calls):
             function = call["function"] if isinstance(call.get("function"), dict) else {}

@@ -1,6 +1,6 @@
 """The one reducer of a journal, for the loop, the run's state, the tables and the exports.
 
-Each event costs the same however many came before. No event is refused: one that does not fit is damage.
+Adding an event takes constant time, and never raises: one that is out of place is noted in `damage`.
 """
 
 from collections import defaultdict
@@ -91,9 +91,9 @@ class History:
         self.ending: Finished | Imported | None = None
         self.final: Step | None = None  # that holds the ending's verdict
         self.regrades: list[Regraded] = []
-        self.failure: Failed | None = None  # until a later event follows
+        self.failure: Failed | None = None  # cleared by any later event
         self.damage: list[str] = []
-        self.usage = Usage()  # regrading is no part of it
+        self.usage = Usage()  # does not include regrading
         self.known_cost_usd, self.known_tokens = 0.0, 0
         self.started_at: float | None = None
         self.elapsed_s = 0.0
@@ -157,7 +157,7 @@ class History:
         return sorted(self.turns.keys() - {turn.follows for turn in self.turns.values()})
 
     def steps_in_order(self) -> list[Step]:
-        """By turn and then by id, so that timing has no say. Those after the strategy's end come last."""
+        """By turn and id, so that the order does not depend on timing. The final judgements come last."""
 
         def place(step: Step) -> tuple[int, list[tuple[int, str]]]:
             return step.turn or 0, [(len(part), part) for part in step.id.split(".")]
@@ -173,7 +173,7 @@ class History:
         before = self.turns.get(follows)
         if follows and not before:
             self.damage.append(f"turn {follows} is missing")
-        # Other strategies may leave calls unanswered. This one never asks again until it has run them.
+        # Only `agent` answers every call before its next turn, so only there is a missing result damage.
         runs_all = self.started is not None and self.strategy == "agent"
         if before and runs_all and len(before.results) < len(before.reply.raw_calls):
             self.damage.append(f"a tool result of turn {follows} is missing")

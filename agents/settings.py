@@ -23,7 +23,7 @@ class StartKernel(NamedTuple):
     backend: str | None = None  # None for the variant's own
 
     def is_foreign(self, settings: EvalSettings) -> bool:
-        """Then it is there to be translated, and is neither measured nor submitted."""
+        """A kernel of another backend is shown for translation, and is neither measured nor submitted."""
         return self.backend not in (None, settings.backend)
 
 

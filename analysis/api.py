@@ -13,7 +13,7 @@ from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.filters import Condition
 from kernelsweep.analysis.stats.lookup import PluginMetric, default_metrics, find_metric
 from kernelsweep.analysis.stats.metrics import GroupMetric
-from kernelsweep.analysis.tables.reader import Run, StrPath, find_runs, runs_in_table
+from kernelsweep.analysis.tables.reader import RunTables, StrPath, find_runs, runs_in_table
 from kernelsweep.analysis.views.comparison import PAIRED_METRICS, comparison, curve_comparison
 from kernelsweep.analysis.views.curves import CURVE_METRICS, Curves
 from kernelsweep.analysis.views.failures import failures
@@ -114,7 +114,7 @@ class Query:
         return [*found, *self.curves.notes()] if show == "curves" else found
 
 
-def _runs(source: Source) -> list[Run]:
+def _runs(source: Source) -> list[RunTables]:
     if hasattr(source, "__arrow_c_stream__"):  # Arrow's own tables, and those of pandas, Polars and DuckDB
         return runs_in_table(pa.table(source))
     paths = [source] if isinstance(source, str | os.PathLike) else list(source)

@@ -13,7 +13,7 @@ from kernelsweep.analysis.filters import Condition
 from kernelsweep.analysis.grouping import PROBLEM_KEY, TAG, codes
 from kernelsweep.analysis.migration import guess_cause, implied_columns
 from kernelsweep.analysis.reviews import FILE_NAME, REVIEWABLE, read_reviews
-from kernelsweep.analysis.tables.reader import Run, concat, read_episodes_table
+from kernelsweep.analysis.tables.reader import RunTables, concat, read_episodes_table
 from kernelsweep.analysis.tables.schema import EPISODES
 
 FAILURES = ("incorrect", "compile_error", "crashed", "timeout", "no_submission", "rejected")
@@ -39,7 +39,7 @@ LIGHT_COLUMNS = (
 
 
 def load_episodes(
-    runs: Sequence[Run],
+    runs: Sequence[RunTables],
     columns: Collection[str] = (),
     where: Sequence[Condition] = (),
     whole_rows: bool = False,
@@ -78,7 +78,7 @@ def numbers(table: pa.Table, column: str) -> np.ndarray:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def _load_run(run: Run, columns: Collection[str] | None) -> pa.Table:
+def _load_run(run: RunTables, columns: Collection[str] | None) -> pa.Table:
     table = read_episodes_table(run, columns)
     _check_contents(run, table)
     if table["episode_id"].null_count:
@@ -92,7 +92,7 @@ def _load_run(run: Run, columns: Collection[str] | None) -> pa.Table:
     return _apply_reviews(_fill_devices(_fill_causes(run, table)), run)
 
 
-def _check_contents(run: Run, table: pa.Table) -> None:
+def _check_contents(run: RunTables, table: pa.Table) -> None:
     for name in set(LIGHT_COLUMNS) - {"level", "sample", "started_at", "flag_details"}:
         expected = EPISODES.field(name).type
         if table[name].type != expected and not (
@@ -119,7 +119,7 @@ def _fill_implied(table: pa.Table) -> pa.Table:
     return table
 
 
-def _fill_causes(run: Run, table: pa.Table) -> pa.Table:
+def _fill_causes(run: RunTables, table: pa.Table) -> pa.Table:
     """For a bare table that has errors but no causes."""
     lacking = ~is_in(table, "status", ("correct", *UNFINISHED)) & table["cause"].is_null().to_numpy()
     if not lacking.any():
@@ -135,15 +135,15 @@ def _fill_causes(run: Run, table: pa.Table) -> pa.Table:
 
 
 def _fill_devices(table: pa.Table) -> pa.Table:
-    """An episode that never reached a device belongs with its fellows, if they all ran on one kind.
+    """An episode that never reached a device gets the device of similar episodes, if they agree on one.
 
-    Left in a group of their own, the compile errors would vanish from the others' denominator.
+    Otherwise compile errors would form a group of their own, and drop out of the others' denominator.
     """
-    for fellows in (("backend", "variant", "model"), ("backend", "variant"), ("backend",)):
+    for similar in (("backend", "variant", "model"), ("backend", "variant"), ("backend",)):
         device = table["device"]
         if device.null_count in (0, len(table)):
             break
-        group = codes(table, fellows)
+        group = codes(table, similar)
         seen = pa.table({"group": group, "device": device}).group_by("group")
         seen = seen.aggregate([("device", "min"), ("device", "max")]).sort_by("group")
         only = pc.if_else(pc.equal(seen["device_min"], seen["device_max"]), seen["device_min"], None)
@@ -151,7 +151,7 @@ def _fill_devices(table: pa.Table) -> pa.Table:
     return table
 
 
-def _apply_reviews(table: pa.Table, run: Run) -> pa.Table:
+def _apply_reviews(table: pa.Table, run: RunTables) -> pa.Table:
     if run.folder and (run.folder / FILE_NAME).exists():
         table = _latest_reviews(table, run)
     reviewable = is_in(table, "status", REVIEWABLE)
@@ -162,8 +162,8 @@ def _apply_reviews(table: pa.Table, run: Run) -> pa.Table:
     return _put(_put(table, "outcome", outcome), "cause", cause)
 
 
-def _latest_reviews(table: pa.Table, run: Run) -> pa.Table:
-    """The file is the record; the table's copy lags while a sweep is running."""
+def _latest_reviews(table: pa.Table, run: RunTables) -> pa.Table:
+    """Read from the file of reviews, since the table's columns lag behind it while a sweep runs."""
     assert run.folder
     reviews = read_reviews(run.folder)
     decisions: list[str | None] = [None] * len(table)

@@ -15,7 +15,7 @@ from kernelsweep.analysis.output.sheets import flagged_sheet
 from kernelsweep.analysis.output.terminal import print_notes, print_sheet
 from kernelsweep.analysis.output.wording import model_name, quantity
 from kernelsweep.analysis.reviews import REVIEWABLE, Review, store_review
-from kernelsweep.analysis.tables.reader import Run, find_runs, read_file
+from kernelsweep.analysis.tables.reader import RunTables, find_runs, read_file
 from kernelsweep.analysis.views.flagged import flagged
 
 
@@ -44,7 +44,7 @@ def print_submission(run_dir: Path, episode: str, console: Console) -> None:
 
 
 def decide(run_dir: Path, episode: str, accept: bool, reason: str) -> str:
-    """Returns what follows from the decision."""
+    """Returns a message that says how the episode now counts."""
     (run,) = find_runs([run_dir])
     if run.folder is None:
         raise AnalysisError(f"{run_dir} is not a run directory, so there is nowhere to store a review")
@@ -74,7 +74,7 @@ def decide(run_dir: Path, episode: str, accept: bool, reason: str) -> str:
     return one_line(f"{_title(row)} now counts as {outcome}.{caveat}")
 
 
-def _find(run: Run, episode: str) -> dict[str, Any]:
+def _find(run: RunTables, episode: str) -> dict[str, Any]:
     candidates = load_episodes([run], where=[Condition("episode_id", "~", episode)])
     ids = candidates["episode_id"].to_pylist()
     matches = [episode] if episode in ids else [each for each in ids if episode and each.startswith(episode)]
@@ -84,7 +84,7 @@ def _find(run: Run, episode: str) -> dict[str, Any]:
     return candidates.slice(ids.index(matches[0]), 1).to_pylist()[0]
 
 
-def _kernel_code(run: Run, episode_id: str) -> str | None:
+def _kernel_code(run: RunTables, episode_id: str) -> str | None:
     for path in run.files("episodes"):
         part = read_file(path, "episodes", ["episode_id", "kernel_code"])
         if (index := part["episode_id"].index(episode_id).as_py()) >= 0:

@@ -28,7 +28,7 @@ class Review(Record):
     at: float = Field(default_factory=time.time)
 
     def applies(self, status: str, flags: Iterable[str], redos: int = 0) -> bool:
-        """An acceptance lapses when regrading brings new evidence, and any decision with a new kernel."""
+        """An acceptance lapses if regrading raises a new flag. Any decision lapses after a redo."""
         if status not in REVIEWABLE or redos != self.redos:
             return False
         nothing_new = set(flags) <= set(self.flags) and status in ("correct", self.status)

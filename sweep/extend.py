@@ -20,7 +20,7 @@ _DIFF_LINES = 30
 
 def extend_plan(old: Plan, state: RunState, config: Config, find_problems: bool) -> Plan:
     """Problem files are read only if `find_problems` is set, or a new variant needs another set of them."""
-    # An episode with nothing paid for and no verdict has no result to protect.
+    # An episode with no reply and no verdict has no result yet, so its settings may still change.
     played = [
         e
         for e in old.episodes
@@ -92,7 +92,7 @@ def _problems(old: Plan, config: Config, find: bool) -> dict[str, list[Problem]]
     frozen = {problem_kind(old.config.variants[name]): p for name, p in old.problems_by_variant().items()}
     kinds = {name: problem_kind(variant) for name, variant in config.variants.items()}
     for problem_set, device_type in set(kinds.values()) - set(frozen):
-        # Problems that lie in no set belong to all of them, so their files need not be there any more.
+        # A problem outside any set belongs to every set, so the frozen copy serves and no file is read.
         others = [p for (_, device), each in frozen.items() if device == device_type for p in each]
         if others and all(problem.problem_set is None for problem in others):
             frozen[problem_set, device_type] = others

@@ -112,7 +112,7 @@ def discover(config: Config, variants: Sequence[str]) -> dict[str, list[Problem]
 
 
 def problem_kind(variant: Variant) -> tuple[str, str]:
-    """Variants of one kind get the same problems."""
+    """Variants that agree in this get the same problems."""
     return (variant.problem_set, variant.device_type)
 
 

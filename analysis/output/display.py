@@ -83,7 +83,7 @@ def sections(board: pa.Table, most_samples: int) -> dict[str, list[str]]:
 
 
 def _named_sections(most_samples: int) -> dict[str, list[str]]:
-    """With one sample, the best of them says nothing new."""
+    """With one sample, pass@K and best-of-K equal other metrics, so they are left out."""
     return {
         title: [
             name.replace("_K", f"_{most_samples}") for name in names if most_samples > 1 or "_K" not in name
@@ -106,7 +106,7 @@ def _sheet(query: Query, show: Show, table: pa.Table) -> Sheet:
 
 
 def paper_sheet(groups: Groups, board: pa.Table, metrics: list[GroupMetric] | None = None) -> Sheet:
-    """A page is narrow, so by default a column that says nothing new is left out."""
+    """A page is narrow, so by default columns that are empty or equal to another are left out."""
     if not metrics:
         doubted = (groups.scores.correct & groups.scores.doubted).any()
         names = [name for name in _FOR_A_PAPER if doubted or not name.endswith(UNFLAGGED)]

@@ -37,7 +37,7 @@ _ESCAPES = str.maketrans(
 
 
 @dataclass(frozen=True)
-class _Column:
+class _LatexColumn:
     form: str
     width: float
     heading: str
@@ -83,16 +83,18 @@ def _shares(wanted: list[float], room: float) -> list[float]:
     return [limit] * len(wanted)
 
 
-def _column(sheet: Sheet, index: int, limit: float) -> _Column:
+def _column(sheet: Sheet, index: int, limit: float) -> _LatexColumn:
     cells, heading = [row[index] for row in sheet.rows], sheet.headings[index]
     if (width := _natural_width(sheet, index)) > limit:
         lines = [math.ceil(1.3 * _width(cell.text) / limit) for cell in cells]
         texts = [_wrapped(cell.text, limit) for cell in cells]
-        return _Column(f"p{{{limit:.0f}pt}}", limit, _wrapped(heading, limit), texts, lines)
+        return _LatexColumn(f"p{{{limit:.0f}pt}}", limit, _wrapped(heading, limit), texts, lines)
     side = "r" if index in sheet.numeric else "l"
     stacks = [_lines(cell) for cell in cells]
     title = _stack([_escape(word) for word in heading.split()], "b", side)
-    return _Column(side, width, title, [_stack(each, "t", side) for each in stacks], list(map(len, stacks)))
+    return _LatexColumn(
+        side, width, title, [_stack(each, "t", side) for each in stacks], list(map(len, stacks))
+    )
 
 
 def _escape(text: str) -> str:
@@ -124,7 +126,7 @@ def _wrapped(text: str, width: float) -> str:
     return rf"\raggedright\hyphenpenalty=10000 {' '.join(map(word, one_line(text).split()))}"
 
 
-def _blocks(names: list[_Column], others: list[_Column]) -> list[list[_Column]]:
+def _blocks(names: list[_LatexColumn], others: list[_LatexColumn]) -> list[list[_LatexColumn]]:
     blocks = [list(names)]
     for column in others:
         needed = sum(each.width + _GAP for each in blocks[-1]) + column.width
@@ -134,7 +136,7 @@ def _blocks(names: list[_Column], others: list[_Column]) -> list[list[_Column]]:
     return blocks
 
 
-def _pages(block: list[_Column]) -> Iterator[range]:
+def _pages(block: list[_LatexColumn]) -> Iterator[range]:
     start, used, count = 0, 0.0, len(block[0].cells)
     for row in range(count):
         height = _LINE * max(column.lines[row] for column in block) + _GAP
@@ -145,7 +147,7 @@ def _pages(block: list[_Column]) -> Iterator[range]:
     yield range(start, count)
 
 
-def _tabular(block: list[_Column], rows: range) -> str:
+def _tabular(block: list[_LatexColumn], rows: range) -> str:
     # \raggedright gives `\\` another meaning inside a cell.
     end = r" \tabularnewline" if block[-1].form.startswith("p") else r" \\"
     body = (" & ".join(column.cells[row] for column in block) + end for row in rows)

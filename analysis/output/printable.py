@@ -2,7 +2,7 @@
 
 import re
 
-# Control characters, which steer terminals, the marks that reverse the direction of text, and half pairs.
+# Control characters, which steer terminals; the marks that reverse text's direction; and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 

@@ -87,7 +87,7 @@ def curves_sheet(table: pa.Table, keys: Sequence[str], metrics: Sequence[GroupMe
 
 
 def notable_counts(board: pa.Table) -> list[str]:
-    """Flags always, and each kind of episode that was left out, if there are any."""
+    """The count of flagged episodes, and of each kind of unscored episode that occurs."""
     left_out = ("unfinished_episodes", "error_episodes", "bad_problem_episodes")
     return ["flagged_episodes", *(name for name in left_out if any(board[name].to_pylist()))]
 

@@ -21,16 +21,16 @@ _GAP = 2
 _DIM = Style(dim=True)
 _ASCII = str.maketrans({"─": "-", TIMES: "x"})
 
-_Line = tuple[str, str]  # of a cell: its plain start, and its dim end
+_CellLine = tuple[str, str]  # of a cell: its plain start, and its dim end
 
 
 class _Column:
-    def __init__(self, heading: str, cells: list[list[_Line]], right: bool) -> None:
+    def __init__(self, heading: str, cells: list[list[_CellLine]], right: bool) -> None:
         self.cells, self.right = cells, right
         words = one_line(heading).split()
         texts = ("".join(line) for lines in cells for line in lines)
         self.width = max(map(cell_len, itertools.chain(words, texts)), default=0)
-        self.title: list[_Line] = []
+        self.title: list[_CellLine] = []
         for word in words:
             if self.title and cell_len(f"{self.title[-1][0]} {word}") <= self.width:
                 word = f"{self.title.pop()[0]} {word}"
@@ -76,7 +76,7 @@ def _columns(sheet: Sheet, narrow: bool) -> list[_Column]:
     ]
 
 
-def _lines(cell: Cell, narrow: bool) -> list[_Line]:
+def _lines(cell: Cell, narrow: bool) -> list[_CellLine]:
     text = one_line(cell.text)
     if cell.denominator:
         return [(f"{text} ", cell.denominator), *([("", cell.interval)] if cell.interval else [])]
@@ -89,7 +89,7 @@ def _width(columns: Sequence[_Column]) -> int:
 
 
 def _blocks(names: list[_Column], figures: list[_Column], width: int) -> list[list[_Column]]:
-    """As few as fit, of even size, each with the names in front."""
+    """Splits a wide table into the fewest even pieces that fit. Each repeats the columns of names."""
     for size in (-(-len(figures) // count) for count in range(1, len(figures) + 1)):
         blocks = [names + figures[start : start + size] for start in range(0, len(figures), size)]
         if all(_width(block) <= width for block in blocks):
@@ -97,7 +97,7 @@ def _blocks(names: list[_Column], figures: list[_Column], width: int) -> list[li
     return [names + figures]
 
 
-def _row(columns: Sequence[_Column], cells: Sequence[list[_Line]]) -> Iterator[Segment]:
+def _row(columns: Sequence[_Column], cells: Sequence[list[_CellLine]]) -> Iterator[Segment]:
     for lines in itertools.zip_longest(*cells, fillvalue=("", "")):
         pending = ""
         for column, (plain, dim) in zip(columns, lines, strict=True):

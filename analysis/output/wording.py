@@ -20,7 +20,7 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float) -> str:
-    """Only none is 0, and only all is 100."""
+    """A share is never rounded to 0% or 100% unless it is exactly that."""
     if round(share, 9) in (-1, 0, 1):
         return str(round(share * 100))
     digits = 1

@@ -40,7 +40,7 @@ _TIME_PARTS = {
 
 
 @dataclass(frozen=True)
-class Series:
+class ChartSeries:
     number: int  # of its group
     label: str
     colour: str
@@ -61,7 +61,7 @@ class Series:
         return drawing.MARKERS[self.style % len(drawing.MARKERS)]
 
 
-def choose_series(catalog: Catalog, board: list[dict[str, Any]], order: list[int]) -> list[Series]:
+def choose_series(catalog: Catalog, board: list[dict[str, Any]], order: list[int]) -> list[ChartSeries]:
     """A model keeps one colour, and its variants differ in their dashes and markers."""
     groups = catalog.groups
     drawn = [number for number in order if board[number]["scored_episodes"]][:MAX_SERIES]
@@ -75,12 +75,12 @@ def choose_series(catalog: Catalog, board: list[dict[str, Any]], order: list[int
         lap, colour = divmod(colours[owner], len(drawing.PALETTE))
         label, style = short(catalog.group_labels[number]), fellows.index(number) + lap * len(fellows)
         series.append(
-            Series(number, label, drawing.PALETTE[colour], style, board[number], groups.samples[number])
+            ChartSeries(number, label, drawing.PALETTE[colour], style, board[number], groups.samples[number])
         )
     return series
 
 
-def fast_p(series: Sequence[Series]) -> Figure | None:
+def fast_p(series: Sequence[ChartSeries]) -> Figure | None:
     speedups = np.concatenate([[np.nan], *(each.sample.ratios("speedup") for each in series)])
     if np.isnan(speedups).all():
         return None
@@ -96,7 +96,7 @@ def fast_p(series: Sequence[Series]) -> Figure | None:
     return figure
 
 
-def success_by_turn(series: Sequence[Series]) -> Figure | None:
+def success_by_turn(series: Sequence[ChartSeries]) -> Figure | None:
     firsts = np.concatenate([[np.nan], *(each.sample.of_correct("first_correct_turn") for each in series)])
     if np.isnan(firsts).all():
         return None
@@ -108,7 +108,7 @@ def success_by_turn(series: Sequence[Series]) -> Figure | None:
 
 
 def _curves(
-    series: Sequence[Series], xs: np.ndarray, points: list[metrics.GroupMetric]
+    series: Sequence[ChartSeries], xs: np.ndarray, points: list[metrics.GroupMetric]
 ) -> tuple[Figure, Axes]:
     figure = new_figure()
     axes = figure.subplots()
@@ -128,7 +128,7 @@ def _curves(
     return figure, axes
 
 
-def speedup_against_fusion(series: Sequence[Series], catalog: Catalog) -> Figure | None:
+def speedup_against_fusion(series: Sequence[ChartSeries], catalog: Catalog) -> Figure | None:
     points = [
         np.array([each.sample.ratios("fusion_ratio"), each.sample.ratios("speedup")]) for each in series
     ]
@@ -161,7 +161,7 @@ def speedup_against_fusion(series: Sequence[Series], catalog: Catalog) -> Figure
     return figure
 
 
-def score_against_cost(series: Sequence[Series]) -> Figure | None:
+def score_against_cost(series: Sequence[ChartSeries]) -> Figure | None:
     cost = next((name for name in _COSTS if any(each.board[name] for each in series)), "cost_usd_mean")
     shown = [each for each in series if each.board[cost] is not None and each.board["fast_1"] is not None]
     if not shown:
@@ -182,7 +182,7 @@ def score_against_cost(series: Sequence[Series]) -> Figure | None:
     return figure
 
 
-def point_with_interval(axes: Axes, each: Series, x: str, y: str) -> Line2D:
+def point_with_interval(axes: Axes, each: ChartSeries, x: str, y: str) -> Line2D:
     board = each.board
     whisker: Any = {"color": each.colour, "linewidth": 1, "alpha": 0.6}
     if board[f"{x}_low"] is not None:
@@ -194,7 +194,7 @@ def point_with_interval(axes: Axes, each: Series, x: str, y: str) -> Line2D:
     ]
 
 
-def where_the_time_went(series: Sequence[Series], catalog: Catalog) -> Figure | None:
+def where_the_time_went(series: Sequence[ChartSeries], catalog: Catalog) -> Figure | None:
     wall = numbers(catalog.episodes, "wall_s")
     timed = [(each, rows) for each in series if len(rows := each.rows[wall[each.rows] > 0])]
     if not timed:

@@ -12,13 +12,15 @@ from matplotlib.lines import Line2D
 
 from kernelsweep.analysis.episodes import is_in, numbers
 from kernelsweep.analysis.report import drawing
-from kernelsweep.analysis.report.charts import MAX_BANDS, Series
+from kernelsweep.analysis.report.charts import MAX_BANDS, ChartSeries
 from kernelsweep.analysis.views.curves import RESOURCES, Curves
 
 _LABELS = {"speedup_geomean": "Best speedup so far", "fast_1": "fast_1 so far"}
 
 
-def against_budget(series: Sequence[Series], curves: Curves, table: pa.Table, metric: str) -> Figure | None:
+def against_budget(
+    series: Sequence[ChartSeries], curves: Curves, table: pa.Table, metric: str
+) -> Figure | None:
     """`table` is the curves' own, where each budget has a row for each group."""
     panels = {}
     for resource in curves.resources():
@@ -48,7 +50,7 @@ def against_budget(series: Sequence[Series], curves: Curves, table: pa.Table, me
     return figure
 
 
-def _curve(axes: Axes, each: Series, columns: np.ndarray, reach: float, banded: bool) -> None:
+def _curve(axes: Axes, each: ChartSeries, columns: np.ndarray, reach: float, banded: bool) -> None:
     """A marker stands where the group's last episode ended. From there on, the line is faint."""
     budgets, values, low, high = columns
     look: dict[str, Any] = {"where": "post", "color": each.colour, "linestyle": each.dash, "linewidth": 1.6}

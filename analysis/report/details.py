@@ -7,11 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from kernelsweep.analysis.tables.reader import Run, read_file
+from kernelsweep.analysis.tables.reader import RunTables, read_file
 
 
 class Details:
-    def __init__(self, run: Run, table: str, columns: Collection[str] | None = None) -> None:
+    def __init__(self, run: RunTables, table: str, columns: Collection[str] | None = None) -> None:
         self._table, self._columns = table, columns
         self._files: dict[str, list[Path]] = defaultdict(list)
         for path in run.files(table):

@@ -11,7 +11,7 @@ from kernelsweep.analysis.report.catalog import Catalog
 from kernelsweep.analysis.report.details import Details
 from kernelsweep.analysis.report.folder import Folder
 from kernelsweep.analysis.report.reproduce import command, stands_alone
-from kernelsweep.analysis.tables.reader import Run, rows_of
+from kernelsweep.analysis.tables.reader import RunTables, rows_of
 
 # A longer transcript is megabytes of text. It gets a page of its own, so that the tree opens quickly.
 MAX_TURNS_ON_PAGE = 100
@@ -26,7 +26,7 @@ _VERDICT_COLUMNS = (
 )
 
 
-def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run], live: bool) -> None:
+def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[RunTables], live: bool) -> None:
     details = {
         run.name: (Details(run, "turns", _TURN_COLUMNS), Details(run, "evaluations", _VERDICT_COLUMNS))
         for run in runs
@@ -35,7 +35,7 @@ def write_episode_pages(folder: Folder, catalog: Catalog, runs: Sequence[Run], l
         turns, evaluations = details[row["run"]]
         files = _write_sources(folder, row, catalog.pages[index])
         reloads = live and row["status"] in UNFINISHED
-        # The row stands in for the transcript, since whatever adds to that also changes the row.
+        # Only the episode's row is hashed: any event that changes its transcript changes the row too.
         fingerprint = _hash(
             repr((pages.design(), row, catalog.problem(index), row["episode_id"] in turns, reloads))
         )

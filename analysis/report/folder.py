@@ -35,7 +35,7 @@ class Folder:
         self._replace(_MANIFEST, json.dumps(self._old).encode())
 
     def is_current(self, name: str, fingerprint: str) -> bool:
-        """If so, the file is kept."""
+        """A file that is up to date is also marked, so that `finish` does not remove it."""
         if name in self._new or (self._old.get(name) == fingerprint and (self.path / name).exists()):
             self._new[name] = fingerprint
             return True

@@ -21,8 +21,8 @@ _NUMBERS = ("sample", "turns", "cost_usd", "wall_s")
 _OUTCOME_KINDS = dict.fromkeys(FAILURES, "any failure") | dict.fromkeys(UNFINISHED, "unfinished")
 
 
-def listing_script(catalog: Catalog, behind: Mapping[str, np.ndarray]) -> str:
-    """`behind` has the episodes that each of the overview's figures stands for."""
+def listing_script(catalog: Catalog, counted: Mapping[str, np.ndarray]) -> str:
+    """`counted` has the episodes that each of the overview's figures stands for."""
     episodes, scores = catalog.episodes, catalog.groups.scores
     texts = {
         name: _column(map(plain, key_column(episodes, name).to_pylist()))
@@ -42,9 +42,9 @@ def listing_script(catalog: Catalog, behind: Mapping[str, np.ndarray]) -> str:
     texts["problem_label"] = _column(catalog.problems[number] for number in scores.problem)
     texts["flagged"] = _column(plain(bool(each)) for each in truths(episodes, "flagged"))
     texts["counted_in"] = _column(
-        (row.tobytes() for row in np.column_stack(list(behind.values()))),
+        (row.tobytes() for row in np.column_stack(list(counted.values()))),
         shown=lambda _: "",
-        matches=lambda row: (name for name, counted in zip(behind, row, strict=True) if counted),
+        matches=lambda row: (name for name, counts in zip(counted, row, strict=True) if counts),
     )
     values = {name: numbers(episodes, name) for name in _NUMBERS}
     values |= {name: np.where(scores.correct, numbers(episodes, name), np.nan) for name in _SCORES}

@@ -56,7 +56,7 @@ _COMPETITORS = ("model", "base_model", "run")
 
 
 @dataclass(frozen=True)
-class Entry:
+class LeaderboardCell:
     cell: sheets.Cell
     href: str
     bar: tuple[float, float, float] | None = None  # value, low and high, in percent of its width
@@ -69,7 +69,7 @@ class Overview:
         self._board = self._table.to_pylist()
         self._order = _ranking(self._table, self._groups.by)
         # The episodes that each figure stands for, by the name that its link gives the episode table.
-        self.behind = count_masks(self._groups)
+        self.counted = count_masks(self._groups)
 
     def write(self, folder: Folder) -> dict[str, Any]:
         """Writes the figures and the leaderboard's files, and returns what the template needs."""
@@ -93,7 +93,7 @@ class Overview:
                 figures |= self._curve_figures(folder, series)
             drawn = {name: _save(folder, name, figure) for name, figure in figures.items() if figure}
         return {
-            "totals": {name: int(self.behind[name].sum()) for name in COUNTS},
+            "totals": {name: int(self.counted[name].sum()) for name in COUNTS},
             "cost": _total_cost(whole),
             "leading": self._metric_table(_LEADING),
             "without_flagged": self._metric_table(_WITHOUT_FLAGGED),
@@ -111,7 +111,7 @@ class Overview:
         }
 
     def _figures(
-        self, series: list[charts.Series], squares: list, labels: list[str]
+        self, series: list[charts.ChartSeries], squares: list, labels: list[str]
     ) -> dict[str, Figure | None]:
         return {
             "leaderboard": paper_charts.leaderboard(series),
@@ -123,7 +123,7 @@ class Overview:
             "time": charts.where_the_time_went(series, self._catalog),
         }
 
-    def _curve_figures(self, folder: Folder, series: list[charts.Series]) -> dict[str, Figure | None]:
+    def _curve_figures(self, folder: Folder, series: list[charts.ChartSeries]) -> dict[str, Figure | None]:
         table = self._curves.table(_find(CURVE_METRICS))
         folder.write("figures/curves.csv", formats.to_csv(table))
         return {
@@ -140,9 +140,11 @@ class Overview:
         columns = {heading: self._count_entries(name) for name, heading in COUNTS.items()}
         return self._sheet(columns | {"Compiled": self._entries(find_metric("compile_rate"))})
 
-    def _count_entries(self, name: str) -> list[Entry]:
+    def _count_entries(self, name: str) -> list[LeaderboardCell]:
         link = self._catalog.listing
-        return [Entry(sheets.Cell(f"{row[name]:,}"), link(row, counted_in=name)) for row in self._board]
+        return [
+            LeaderboardCell(sheets.Cell(f"{row[name]:,}"), link(row, counted_in=name)) for row in self._board
+        ]
 
     def _equal_cost(self, name: str) -> dict[str, Any]:
         metric, columns = find_metric(name), {}
@@ -152,18 +154,20 @@ class Overview:
             board = metric_columns(self._groups.keys, samples, [metric]).to_pylist()
             counted_in = self._remember(f"{name} within {amount}", metric, samples)
             columns[f"Within {amount}"] = [
-                Entry(sheets.metric_cell(row, metric), self._catalog.listing(row, counted_in=counted_in))
+                LeaderboardCell(
+                    sheets.metric_cell(row, metric), self._catalog.listing(row, counted_in=counted_in)
+                )
                 for row in board
             ]
         return self._sheet(columns)
 
-    def _entries(self, metric: GroupMetric, bars: bool = False) -> list[Entry]:
+    def _entries(self, metric: GroupMetric, bars: bool = False) -> list[LeaderboardCell]:
         sort = next(
             (column for start, column in _SORTED_BY.items() if metric.name.startswith(start)), "outcome"
         )
         counted_in = self._remember(metric.name, metric, self._groups.samples)
         return [
-            Entry(
+            LeaderboardCell(
                 sheets.metric_cell(row, metric),
                 self._catalog.listing(row, counted_in=counted_in, sort=f"-{sort}"),
                 _bar(row, metric) if bars else None,
@@ -172,12 +176,12 @@ class Overview:
         ]
 
     def _remember(self, name: str, metric: GroupMetric, samples: Sequence[Sample]) -> str:
-        mask = self.behind[name] = np.zeros(len(self._groups.episodes), bool)
+        mask = self.counted[name] = np.zeros(len(self._groups.episodes), bool)
         for sample in samples:
-            mask[sample.rows[metric.compute(sample).behind]] = True
+            mask[sample.rows[metric.compute(sample).counted]] = True
         return name
 
-    def _sheet(self, columns: dict[str, list[Entry]]) -> dict[str, Any]:
+    def _sheet(self, columns: dict[str, list[LeaderboardCell]]) -> dict[str, Any]:
         """Each column has an entry for each group. The rows come out ranked."""
         catalog, rows = self._catalog, []
         for number in self._order:
@@ -191,7 +195,7 @@ def _find(names: Sequence[str]) -> list[GroupMetric]:
 
 
 def _ranking(table: pa.Table, keys: list[str]) -> list[int]:
-    """Models are ranked against those that ran under the same conditions, by what is known of them all.
+    """Ranks models among those that ran under the same conditions, by the metrics that they all have.
 
     A model whose correct kernels were never timed has no fast_1, while one with no correct kernel has 0.
     """

@@ -26,7 +26,7 @@ def assets() -> dict[str, bytes]:
 
 @functools.cache
 def design() -> str:
-    """Changes when the same episode would get another page."""
+    """Changes with the release and its templates, so that an upgrade rewrites every page."""
     templates = sorted(file.read_bytes() for file in (_FILES / "templates").iterdir())
     return hashlib.sha256(b"".join([__version__.encode(), *templates])).hexdigest()
 

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from kernelsweep.analysis.report import drawing
-from kernelsweep.analysis.report.charts import Series
+from kernelsweep.analysis.report.charts import ChartSeries
 from kernelsweep.analysis.report.drawing import add_legend, log_axis, new_figure, share_axis, short
 from kernelsweep.analysis.report.heat_map import Square, shade_labels
 from kernelsweep.analysis.stats.lookup import UNFLAGGED, find_metric
@@ -27,7 +27,7 @@ _NAME_POINTS = 6.5
 _HeatRow = tuple[str, list[Square | None]]
 
 
-def leaderboard(series: Sequence[Series]) -> Figure | None:
+def leaderboard(series: Sequence[ChartSeries]) -> Figure | None:
     if not series:
         return None
     timed = any(each.board["speedup_geomean"] is not None for each in series)
@@ -54,7 +54,7 @@ def leaderboard(series: Sequence[Series]) -> Figure | None:
     return figure
 
 
-def _points(axes: Axes, each: Series, name: str, place: int, flagged: bool) -> list[float]:
+def _points(axes: Axes, each: ChartSeries, name: str, place: int, flagged: bool) -> list[float]:
     """Returns the values that the axis must hold."""
     if each.board[name] is None:
         reason = "not timed" if each.board["correct_episodes"] else "none correct"

@@ -16,7 +16,7 @@ from kernelsweep.analysis.report.folder import Folder
 from kernelsweep.analysis.report.listing import listing_script
 from kernelsweep.analysis.report.overview import Overview
 from kernelsweep.analysis.reviews import FILE_NAME
-from kernelsweep.analysis.tables.reader import Run, StrPath
+from kernelsweep.analysis.tables.reader import RunTables, StrPath
 from kernelsweep.analysis.views.flagged import awaiting_review, flagged_rows
 
 _POLL_S = 2.0
@@ -50,7 +50,7 @@ def write_report(
     write_episode_pages(folder, catalog, query.runs, live and running)
     overview = Overview(catalog, query.curves)
     contents = overview.write(folder)
-    folder.write("assets/data.js", listing_script(catalog, overview.behind))
+    folder.write("assets/data.js", listing_script(catalog, overview.counted))
     common = {
         "root": "",
         "catalog": catalog,
@@ -70,7 +70,7 @@ def write_report(
     return len(episodes), len(unfinished), running
 
 
-def changes(runs: Sequence[Run], stopped: Callable[[], list[Path]]) -> Iterator[list[Path]]:
+def changes(runs: Sequence[RunTables], stopped: Callable[[], list[Path]]) -> Iterator[list[Path]]:
     """Yields the stopped runs at once, and again whenever they, the tables or the reviews have changed."""
     while True:
         seen, started = (stopped(), _signature(runs)), time.monotonic()
@@ -81,7 +81,7 @@ def changes(runs: Sequence[Run], stopped: Callable[[], list[Path]]) -> Iterator[
             time.sleep(_POLL_S)
 
 
-def _signature(runs: Sequence[Run]) -> list[tuple[Path, int]]:
+def _signature(runs: Sequence[RunTables]) -> list[tuple[Path, int]]:
     stamps = []
     for run in runs:
         for path in [*run.files("episodes"), run.episodes.with_name(FILE_NAME)]:

@@ -11,14 +11,14 @@ _PASSED = {"compile": "built", "check": "passed"}
 
 
 @dataclass(eq=False)
-class Node:
+class TreeNode:
     """One kernel, with every evaluation that it had."""
 
     number: int
     code: str
-    parent: "Node | None"
+    parent: "TreeNode | None"
     evaluations: list[dict[str, Any]]
-    children: list["Node"] = field(default_factory=list)
+    children: list["TreeNode"] = field(default_factory=list)
     column: int = 0
     row: int = 0
     leads_to_submission: bool = False
@@ -33,7 +33,7 @@ class Node:
 
     @property
     def speedup(self) -> float | None:
-        """The first that was measured, which is the one that the search went by."""
+        """Its first measured speedup, since that is the one that the search ranked it by."""
         return next((each["speedup"] for each in self.evaluations if each["speedup"]), None)
 
     @property
@@ -49,10 +49,10 @@ class Node:
         return _PASSED.get(self.evaluations[-1]["action"], "untimed")
 
 
-def search_tree(evaluations: list[dict[str, Any]]) -> list[Node]:
+def search_tree(evaluations: list[dict[str, Any]]) -> list[TreeNode]:
     """Parents come before their children. Empty unless the episode measured or branched."""
-    nodes: list[Node] = []
-    by_id: dict[str, Node] = {}
+    nodes: list[TreeNode] = []
+    by_id: dict[str, TreeNode] = {}
     for row in evaluations:
         if row["evaluation_id"] is None or row["kernel_code"] is None or row["origin"] == "regrade":
             continue
@@ -61,7 +61,7 @@ def search_tree(evaluations: list[dict[str, Any]]) -> list[Node]:
             parent.evaluations.append(row)
             by_id[row["evaluation_id"]] = parent
             continue
-        node = by_id[row["evaluation_id"]] = Node(len(nodes) + 1, row["kernel_code"], parent, [row])
+        node = by_id[row["evaluation_id"]] = TreeNode(len(nodes) + 1, row["kernel_code"], parent, [row])
         nodes.append(node)
         if parent:
             parent.children.append(node)
@@ -70,7 +70,7 @@ def search_tree(evaluations: list[dict[str, Any]]) -> list[Node]:
     return nodes if searched else []
 
 
-def _place(nodes: list[Node]) -> None:
+def _place(nodes: list[TreeNode]) -> None:
     """A column for each generation, and a row for each leaf. No recursion: a chain may be thousands long."""
     row, waiting = 0, [node for node in reversed(nodes) if node.parent is None]
     while waiting:

@@ -34,7 +34,7 @@ class Mean:
     weights: np.ndarray
     n: int
     geometric: bool = False  # the totals are of logarithms
-    behind: np.ndarray | None = None  # for each episode, whether it is one that the figure stands for
+    counted: np.ndarray | None = None  # for each episode, whether it is one that the figure stands for
 
     @property
     def problems(self) -> int:
@@ -55,8 +55,8 @@ class Mean:
 class Median:
     def __init__(self, values: np.ndarray, problem: np.ndarray, problem_count: int) -> None:
         """Of the values that are not NaN."""
-        self.behind = ~np.isnan(values)
-        values, problem = values[self.behind], problem[self.behind]
+        self.counted = ~np.isnan(values)
+        values, problem = values[self.counted], problem[self.counted]
         order = np.argsort(values, kind="stable")
         self._values, self._problem, self._problem_count = values[order], problem[order], problem_count
         self.n = len(values)

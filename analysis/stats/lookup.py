@@ -12,7 +12,7 @@ import numpy as np
 from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.stats.bootstrap import Statistic
 from kernelsweep.analysis.stats.metric import Average, Metric, Unit
-from kernelsweep.analysis.stats.metrics import Family, GroupMetric
+from kernelsweep.analysis.stats.metrics import GroupMetric, NumberedMetrics
 from kernelsweep.analysis.stats.sample import Sample
 from kernelsweep.conf.registry import PluginError, Registry
 
@@ -61,7 +61,7 @@ def _family_member(name: str) -> GroupMetric | None:
     stem, _, number = name.rpartition("_")
     for each in METRICS.built_in:
         family = METRICS[each] if each[:-2] == stem else None
-        if isinstance(family, Family) and re.fullmatch(family.pattern, number):
+        if isinstance(family, NumberedMetrics) and re.fullmatch(family.pattern, number):
             value = family.number(number)
             return dataclasses.replace(family.member(value), name=f"{stem}_{value:g}")
     return None
@@ -71,7 +71,7 @@ def _registered(name: str) -> GroupMetric | None:
     if name not in METRICS:
         return None
     metric = METRICS[name]
-    if isinstance(metric, Family):
+    if isinstance(metric, NumberedMetrics):
         raise AnalysisError(f"write a number in place of the last letter of {name}, as in {name[:-1]}2")
     if isinstance(metric, GroupMetric):
         return dataclasses.replace(metric, name=name)

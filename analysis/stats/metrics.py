@@ -24,7 +24,7 @@ class GroupMetric(Metric):
 
 
 @dataclass
-class Family(Metric):
+class NumberedMetrics(Metric):
     """Metrics whose names end in a number. The registered name has a capital letter in its place."""
 
     pattern: str  # of the number
@@ -52,7 +52,7 @@ def _per_episode(label: str, column: str, unit: Unit = "count") -> GroupMetric:
 
 
 def _kernelbench(sample: Sample) -> Statistic:
-    """Of the problems that KernelBench's harness could run."""
+    """Counts only the problems that KernelBench's harness could run."""
     verdicts = sample.measures["kernelbench_correct"]
     own = replace(sample, correct=sample.correct & ~sample.foreign)
     return sample.share(verdicts == 1, ~sample.foreign & _recorded(own, verdicts))
@@ -127,7 +127,7 @@ TURNS_TO_CORRECT = GroupMetric(
 )
 
 _WHOLE = r"[1-9]\d{0,5}"
-FAST_P = Family(r"\d{1,6}(\.\d{1,6})?", fast, float)
-PASS_AT_K = Family(_WHOLE, _pass_at)
-BEST_OF_K = Family(_WHOLE, _best_of)
-CORRECT_BY_TURN_T = Family(_WHOLE, correct_by_turn)
+FAST_P = NumberedMetrics(r"\d{1,6}(\.\d{1,6})?", fast, float)
+PASS_AT_K = NumberedMetrics(_WHOLE, _pass_at)
+BEST_OF_K = NumberedMetrics(_WHOLE, _best_of)
+CORRECT_BY_TURN_T = NumberedMetrics(_WHOLE, correct_by_turn)

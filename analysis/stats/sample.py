@@ -22,7 +22,7 @@ _MEASURES = (
     *("kernelbench_correct", "source_correct"),
     *("tokens_in", "tokens_out", "cost_usd", "turns", "first_correct_turn"),
 )
-# Samples are draws of the same thing only if all these agree, whatever the rows are grouped by.
+# pass@K and best-of-K treat episodes as repeats only if all these agree, however the rows are grouped.
 _CONDITION = ("model", "variant", "backend", "precision", "device")
 
 
@@ -100,7 +100,7 @@ class Sample:
         return np.where(self.correct, self.measures[name], np.nan)
 
     def ratios(self, name: str) -> np.ndarray:
-        """Of correct episodes. Zero and less are not ratios, but other tools' way to say "not measured"."""
+        """Of correct episodes. Other tools write zero or less for "not measured", so those are skipped."""
         values = self.of_correct(name)
         return np.where(values > 0, values, np.nan)
 
@@ -112,7 +112,7 @@ class Sample:
 
     def share(self, met: np.ndarray, known: np.ndarray | bool = True) -> Mean:
         """Of the episodes for which it is `known`."""
-        return dataclasses.replace(self.mean(np.where(known, met, np.nan)), behind=met & known)
+        return dataclasses.replace(self.mean(np.where(known, met, np.nan)), counted=met & known)
 
     @property
     def rankable(self) -> np.ndarray:
@@ -139,15 +139,15 @@ class Sample:
         """
         sizes = np.bincount(self.cell[self.rankable], minlength=len(self.cell_problem))
         speedup = self.ratios("speedup")
-        behind = ~np.isnan(speedup) & (sizes[self.cell] >= k)
-        rows = np.flatnonzero(behind)
+        counted = ~np.isnan(speedup) & (sizes[self.cell] >= k)
+        rows = np.flatnonzero(counted)
         rows = rows[np.lexsort((-speedup[rows], self.cell[rows]))]
         cell = self.cell[rows]
         place = np.arange(len(rows)) - np.searchsorted(cell, cell) + 1
         weights = _choose_ratio(sizes[cell] - place, k - 1, sizes[cell], k)
         totals = weights * np.log(speedup[rows])
         return self._mean(
-            self.problem[rows], totals, weights, int((place == 1).sum()), behind, geometric=True
+            self.problem[rows], totals, weights, int((place == 1).sum()), counted, geometric=True
         )
 
     def _mean(
@@ -156,11 +156,11 @@ class Sample:
         totals: np.ndarray,
         weights: np.ndarray,
         n: int,
-        behind: np.ndarray,
+        counted: np.ndarray,
         geometric: bool = False,
     ) -> Mean:
         by_problem = functools.partial(np.bincount, problem, minlength=len(self.problems))
-        return Mean(by_problem(weights=totals), by_problem(weights=weights), n, geometric, behind)
+        return Mean(by_problem(weights=totals), by_problem(weights=weights), n, geometric, counted)
 
 
 def _choose_ratio(top: np.ndarray, top_k: int, bottom: np.ndarray, bottom_k: int) -> np.ndarray:

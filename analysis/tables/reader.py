@@ -22,7 +22,7 @@ _REQUIRED = {"episodes": ("model", "problem", "status"), **dict.fromkeys(DETAIL_
 
 
 @dataclass(frozen=True)
-class Run:
+class RunTables:
     name: str
     episodes: Path  # a file, or a folder of them
     rows: pa.Table | None = None  # in place of files
@@ -48,7 +48,7 @@ class Run:
         return [path] if path.exists() else []
 
 
-def find_runs(paths: Sequence[StrPath]) -> list[Run]:
+def find_runs(paths: Sequence[StrPath]) -> list[RunTables]:
     """Each run once, named by as much of the end of its path as tells it from the others."""
     if not paths:
         raise AnalysisError("name at least one run directory or Parquet file")
@@ -57,16 +57,21 @@ def find_runs(paths: Sequence[StrPath]) -> list[Run]:
     depth = 1
     while len({home[-depth:] for home in homes}) < len(homes):
         depth += 1
-    return [Run(Path(*home[-depth:]).as_posix(), table) for home, table in zip(homes, tables, strict=True)]
+    return [
+        RunTables(Path(*home[-depth:]).as_posix(), table) for home, table in zip(homes, tables, strict=True)
+    ]
 
 
-def runs_in_table(table: pa.Table) -> list[Run]:
+def runs_in_table(table: pa.Table) -> list[RunTables]:
     """One for each value of its `run` column, which a table from `read_episodes` has."""
     _check_required(_IN_MEMORY, "episodes", table.column_names)
     if "run" not in table.column_names or not len(table):
-        return [Run("table", _IN_MEMORY, table)]
+        return [RunTables("table", _IN_MEMORY, table)]
     names = table["run"].cast(pa.string()).fill_null("table")
-    return [Run(name, _IN_MEMORY, table.filter(pc.equal(names, name))) for name in names.unique().to_pylist()]
+    return [
+        RunTables(name, _IN_MEMORY, table.filter(pc.equal(names, name)))
+        for name in names.unique().to_pylist()
+    ]
 
 
 def _episodes_path(path: Path) -> Path:
@@ -80,7 +85,7 @@ def _episodes_path(path: Path) -> Path:
     return path.resolve()
 
 
-def read_episodes_table(run: Run, columns: Collection[str] | None) -> pa.Table:
+def read_episodes_table(run: RunTables, columns: Collection[str] | None) -> pa.Table:
     """`columns` may name some that the files lack: the schema's come as nulls, and others are left out."""
     if run.rows is not None:
         wanted = [name for name in run.rows.column_names if columns is None or name in columns]

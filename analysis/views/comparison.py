@@ -48,7 +48,7 @@ def curve_comparison(curves: Curves, column: str, metrics: Sequence[GroupMetric]
 
 
 def _fixed_keys(groups: Groups, column: str) -> list[str]:
-    # To compare two runs or two cards is often to compare across devices, and each side still has only one.
+    # Runs are often compared across devices, so there the two sides need not share a device.
     free = (column, "device") if column in ("run", "device") else (column,)
     return [name for name in groups.by if name not in free]
 

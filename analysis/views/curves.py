@@ -16,7 +16,7 @@ from kernelsweep.analysis.episodes import is_in, numbers, truths
 from kernelsweep.analysis.errors import AnalysisError
 from kernelsweep.analysis.stats.metrics import GroupMetric
 from kernelsweep.analysis.stats.sample import Sample
-from kernelsweep.analysis.tables.reader import Run, read_file
+from kernelsweep.analysis.tables.reader import RunTables, read_file
 from kernelsweep.analysis.tables.schema import EVALUATIONS
 from kernelsweep.analysis.views.groups import Groups
 from kernelsweep.analysis.views.leaderboard import metric_columns
@@ -34,7 +34,7 @@ _COLUMNS = ("episode_id", "action", "status", "speedup", "flagged", *(f"cumulati
 class Curves:
     """A point is one correct kernel of one episode, with what the episode had spent when it was timed."""
 
-    def __init__(self, groups: Groups, runs: Sequence[Run]) -> None:
+    def __init__(self, groups: Groups, runs: Sequence[RunTables]) -> None:
         self.groups = groups
         episodes, scores = groups.episodes, groups.scores
         self._totals = _totals(episodes, scores.scored)
@@ -42,7 +42,7 @@ class Curves:
         rows = measured["row"].to_numpy()
         self.searched = np.isin(np.arange(len(episodes)), rows) & scores.scored
         self.final_only = scores.correct & ~self.searched
-        # A person who rejects an episode's kernel has found a fault that its measurements missed too.
+        # If a review rejected the submission, the episode's other kernels may have the same fault.
         trusted = ~is_in(episodes, "review", ["reject"])[rows]
         measured, finals = measured.filter(trusted), np.flatnonzero(self.final_only)
         self._rows = np.concatenate([rows[trusted], finals])
@@ -57,7 +57,7 @@ class Curves:
             self._spent[resource] = np.concatenate([spent, totals[finals]])
 
     def resources(self) -> list[str]:
-        """Those that some episode is known to have spent."""
+        """The resources of which at least one episode spent a known amount."""
         return [name for name, totals in self._totals.items() if (totals > 0).any()]
 
     def reach(self, resource: str) -> list[float]:
@@ -66,7 +66,7 @@ class Curves:
         return [float(np.fmax.reduce(totals[group.rows], initial=np.nan)) for group in self.groups.members]
 
     def equal_budget(self, resource: str) -> float:
-        """The largest that every group that searched has reached. Beyond it, some have only stopped."""
+        """The largest budget that every searching group reached, and so the last fair place to compare."""
         pairs = zip(self.reach(resource), self.groups.members, strict=True)
         known = [(reach, self.searched[group.rows].any()) for reach, group in pairs if reach > 0]
         return min([reach for reach, searched in known if searched] or [reach for reach, _ in known])
@@ -149,13 +149,13 @@ def check_metrics(metrics: Sequence[GroupMetric]) -> None:
 
 
 def _totals(episodes: pa.Table, scored: np.ndarray) -> dict[str, np.ndarray]:
-    """What each scored episode spent. NaN if that is unknown, as all of it is for an imported one."""
+    """What each scored episode spent. NaN where that is unknown, as for any imported episode."""
     spent = {name: numbers(episodes, name) for name in ("turns", "cost_usd", "gpu_s")}
     spent["tokens"] = numbers(episodes, "tokens_in") + numbers(episodes, "tokens_out")
     return {name: np.where(scored & (spent["turns"] > 0), spent[name], math.nan) for name in RESOURCES}
 
 
-def _measurements(episodes: pa.Table, runs: Sequence[Run]) -> Iterator[pa.Table]:
+def _measurements(episodes: pa.Table, runs: Sequence[RunTables]) -> Iterator[pa.Table]:
     """The correct ones, each with its episode's `row`."""
     yield EVALUATIONS.empty_table().select(_COLUMNS).append_column("row", pa.array([], pa.int64()))
     for run in runs:

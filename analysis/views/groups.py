@@ -54,7 +54,10 @@ class Groups:
 
 
 def comparison_keys(episodes: pa.Table, by: Sequence[str] | None, column: str) -> list[str]:
-    """What a pair must agree in, and then the column. A name that implies the column's value cannot agree."""
+    """The keys that a pair must share, then the compared column.
+
+    A swept name such as `v[max_turns=3]` holds the compared value, so its base name is used instead.
+    """
     keys, factors = list(DEFAULT_KEYS if by is None else by), factor_names(episodes)
     if column in (*factors, *BASE_NAMES.values()):
         keys = [*(BASE_NAMES.get(key, key) for key in keys), *factors]

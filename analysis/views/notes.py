@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from kernelsweep.analysis.episodes import SCORED, UNFINISHED, is_in, truths
 from kernelsweep.analysis.factors import factor_names
 from kernelsweep.analysis.grouping import codes
-from kernelsweep.analysis.tables.reader import Run
+from kernelsweep.analysis.tables.reader import RunTables
 from kernelsweep.analysis.tables.schema import EVALUATIONS, IDENTITY
 from kernelsweep.analysis.views.flagged import awaiting_review
 from kernelsweep.analysis.views.groups import Groups
@@ -29,7 +29,7 @@ _RESULT_COLUMNS = {
 
 
 def notes(
-    groups: Groups, runs: Sequence[Run], selected_by: Collection[str] = (), paired: bool = False
+    groups: Groups, runs: Sequence[RunTables], selected_by: Collection[str] = (), paired: bool = False
 ) -> list[str]:
     """`selected_by` names the columns that filters looked at."""
     if not len(groups.episodes):

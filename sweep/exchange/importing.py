@@ -23,7 +23,7 @@ VARIANT = "imported"
 
 @dataclass(frozen=True)
 class ImportOptions:
-    """Each that is left out is read from the run."""
+    """An option that is left out is read from the imported run."""
 
     problems: Path | None = None
     model: str | None = None
@@ -87,7 +87,7 @@ def _variant(run: ForeignRun, options: ImportOptions) -> Variant:
 
 
 def _model(name: str, generations: Sequence[Generation]) -> ModelSettings:
-    """Of folders that are joined under one name, only what they all agree on."""
+    """When several folders are joined under one name, a setting is kept only if they all agree on it."""
 
     def agreed(values: Iterable[Any]) -> Any:
         first, *others = set(values)

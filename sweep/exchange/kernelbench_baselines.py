@@ -26,7 +26,7 @@ _Times = dict[tuple[str, str], _Time]  # by KernelBench's names for the level an
 
 
 @dataclass(frozen=True)
-class Baseline:
+class RecordedBaseline:
     note: str
     eager: _Times = field(default_factory=dict)
     compiled: _Times = field(default_factory=dict)
@@ -48,12 +48,12 @@ class Baseline:
         return event.model_copy(update={"verdict": verdict.model_copy(update=figures)})
 
 
-def find_baseline(run: ForeignRun, precision: str, chosen: Path | None) -> Baseline:
-    """Never one from another kind of GPU: that speedup would measure the two cards."""
+def find_baseline(run: ForeignRun, precision: str, chosen: Path | None) -> RecordedBaseline:
+    """Refuses one from another kind of GPU, since the speedup would then compare the two cards."""
     verdicts = (event.verdict for event in run.submissions.values())
     devices = {verdict.device for verdict in verdicts if verdict and verdict.kernel_time_mean_us}
     if not devices:
-        return Baseline("")
+        return RecordedBaseline("")
     ours = " and ".join(sorted(device or "an unnamed GPU" for device in devices))
     if chosen:
         file = chosen.expanduser()
@@ -69,7 +69,9 @@ def find_baseline(run: ForeignRun, precision: str, chosen: Path | None) -> Basel
     if len(fitting) == 1:
         return _load(fitting[0])
     found = f"{len(fitting)} baselines" if fitting else "no baseline"
-    return Baseline(f"No speedups: the checkout has {found} for {ours} in {precision}; see --baseline.")
+    return RecordedBaseline(
+        f"No speedups: the checkout has {found} for {ours} in {precision}; see --baseline."
+    )
 
 
 def _fits(file: Path, devices: set[str | None], precision: str) -> bool:
@@ -80,10 +82,12 @@ def _fits(file: Path, devices: set[str | None], precision: str) -> bool:
     return any(time.hardware in devices and (time.precision or "fp32") == precision for time in times)
 
 
-def _load(file: Path) -> Baseline:
+def _load(file: Path) -> RecordedBaseline:
     compiled = file.with_name(_COMPILED_FILE)
     beside = file.name == _EAGER_FILE and compiled.is_file()
-    return Baseline(f"Reference times are from {file}.", _read(file), _read(compiled) if beside else {})
+    return RecordedBaseline(
+        f"Reference times are from {file}.", _read(file), _read(compiled) if beside else {}
+    )
 
 
 def _read(file: Path) -> _Times:

@@ -14,7 +14,7 @@ from kernelsweep.agents.events import Imported
 from kernelsweep.problems.formats import files
 from kernelsweep.problems.source import read_source
 from kernelsweep.sweep.errors import UsageError
-from kernelsweep.sweep.exchange.kernelbench_verdicts import Result, verdict_of
+from kernelsweep.sweep.exchange.kernelbench_verdicts import RecordedResult, verdict_of
 
 RESULTS_FILE = "eval_results.json"
 PROBLEMS_FOLDER = "problems"  # inside a run that we exported
@@ -74,7 +74,7 @@ def read_run(folder: Path) -> ForeignRun:
     return ForeignRun(folder, generation, submissions)
 
 
-def _exported_level(result: Result) -> int | None:
+def _exported_level(result: RecordedResult) -> int | None:
     """A folder in which no episode submitted has no file name to tell its level."""
     level = result.metadata.get("level")
     return level if isinstance(level, int) else None
@@ -93,12 +93,12 @@ def _read_generation(file: Path) -> Generation:
     return validated(Generation, {key: value for key, value in given.items() if value not in _NULLS}, file)
 
 
-def _read_results(file: Path) -> Iterator[tuple[tuple[int, int], Result]]:
+def _read_results(file: Path) -> Iterator[tuple[tuple[int, int], RecordedResult]]:
     for key, entries in read_table(file, "problem ids to results").items() if file.exists() else ():
         if not key.isdecimal():
             raise UsageError(f"{file} has the key {key!r}, which is not a problem id")
         for entry in entries if isinstance(entries, list) else [entries]:  # older runs hold one object
-            result = validated(Result, entry, f"{file}, problem {key}")
+            result = validated(RecordedResult, entry, f"{file}, problem {key}")
             yield (int(key), result.sample_id), result
 
 
@@ -121,7 +121,7 @@ def validated(kind: type[_Record], data: object, where: Path | str) -> _Record:
         raise UsageError(str(error)) from None
 
 
-def _imported(folder: Path, file: Path | None, result: Result | None) -> Imported:
+def _imported(folder: Path, file: Path | None, result: RecordedResult | None) -> Imported:
     """A result with no kernel file still counts: leaving failures out would raise the run's correctness."""
     try:
         code = read_source(file) if file else None

@@ -25,7 +25,7 @@ _IMPORT_CAUSES = {
 _Table = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
 
 
-class Result(BaseModel):
+class RecordedResult(BaseModel):
     """Times are in milliseconds, and -1 where there is none."""
 
     sample_id: int = 0
@@ -48,7 +48,7 @@ class Result(BaseModel):
         return not (self.compiled or self.correctness) and bool(never_found or not self.error)
 
 
-def verdict_of(result: Result) -> Verdict:
+def verdict_of(result: RecordedResult) -> Verdict:
     """KernelBench records a mean time, so there is no median."""
     metadata, stats, status = result.metadata, result.runtime_stats, _status(result)
     timed = result.correctness and microseconds(result.runtime) is not None
@@ -69,7 +69,7 @@ def verdict_of(result: Result) -> Verdict:
     )
 
 
-def _status(result: Result) -> Status:
+def _status(result: RecordedResult) -> Status:
     metadata = result.metadata
     if result.correctness:
         return "correct"
@@ -85,7 +85,7 @@ def _status(result: Result) -> Status:
     return "incorrect" if result.compiled else "compile_error"
 
 
-def _cause(result: Result, status: Status) -> str | None:
+def _cause(result: RecordedResult, status: Status) -> str | None:
     """In the judge's words, so that an imported run's failures group with a sweep's."""
     error, metadata = result.error, result.metadata
     if OUR_STATUS in metadata:

@@ -83,7 +83,7 @@ _Traces = dict[tuple[str | None, str | None], dict[str, _Evaluation]]
 
 
 @dataclass(frozen=True)
-class _Found:
+class _SolutionFile:
     root: Path  # what the user named
     file: Path
     code: str
@@ -106,7 +106,7 @@ class _Found:
 
 
 def holds_solutions(path: Path) -> bool:
-    """Rather than a KernelBench run, which may have stray files beside its kernels."""
+    """False for a KernelBench run, even if stray files beside its kernels look like solutions."""
     try:
         return not any(path.glob("level_*_kernel.py")) and bool(_solution_files(path))
     except ValueError as error:
@@ -173,12 +173,12 @@ def _is_record(file: Path) -> bool:
     return '"entry_point"' in text and '"sources"' in text
 
 
-def _read(path: Path) -> Iterator[_Found]:
+def _read(path: Path) -> Iterator[_SolutionFile]:
     if not (files := _solution_files(path)):
         raise ValueError(f"{path} holds no solution file")
     for file in files:
         record = read_solution(file) if file.suffix.lower() == ".json" else None
-        yield _Found(path, file, module_of(record) if record else read_submission(file), record)
+        yield _SolutionFile(path, file, module_of(record) if record else read_submission(file), record)
 
 
 def _set_around(path: Path) -> Path:
@@ -187,7 +187,7 @@ def _set_around(path: Path) -> Path:
     return inside or (path if path.is_dir() else path.parent)
 
 
-def _problem_of(found: _Found, problems: list[Problem]) -> Problem:
+def _problem_of(found: _SolutionFile, problems: list[Problem]) -> Problem:
     """The one that its record names, or else the nearest of the folders that it lies in."""
     defined = entry_points_of(found.code)
     names = [found.record.definition] if found.record and found.record.definition else []

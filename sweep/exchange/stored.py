@@ -25,7 +25,7 @@ class StoredEpisode:
 
     @property
     def decision(self) -> str | None:
-        """A person's, if it still holds."""
+        """The review's decision, unless a regrade or a redo has made it lapse."""
         holds = self.review and self.review.applies(self.outcome.status, self.flags, self.planned.redos)
         return self.review.decision if self.review and holds else None
 

@@ -43,7 +43,9 @@ class RunDirectory:
         ]
         self.plan, self.journals = plan, Journals(self.journals.folder, plan.redos)
         for episode in redone:
-            if (audit := self.audit(episode)) and not audit.usable:  # what it lacked may be there by now
+            if (
+                audit := self.audit(episode)
+            ) and not audit.usable:  # audit again: a missing package may be installed
                 (self.path / "preflight" / f"{self.audit_name(episode)}.json").unlink()
                 del self._facts[self.audit_name(episode)]
 
@@ -142,7 +144,7 @@ def refuse_existing(folder: Path) -> None:
         raise UsageError(
             f"{folder} already holds a run; go on with `kernelsweep resume`, or choose another run directory"
         )
-    # A start that died before its manifest was written leaves these, and nothing of value.
+    # A start that died before writing its manifest leaves only these, so the folder may be used again.
     drafts = [each.name for pattern in (".*.draft", f".{MANIFEST_FILE}.new") for each in folder.glob(pattern)]
     ours = {LOCK_FILE, "problems", *drafts} if (folder / LOCK_FILE).exists() else set()
     if folder.exists() and not (folder.is_dir() and {each.name for each in folder.iterdir()} <= ours):

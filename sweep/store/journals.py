@@ -79,7 +79,7 @@ class Journals:
             return
         path = self.path(episode_id)
         if data.startswith(sound) and b"\n" not in data[len(sound) :]:
-            os.truncate(path, len(sound))  # a torn tail, which nothing was ever done with
+            os.truncate(path, len(sound))  # half a last line, which was never acted on
             return
         if sound != data + b"\n":
             write_atomically(path.with_suffix(".damaged"), data)

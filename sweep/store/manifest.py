@@ -121,7 +121,7 @@ def _thaw(folder: Path, frozen: _FrozenProblem) -> Problem:
         rest = frozen.model_dump(exclude={"digest"}) | (
             json.loads(beside.read_bytes()) if beside.exists() else {}
         )
-        # A copy by way of Windows may have changed the line ends.
+        # Copying the run through Windows may have changed the line ends.
         for source in (data, data.replace(b"\r\n", b"\n")):
             if (problem := Problem(**rest, source=source.decode(errors="replace"))).digest == frozen.digest:
                 return problem

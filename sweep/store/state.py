@@ -99,7 +99,7 @@ def dump_state(state: RunState) -> bytes:
     rows = {
         episode_id: [getattr(standing, name) for name in Standing.__slots__]
         for episode_id, standing in state.standings.items()
-        if standing.journal_bytes and standing.cause != UNREADABLE  # mending that need not change its size
+        if standing.journal_bytes and standing.cause != UNREADABLE  # it may become readable at the same size
     }
     return json.dumps({**vars(state), "standings": rows, "replaced": []}).encode()
 
