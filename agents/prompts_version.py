@@ -3,30 +3,33 @@
 import functools
 import hashlib
 import json
-from importlib.resources import files
+from pathlib import Path
 
+import kernelsweep
 from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.agents.tools import load_tool
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.records.settings import EvalSettings
 
+_PACKAGE = Path(kernelsweep.__file__).parent
 # The prompts, and what the profiling tools answer.
-_PACKAGES_WITH_TEMPLATES = ("kernelsweep.agents", "kernelsweep.evaluator.profiling")
+_TEMPLATE_FOLDERS = ("agents/templates", "evaluator/profiling/templates")
+_SCRIPTED_REPLIES = "agents/templates/scripted"
 
 
 def prompts_version(agent: AgentSettings, settings: EvalSettings) -> str:
     """The variant's own texts are settings, and are stored as such."""
     tools = [load_tool(name).schema() for name in agent.offered_tools()]
     example = None if agent.examples else BACKENDS[settings.backend].example(settings)
-    return _digest([_templates_digest(), tools, example])
+    return _digest([templates_digest(_PACKAGE), tools, example])
 
 
 @functools.cache
-def _templates_digest() -> str:
+def templates_digest(package: Path) -> str:
     """Of their source, so that it covers branches that no sample problem would reach."""
-    folders = [files(package) / "templates" for package in _PACKAGES_WITH_TEMPLATES]
-    found = [file for folder in folders for file in folder.iterdir() if file.is_file()]
-    return _digest({file.name: file.read_text(encoding="utf-8") for file in found})
+    found = (path for folder in _TEMPLATE_FOLDERS for path in (package / folder).rglob("*"))
+    shown = (path for path in found if path.is_file() and package / _SCRIPTED_REPLIES not in path.parents)
+    return _digest({path.relative_to(package).as_posix(): path.read_text(encoding="utf-8") for path in shown})
 
 
 def _digest(wording: object) -> str:

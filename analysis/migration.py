@@ -46,7 +46,7 @@ _ADDED_TO_VARIANT = _ADDED_TO_JUDGING | {
     "start_kernels": {},
 }
 _ADDED_TO_MODEL = {"agent": None, "variants": None}
-_ADDED_TO_SELECTION = {"tags": {}, "workloads": [], "max_workloads": None}
+_ADDED_TO_SELECTION: _Json = {"tags": {}, "workloads": [], "max_workloads": None}
 _ADDED_TO_PROBLEM = {"format": "kernelbench", "tags": []}
 
 # What both formats left to the release's defaults.

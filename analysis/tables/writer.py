@@ -94,7 +94,9 @@ class TableWriter:
 
     def _read_stored(self) -> set[str]:
         """Returns the episodes whose rows are up to date. Removes the parts that cannot be used."""
-        self._stored, current, listed = {}, set(), set()
+        self._stored = {}
+        current: set[str] = set()
+        listed: set[Path] = set()
         for number, path in parts.list_parts(self._run_dir / "episodes.parquet").items():
             part = parts.read_part(path)
             if part is None or (sources := sources_of(part)) is None:
@@ -156,7 +158,8 @@ class TableWriter:
         start, path = number * EPISODES_IN_PART, parts.part_path(into, "episodes", number)
         old = parts.read_part(path)
         sources = sources_of(old) if _fits(old, "episodes") else None
-        tables, sizes, details, written = [], [], [], {}
+        tables, sizes, details = [], [], []
+        written: dict[str, _StoredRow] = {}
         for offset in range(0, min(EPISODES_IN_PART, len(self._plan) - start) or 1, EPISODES_IN_DETAIL_PART):
             detail = (start + offset) // EPISODES_IN_DETAIL_PART
             ids = self._plan[start + offset : start + offset + EPISODES_IN_DETAIL_PART]
@@ -170,10 +173,11 @@ class TableWriter:
             rows = self._rows(ids)
             details += _write_details(into, detail, rows)
             tables.append(parts.to_table(rows["episodes"], EPISODES))
-            written |= {row["episode_id"]: _progress(row) for row in rows["episodes"]}
+            for position, row in enumerate(rows["episodes"], start + offset):
+                written[row["episode_id"]] = _StoredRow(position, _progress(row))
         table = pa.concat_tables(tables).combine_chunks()
         parts.write_part(path, Sources(len(self._plan), sizes, details).attach(table))
-        self._stored |= {key: _StoredRow(self._positions[key], each) for key, each in written.items()}
+        self._stored |= written
 
     def _rows(self, episode_ids: list[str]) -> _Rows:
         rows: _Rows = {name: [] for name in SCHEMAS}

@@ -1,12 +1,15 @@
 import re
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import kernelsweep
 from kernelsweep.agents.code_blocks import find_module
 from kernelsweep.agents.events import ToolResult
 from kernelsweep.agents.model_settings import ModelSettings
-from kernelsweep.agents.prompts_version import prompts_version
+from kernelsweep.agents.prompts_version import prompts_version, templates_digest
 from kernelsweep.agents.settings import AgentSettings
 from kernelsweep.agents.tools import TOOLS, resolve_tools
 from kernelsweep.agents.tools.basic import CHECK
@@ -231,6 +234,20 @@ def test_the_prompts_version_follows_the_tools_and_example_that_a_variant_gets(m
         assert changed() == [True, False, True]
     monkeypatch.setattr(type(BACKENDS["cpp"]), "example", lambda self, settings: "Reworded.")
     assert changed() == [False, False, True]
+
+
+def test_a_change_to_any_template_that_a_model_can_read_changes_the_version(tmp_path):
+    package = Path(kernelsweep.__file__).parent
+    folders = [each for top in ("agents", "evaluator") for each in (package / top).rglob("templates")]
+    for folder in folders:
+        shutil.copytree(folder, tmp_path / folder.relative_to(package))
+    digests = {templates_digest(package)}
+    assert digests == {templates_digest.__wrapped__(tmp_path)}
+    templates = [path for path in tmp_path.rglob("*.*") if path.parent.name != "scripted"]
+    for path in templates:
+        path.write_text(path.read_text() + "{% if false %}Never shown.{% endif %}")
+        digests.add(templates_digest.__wrapped__(tmp_path))
+    assert len(digests) == len(templates) + 1 > 8
 
 
 def test_equal_searches_have_equal_identities():
