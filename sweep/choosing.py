@@ -24,7 +24,7 @@ def choose(
     if where:
         matching = _matching(run, where)
         chosen = [episode for episode in chosen if episode.episode_id in matching]
-    finished = {key for key, standing in state.standings.items() if standing.finished}
+    finished = {key for key, progress in state.progress.items() if progress.finished}
     if not redo:
         todo = [episode for episode in chosen if episode.episode_id not in finished]
         run.require_journals(todo)

@@ -24,7 +24,7 @@ def extend_plan(old: Plan, state: RunState, config: Config, find_problems: bool)
     played = [
         e
         for e in old.episodes
-        if (s := state.standings[e.episode_id]).replies or s.finished or e.episode_id in old.redos
+        if (s := state.progress[e.episode_id]).replies or s.finished or e.episode_id in old.redos
     ]
     problems = _problems(old, config, find_problems)
     if changes := [*_changed_settings(old.config, config, played), *_changed_problems(problems, played)]:
@@ -64,7 +64,7 @@ def upgrade_notices(plan: Plan, state: RunState, todo: Sequence[Episode]) -> Ite
     rules_met: set[int] = set()
     playing = {episode.episode_id for episode in todo}
     for episode in plan.episodes:
-        old = state.standings.get(episode.episode_id)
+        old = state.progress.get(episode.episode_id)
         if old and not (old.finished and episode.episode_id in playing):  # a redo leaves nothing of the old
             prompts_met[episode.variant].update(old.prompts_versions)
             rules_met.update(old.rules_versions)

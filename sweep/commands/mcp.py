@@ -10,9 +10,7 @@ from kernelsweep.sweep.errors import FINISHED, UsageError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("problem", metavar="PROBLEM", type=Path, help="a file or folder, of any format")
-    parser.add_argument(
-        "--tools", type=words, default="all,measure_kernel", metavar="A,B", help="default: all,measure_kernel"
-    )
+    parser.add_argument("--tools", type=words, default="all", metavar="A,B", help="default: all")
     add_settings_flags(parser)
 
 

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from kernelsweep.analysis.output.printable import printable
-    from kernelsweep.sweep import standing
+    from kernelsweep.sweep import status_text
     from kernelsweep.sweep.store.directory import RunDirectory
     from kernelsweep.sweep.store.lock import holder
     from kernelsweep.sweep.store.state import read_state
@@ -31,18 +31,18 @@ def run(args: argparse.Namespace) -> int:
         condition, detail = "stopped", state.stop_reason
     else:
         condition, detail = "dead", "its driver ended without finishing"
-    by_model = standing.counts_by_model(plan, state)
+    by_model = status_text.counts_by_model(plan, state)
     counts = sum(by_model.values(), Counter[str]())
-    done = sum(each.finished for each in state.standings.values())
+    done = sum(each.finished for each in state.progress.values())
     tokens = sum(each.tokens for each in state.billed)
     if args.json:
         figures = {"episodes": len(plan.episodes), "done": done, "statuses": counts, "models": by_model}
         figures["scripted"] = [model for model in by_model if plan.config.models[model].scripted]
         effort = {"cost_usd": state.cost_usd, "tokens": tokens, "elapsed_s": state.elapsed_s}
         trouble = {
-            "errors": standing.errors_by_cause(plan, state),
-            "bad_problems": standing.bad_problems(plan, state),
-            "damaged_journals": standing.damaged_journals(state),
+            "errors": status_text.errors_by_cause(plan, state),
+            "bad_problems": status_text.bad_problems(plan, state),
+            "damaged_journals": status_text.damaged_journals(state),
             "paused": state.paused,
         }
         print(json.dumps({"state": condition, "detail": detail, **figures, **effort, **trouble}))
@@ -50,13 +50,13 @@ def run(args: argparse.Namespace) -> int:
     lines = [
         f"{directory.path}: {condition}{f' ({detail})' if detail else ''}",
         f"{done}/{len(plan.episodes)} episodes done in {duration(state.elapsed_s)}, "
-        f"{tokens:,} tokens, cost {standing.cost(state)}",
+        f"{tokens:,} tokens, cost {status_text.cost(state)}",
         *(f"  {plan.label(model)}: {_listed(own)}" for model, own in by_model.items()),
-        *standing.trouble_lines(plan, state),
+        *status_text.trouble_lines(plan, state),
         *(f"  {model}: {reason}" for model, reason in state.paused.items()),
     ]
     if condition in ("stopped", "dead"):
-        lines.append(f"\n{standing.resume_hint(directory.path, state.stop_reason)}")
+        lines.append(f"\n{status_text.resume_hint(directory.path, state.stop_reason)}")
     print(printable("\n".join(lines)))
     return FINISHED
 

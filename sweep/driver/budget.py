@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kernelsweep.agents.events import Reply
 from kernelsweep.sweep.plan import Episode, Plan
-from kernelsweep.sweep.store.state import Standing
+from kernelsweep.sweep.store.state import EpisodeProgress
 
 # Until a model has finished an episode of a variant, its later turns are taken to cost this much more than
 # its first.
@@ -32,11 +32,11 @@ class Spending:
     def __init__(
         self,
         plan: Plan,
-        standings: Mapping[str, Standing],
+        progress_by_id: Mapping[str, EpisodeProgress],
         elapsed_s: Callable[[], float],
-        replaced: Iterable[Standing] = (),
+        replaced: Iterable[EpisodeProgress] = (),
     ) -> None:
-        self._config, self._standings, self._elapsed_s = plan.config, standings, elapsed_s
+        self._config, self._progress, self._elapsed_s = plan.config, progress_by_id, elapsed_s
         budget = plan.config.budget
         caps = {"cost_usd": budget.max_cost_usd, "tokens": budget.max_tokens, "time_s": budget.max_time_s}
         self._caps = {measure: cap for measure, cap in caps.items() if cap is not None}
@@ -45,12 +45,12 @@ class Spending:
         # By model and variant, since a search costs many times what a single turn does.
         self._finished: dict[tuple[str, str], _Usage] = defaultdict(_Usage)
         self.refusal: str | None = None  # why the last round was not started
-        for standing in replaced:
-            self._total.add(standing.replies, standing.known_cost_usd, standing.tokens)
+        for progress in replaced:
+            self._total.add(progress.replies, progress.known_cost_usd, progress.tokens)
         for episode in plan.episodes:
-            standing = standings[episode.episode_id]
+            progress = progress_by_id[episode.episode_id]
             for usage in (self._total, self._replies[episode.model]):
-                usage.add(standing.replies, standing.known_cost_usd, standing.tokens)
+                usage.add(progress.replies, progress.known_cost_usd, progress.tokens)
             self.add_episode(episode)
 
     @property
@@ -62,9 +62,9 @@ class Spending:
             usage.add(1, reply.cost_usd, reply.tokens)
 
     def add_episode(self, episode: Episode) -> None:
-        standing = self._standings[episode.episode_id]
-        if standing.finished and standing.replies:
-            self._like(episode).add(1, standing.known_cost_usd, standing.tokens, standing.elapsed_s)
+        progress = self._progress[episode.episode_id]
+        if progress.finished and progress.replies:
+            self._like(episode).add(1, progress.known_cost_usd, progress.tokens, progress.elapsed_s)
 
     def reached(self) -> str | None:
         """From here on no request is made."""
@@ -104,8 +104,8 @@ class Spending:
             whole = min(turn * variant.max_turns, (cap or math.inf) + turn)
         else:
             return math.inf
-        standing = self._standings[episode.episode_id]
-        return max(whole - (standing.known_cost_usd if measure == "cost_usd" else standing.tokens), 0.0)
+        progress = self._progress[episode.episode_id]
+        return max(whole - (progress.known_cost_usd if measure == "cost_usd" else progress.tokens), 0.0)
 
     def _like(self, episode: Episode) -> _Usage:
         return self._finished[episode.model, episode.variant]

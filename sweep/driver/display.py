@@ -14,8 +14,8 @@ from rich.text import Text
 
 from kernelsweep.analysis.output.printable import printable
 from kernelsweep.sweep.plan import Episode, Plan
-from kernelsweep.sweep.standing import cost
-from kernelsweep.sweep.store.state import RunState, Standing
+from kernelsweep.sweep.status_text import cost
+from kernelsweep.sweep.store.state import EpisodeProgress, RunState
 from kernelsweep.sweep.wording import duration
 
 LIVE_EVERY_S = 0.5
@@ -63,14 +63,14 @@ class Display:
         finally:
             self._waiting = None
 
-    def episode_ended(self, episode: Episode, standing: Standing) -> None:
-        if standing.status in ("pending", "in_progress"):
+    def episode_ended(self, episode: Episode, progress: EpisodeProgress) -> None:
+        if progress.status in ("pending", "in_progress"):
             return
-        self._ended[episode.episode_id] = standing.status
+        self._ended[episode.episode_id] = progress.status
         if self._todo <= MAX_LISTED_EPISODES:
             model = self._plan.label(episode.model)
             cell = f"{model}  {episode.problem.name}  {episode.variant} #{episode.sample}"
-            self.notify(f"  {standing.status:<14}{cell}")
+            self.notify(f"  {progress.status:<14}{cell}")
 
     def update(self, running: int) -> None:
         now = time.monotonic()
@@ -87,7 +87,7 @@ class Display:
             self.notify(line)
 
     def _line(self, running: int) -> str:
-        total, left = len(self._state.standings), self._todo - len(self._ended)
+        total, left = len(self._state.progress), self._todo - len(self._ended)
         errors = Counter(self._ended.values())["error"]
         parts = [
             f"{total - left - errors}/{total} done",

@@ -17,7 +17,7 @@ from kernelsweep.sweep.cluster.connection import connected
 from kernelsweep.sweep.driver.display import Display, plain_console
 from kernelsweep.sweep.plan import Episode
 from kernelsweep.sweep.result import Run
-from kernelsweep.sweep.standing import resume_hint, trouble_lines
+from kernelsweep.sweep.status_text import resume_hint, trouble_lines
 from kernelsweep.sweep.store.directory import RunDirectory
 from kernelsweep.sweep.store.state import RunState, dump_state, read_state, write_state
 from kernelsweep.sweep.tracking.launch import tracking
@@ -45,12 +45,12 @@ def launch(run: RunDirectory, todo: Sequence[Episode]) -> Run:
         return _end(run, state, console, str(error))
     except OSError as error:
         return _end(run, state, console, f"{error.filename or run.path}: {error.strerror or error}")
-    done = all(state.standings[episode.episode_id].finished for episode in todo)
+    done = all(state.progress[episode.episode_id].finished for episode in todo)
     if done and not state.finished:
-        left = sum(not standing.finished for standing in state.standings.values())
+        left = sum(not progress.finished for progress in state.progress.values())
         state.stop_reason = f"{left} episodes outside --where are still to play"
         write_state(run, dump_state(state))
-    if any(standing.finished for standing in state.standings.values()):
+    if any(progress.finished for progress in state.progress.values()):
         from kernelsweep.analysis.summary import print_summary
 
         console.print()

@@ -45,16 +45,16 @@ class Recorder:
 
     async def past(self, episode_id: str) -> list[Event]:
         """What an episode goes on from. It comes before `record`, and `forget` after."""
-        standing = self._state.standings[episode_id]
+        progress = self._state.progress[episode_id]
         events = (
-            await asyncio.to_thread(self._run.journals.read, episode_id) if standing.journal_bytes else []
+            await asyncio.to_thread(self._run.journals.read, episode_id) if progress.journal_bytes else []
         )
         history = History(events)
         if history.damage and not history.ending:  # the next event's write sets the damaged part aside
             events = [event for event in events if not isinstance(event, Damaged)]
             history = History(events)
         self._histories[episode_id] = history
-        standing.update(history)
+        progress.update(history)
         return events
 
     def forget(self, episode_id: str) -> None:
@@ -74,16 +74,16 @@ class Recorder:
             except OSError as error:
                 self.fault(error)
                 continue
-            standing, history = self._state.standings[episode_id], self._histories[episode_id]
+            progress, history = self._state.progress[episode_id], self._histories[episode_id]
             history.add(event)
-            standing.update(history)
-            standing.journal_bytes = size
+            progress.update(history)
+            progress.journal_bytes = size
             self._changed.add(episode_id)
             return
         raise Halted
 
     def mark_all_changed(self) -> None:
-        self._changed.update(self._state.standings)
+        self._changed.update(self._state.progress)
 
     def fault(self, error: OSError) -> None:
         self._free_reserve()

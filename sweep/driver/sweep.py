@@ -41,7 +41,7 @@ class Sweep:
         self._run, self._config, self._state = run, run.plan.config, state
         self._todo, self._display = todo, display
         self.recorder = Recorder(run, state, self.stop)
-        self._spending = Spending(run.plan, state.standings, self.recorder.elapsed_s, state.replaced)
+        self._spending = Spending(run.plan, state.progress, self.recorder.elapsed_s, state.replaced)
         self._schedule = Schedule(todo, self._config.cluster.concurrency, self._spending)
         self._sessions: dict[str, Session] = {}
         self._tasks = Background(self._broke)
@@ -93,7 +93,7 @@ class Sweep:
         models = {name: config.models[name] for name in dict.fromkeys(each.model for each in self._todo)}
         variants = [config.variants[name] for name in dict.fromkeys(each.variant for each in self._todo)]
         at_once = min(config.cluster.concurrency, len(self._todo))
-        gpu = self._run.device("cuda") if any(s.replies for s in self._state.standings.values()) else None
+        gpu = self._run.device("cuda") if any(s.replies for s in self._state.progress.values()) else None
         self._workers = ClusterWorkers(
             config.cluster, variants, notify, gpu.name if gpu else None, self._broke
         )
@@ -138,26 +138,26 @@ class Sweep:
             await asyncio.wait_for(until(settled), GRACE_S)
 
     async def _episode(self, episode: Episode) -> None:
-        key, standing = episode.episode_id, self._state.standings[episode.episode_id]
-        if standing.damage:
+        key, progress = episode.episode_id, self._state.progress[episode.episode_id]
+        if progress.damage:
             self._display.notify(
-                f"The journal of {key} is damaged: {standing.damage}. "
+                f"The journal of {key} is damaged: {progress.damage}. "
                 "It goes on from before that, and a copy is kept beside it."
             )
         try:
             past = await self.recorder.past(key)
-            if standing.cause != UNREADABLE:
+            if progress.cause != UNREADABLE:
                 await self._play(episode, await self._audits.of(episode), past)
         except HarnessError as error:
-            if not self._interruptions and not standing.finished:
+            if not self._interruptions and not progress.finished:
                 with contextlib.suppress(Halted):
                     await self._record(episode, Failed(cause="harness", error=str(error)))
         self.recorder.forget(key)
         self._spending.add_episode(episode)
         # One that was halted, or that failed as its model was paused, waits for the model to come back.
-        given_up = standing.status == "error" and episode.model in self._providers.ready
-        self._schedule.ended(episode, again=not (standing.finished or given_up))
-        self._display.episode_ended(episode, standing)
+        given_up = progress.status == "error" and episode.model in self._providers.ready
+        self._schedule.ended(episode, again=not (progress.finished or given_up))
+        self._display.episode_ended(episode, progress)
         self._wake.set()
 
     async def _play(self, episode: Episode, audit: Audit, past: list[Event]) -> None:
@@ -189,15 +189,15 @@ class Sweep:
     ) -> None:
         """Hands the episode to an actor, and to another from where its journal ends if that one dies."""
         key, variant = episode.episode_id, self._config.variants[episode.variant]
-        standing, deaths = self._state.standings[key], 0
+        progress, deaths = self._state.progress[key], 0
         while not self._interruptions:
-            before = standing.journal_bytes
+            before = progress.journal_bytes
             assignment = Assignment(key, episode.model, episode.problem, variant, device, audit, past)
             try:
                 return await self._actors.play(assignment, session)
             except WorkerLost:
                 await session.settle()
-                deaths = deaths + 1 if standing.journal_bytes == before else 1  # since its last progress
+                deaths = deaths + 1 if progress.journal_bytes == before else 1  # since its last progress
                 if deaths >= MAX_DEATHS:
                     raise
                 past = await self.recorder.past(key)

@@ -23,7 +23,7 @@ from kernelsweep.sweep.store.directory import RunDirectory
 
 
 @dataclass(frozen=True)
-class Task:
+class RegradeTask:
     episode: StoredEpisode  # without its history, which is large
     regrades: list[Regraded]
     settings: EvalSettings
@@ -41,14 +41,14 @@ class Task:
 @dataclass(frozen=True)
 class Change:
     episode: StoredEpisode  # as it was before
-    after: Outcome | None  # None after a fault of ours, which leaves the old verdict standing
+    after: Outcome | None  # None after a fault of ours, which leaves the old verdict in place
     fault: str | None = None
 
 
 Progress = Callable[[Change, int, int], None]  # with how many are done, and of how many
 
 
-def plan_regrade(run: RunDirectory, overrides: Mapping[str, Any]) -> list[Task]:
+def plan_regrade(run: RunDirectory, overrides: Mapping[str, Any]) -> list[RegradeTask]:
     """Overrides apply to the settings that each variant was planned with.
 
     Episodes that submitted nothing take part too. Left behind on the old device or precision, they would
@@ -59,7 +59,9 @@ def plan_regrade(run: RunDirectory, overrides: Mapping[str, Any]) -> list[Task]:
         for name, variant in run.plan.config.variants.items()
     }
     return [
-        Task(replace(episode, history=History()), episode.history.regrades, settings[episode.planned.variant])
+        RegradeTask(
+            replace(episode, history=History()), episode.history.regrades, settings[episode.planned.variant]
+        )
         for episode in stored_episodes(run)
         if episode.outcome.kernel_code is not None
         or (
@@ -71,7 +73,7 @@ def plan_regrade(run: RunDirectory, overrides: Mapping[str, Any]) -> list[Task]:
 
 
 def regrade(
-    run: RunDirectory, tasks: Sequence[Task], progress: Progress, address: str | None = None
+    run: RunDirectory, tasks: Sequence[RegradeTask], progress: Progress, address: str | None = None
 ) -> list[Change]:
     """On the Ray cluster at `address`, or else on this machine."""
     variants = list({task.settings.backend: task.settings for task in tasks}.values())
@@ -82,7 +84,7 @@ def regrade(
         async with workers_at(address, variants) as workers:
             evaluator = AsyncEvaluator(workers)
             devices = {each.device_type: await evaluator.device(each.device_type) for each in variants}
-            return await _Pass(run, evaluator, devices, tasks, progress).play()
+            return await _RegradePass(run, evaluator, devices, tasks, progress).play()
 
     try:
         return asyncio.run(play())
@@ -90,13 +92,13 @@ def regrade(
         run.tables().repair()
 
 
-class _Pass:
+class _RegradePass:
     def __init__(
         self,
         run: RunDirectory,
         evaluator: AsyncEvaluator,
         devices: Mapping[str, DeviceInfo],
-        tasks: Sequence[Task],
+        tasks: Sequence[RegradeTask],
         progress: Progress,
     ) -> None:
         self._run, self._evaluator, self._devices, self._progress = run, evaluator, devices, progress
@@ -111,7 +113,7 @@ class _Pass:
     async def play(self) -> list[Change]:
         return await asyncio.gather(*map(self._regrade, self._tasks))
 
-    async def _regrade(self, task: Task) -> Change:
+    async def _regrade(self, task: RegradeTask) -> Change:
         async with self._in_flight:
             try:
                 evaluation = await self._judge(task)
@@ -125,7 +127,7 @@ class _Pass:
         self._progress(change, next(self._done), len(self._tasks))
         return change
 
-    async def _judge(self, task: Task) -> Evaluation:
+    async def _judge(self, task: RegradeTask) -> Evaluation:
         planned, outcome = task.episode.planned, task.episode.outcome
         audit = await self._evaluator.audit(planned.problem, task.settings)
         if outcome.imported:  # it had no preflight, and its rows get the problem's notes from here

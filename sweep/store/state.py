@@ -1,6 +1,6 @@
-"""state.json: how the driver is doing, and a cache of where each episode stands.
+"""state.json: how the driver is doing, and a cache of each episode's progress.
 
-The journals are the truth. A cached standing counts only while its journal has the size that it had.
+The journals are the truth. A cached entry is used only while its journal has the size that it had.
 """
 
 import json
@@ -14,10 +14,11 @@ from kernelsweep.sweep.store.journals import UNREADABLE
 
 STATE_FILE = "state.json"
 _ERROR_CHARS = 300
+_OF_THE_DRIVER = ("elapsed_s", "stop_reason", "paused")  # no journal holds these
 
 
 @dataclass(slots=True)
-class Standing:
+class EpisodeProgress:
     journal_bytes: int = 0
     status: str = "pending"
     cause: str | None = None  # of an `error`
@@ -49,27 +50,25 @@ class Standing:
 
 @dataclass
 class RunState:
-    standings: dict[str, Standing] = field(default_factory=dict)
+    progress: dict[str, EpisodeProgress] = field(default_factory=dict)  # by episode id
     elapsed_s: float = 0.0  # that drivers have run, over all resumes
     stop_reason: str | None = None  # why the last driver left; None if it is running, or was killed
     paused: dict[str, str] = field(default_factory=dict)  # each paused model, and why
-    replaced: list[Standing] = field(default_factory=list)  # by redos; what they cost is still spent
+    replaced: list[EpisodeProgress] = field(default_factory=list)  # by redos; what they cost is still spent
 
     @property
     def finished(self) -> bool:
-        return all(standing.finished for standing in self.standings.values())
+        return all(progress.finished for progress in self.progress.values())
 
     @property
-    def billed(self) -> list[Standing]:
-        return [*self.standings.values(), *self.replaced]
+    def billed(self) -> list[EpisodeProgress]:
+        return [*self.progress.values(), *self.replaced]
 
     @property
     def cost_usd(self) -> float | None:
         """None if the price of any reply is unknown, or if all results were made elsewhere."""
         asked = [each for each in self.billed if each.replies]
-        imported = not asked and any(
-            s.finished and s.status != "bad_problem" for s in self.standings.values()
-        )
+        imported = not asked and any(s.finished and s.status != "bad_problem" for s in self.progress.values())
         return None if imported or any(each.cost_usd is None for each in asked) else self.known_cost_usd
 
     @property
@@ -79,29 +78,30 @@ class RunState:
 
 def read_state(run: RunDirectory) -> RunState:
     state = _cached(run)
-    cached, state.standings = state.standings, {}
+    cached, state.progress = state.progress, {}
     for episode in run.plan.episodes:
         size = run.journals.size(episode.episode_id)
-        # After a redo, a cached standing may be that of another journal of the same size.
-        standing = None if episode.episode_id in run.plan.redos else cached.get(episode.episode_id)
-        if standing is None or standing.journal_bytes != size:
-            standing = Standing(size)
+        # After a redo, the cached entry may be that of another journal of the same size.
+        progress = None if episode.episode_id in run.plan.redos else cached.get(episode.episode_id)
+        if progress is None or progress.journal_bytes != size:
+            progress = EpisodeProgress(size)
             if size:
-                standing.update(History(run.journals.read(episode.episode_id)))
-        state.standings[episode.episode_id] = standing
+                progress.update(History(run.journals.read(episode.episode_id)))
+        state.progress[episode.episode_id] = progress
     for events in run.journals.replaced():
-        state.replaced.append(Standing())
+        state.replaced.append(EpisodeProgress())
         state.replaced[-1].update(History(events))
     return state
 
 
 def dump_state(state: RunState) -> bytes:
     rows = {
-        episode_id: [getattr(standing, name) for name in Standing.__slots__]
-        for episode_id, standing in state.standings.items()
-        if standing.journal_bytes and standing.cause != UNREADABLE  # it may become readable at the same size
+        episode_id: [getattr(progress, name) for name in EpisodeProgress.__slots__]
+        for episode_id, progress in state.progress.items()
+        if progress.journal_bytes and progress.cause != UNREADABLE  # it may become readable at the same size
     }
-    return json.dumps({**vars(state), "standings": rows, "replaced": []}).encode()
+    driver = {name: getattr(state, name) for name in _OF_THE_DRIVER}
+    return json.dumps({**driver, "columns": EpisodeProgress.__slots__, "rows": rows}).encode()
 
 
 def write_state(run: RunDirectory, dumped: bytes) -> None:
@@ -111,9 +111,9 @@ def write_state(run: RunDirectory, dumped: bytes) -> None:
 def _cached(run: RunDirectory) -> RunState:
     try:
         data = json.loads((run.path / STATE_FILE).read_bytes())
-        # Rows of another length come from another version, and are worked out again.
-        rows = data.pop("standings").items()
-        standings = {key: Standing(*row) for key, row in rows if len(row) == len(Standing.__slots__)}
-        return RunState(standings, **data)
+        # Rows with other columns than this release's are worked out again from the journals.
+        rows = data["rows"] if data.get("columns") == list(EpisodeProgress.__slots__) else {}
+        progress = {key: EpisodeProgress(*row) for key, row in rows.items()}
+        return RunState(progress, **{name: data[name] for name in _OF_THE_DRIVER})
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return RunState()

@@ -17,6 +17,7 @@ from kernelsweep.evaluator.records.rules import RULES_VERSION
 from kernelsweep.sweep.cli import main
 from kernelsweep.sweep.store.directory import RunDirectory, open_run, repair_tables
 from kernelsweep.sweep.store.journals import Journals
+from kernelsweep.sweep.store.state import read_state
 from tests.agents.provider import Provider, call, say
 from tests.service import kernels
 from tests.service.server import Server
@@ -124,6 +125,12 @@ def test_writing_the_manifest_again_keeps_ids_audits_and_settings(name, copy):
     assert [each for each in changes(kept, after) if not spelt_out.match(each[0])] == []
     found = {reopened.audit_name(each) for each in reopened.plan.episodes if reopened.audit(each)}
     assert found == {path.stem for path in run.glob("preflight/audit-*")}
+
+
+@pytest.mark.parametrize("name", ["demo", "stopped", "search", "finished"])
+def test_the_time_spent_and_the_reason_for_stopping_are_kept(name):
+    stored, state = json.loads((RUNS[name] / "state.json").read_text()), read_state(RunDirectory(RUNS[name]))
+    assert (state.elapsed_s, state.stop_reason) == (stored["elapsed_s"], stored["stop_reason"])
 
 
 def test_what_was_left_to_a_default_keeps_that_default():

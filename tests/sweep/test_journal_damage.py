@@ -11,7 +11,7 @@ from kernelsweep.agents.history import History
 from kernelsweep.agents.outcome import fold
 from kernelsweep.agents.transcript import conversations
 from kernelsweep.sweep.store.journals import Journals
-from kernelsweep.sweep.store.state import RunState, Standing
+from kernelsweep.sweep.store.state import EpisodeProgress, RunState
 from tests.agents.episodes import GOOD, WRONG, Improver, MarkedEvaluator, fenced, journaled
 from tests.agents.provider import call, together
 from tests.analysis import journals as tabled
@@ -153,7 +153,7 @@ def test_any_damage_to_a_journal_leaves_it_readable_and_resumable(strategy, tmp_
         chance = random.Random(seed)
         journals.path("e").write_bytes(damaged(lines[: chance.choice([None, -3])], chance))
         read.append(events := journals.read("e"))
-        Standing().update(history := History(events))
+        EpisodeProgress().update(history := History(events))
         if not history.damage and fold(events).finished:
             for conversation in conversations(history):
                 assert_valid(conversation[2:])
@@ -189,7 +189,7 @@ def test_a_journal_that_cannot_be_opened_is_an_error_of_its_own_episode(tmp_path
 @pytest.mark.parametrize("costs", [(0.5, None), (None, 0.5), (0.5, 0.25), (0.5, float("nan"))])
 def test_a_runs_cost_is_unknown_exactly_where_its_row_is_null(costs, tmp_path):
     events = [Reply(turn=turn, message={}, cost_usd=cost) for turn, cost in enumerate(costs, 1)]
-    state = RunState({"e": Standing()})
-    state.standings["e"].update(History(events))
+    state = RunState({"e": EpisodeProgress()})
+    state.progress["e"].update(History(events))
     assert state.cost_usd == tabulate(tmp_path, [events])[0]["cost_usd"]
     assert state.known_cost_usd >= 0.5

@@ -16,7 +16,7 @@ from kernelsweep.sweep.driver.budget import Spending
 from kernelsweep.sweep.driver.gate import ModelGate
 from kernelsweep.sweep.driver.schedule import Schedule
 from kernelsweep.sweep.plan import make_plan
-from kernelsweep.sweep.store.state import Standing
+from kernelsweep.sweep.store.state import EpisodeProgress
 
 MODELS = ("fast", "slow")
 
@@ -25,9 +25,9 @@ def scheduled(budget, concurrency=8, clock=lambda: 0.0):
     models = {name: ModelSettings(id=f"openai/{name}") for name in MODELS}
     config = Config(models=models, variants={"v": Variant(max_turns=3)}, samples=50, budget=budget)
     plan = make_plan(config, {"v": [Problem(name="p", source="")]})
-    standings = {episode.episode_id: Standing() for episode in plan.episodes}
-    spending = Spending(plan, standings, clock)
-    return Schedule(plan.episodes, concurrency, spending), spending, standings
+    progress_by_id = {episode.episode_id: EpisodeProgress() for episode in plan.episodes}
+    spending = Spending(plan, progress_by_id, clock)
+    return Schedule(plan.episodes, concurrency, spending), spending, progress_by_id
 
 
 def test_a_model_that_never_answers_holds_up_no_other():
@@ -44,19 +44,19 @@ def test_a_model_that_never_answers_holds_up_no_other():
 def test_a_capped_sweep_stops_balanced_and_within_its_cap(seed):
     chance = random.Random(seed)
     cap = chance.uniform(15, 200)
-    schedule, spending, standings = scheduled(Budget(max_cost_usd=cap), chance.choice([1, 3, 8, 100]))
+    schedule, spending, progress_by_id = scheduled(Budget(max_cost_usd=cap), chance.choice([1, 3, 8, 100]))
     finished, histories = Counter(), defaultdict(History)
     while list(schedule.take(MODELS)) or schedule.running:
         running = list(schedule.running.values())
         (episode,) = chance.choices(running, [20 if each.model == "fast" else 1 for each in running])
-        standing, history = standings[episode.episode_id], histories[episode.episode_id]
-        reply = Reply(turn=standing.replies + 1, message={}, cost_usd=1.0 if episode.model == "fast" else 3.0)
+        progress, history = progress_by_id[episode.episode_id], histories[episode.episode_id]
+        reply = Reply(turn=progress.replies + 1, message={}, cost_usd=1.0 if episode.model == "fast" else 3.0)
         history.add(reply)
-        standing.update(history)
+        progress.update(history)
         spending.add_reply(episode.model, reply)
-        if standing.replies == 3:
+        if progress.replies == 3:
             history.add(Finished(stop_reason="turns"))
-            standing.update(history)
+            progress.update(history)
             spending.add_episode(episode)
             schedule.ended(episode)
             finished[episode.model] += 1
@@ -99,9 +99,9 @@ def test_a_cheap_variant_does_not_pass_for_the_price_of_a_search():
     config = Config({"m": ModelSettings(id="openai/m")}, variants=variants, samples=2, budget=Budget(20))
     plan = make_plan(config, {name: [Problem(name="p", source="")] for name in variants})
     once, search, once_more, _ = plan.episodes
-    standings = {episode.episode_id: Standing() for episode in plan.episodes}
+    progress_by_id = {episode.episode_id: EpisodeProgress() for episode in plan.episodes}
     played = [Reply(turn=1, message={}, cost_usd=1.0), Finished(stop_reason="turns")]
-    standings[once.episode_id].update(History(played))
-    spending = Spending(plan, standings, lambda: 0.0)
+    progress_by_id[once.episode_id].update(History(played))
+    spending = Spending(plan, progress_by_id, lambda: 0.0)
     assert spending.admits([once_more], [once])
     assert not spending.admits([search], [once_more])

@@ -1,4 +1,4 @@
-"""Where a run stands, in words."""
+"""A run's progress and troubles in words, for `status` and the end of a sweep."""
 
 import re
 import shlex
@@ -23,7 +23,7 @@ def cost(state: RunState) -> str:
 def counts_by_model(plan: Plan, state: RunState) -> dict[str, Counter[str]]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for episode in plan.episodes:
-        counts[episode.model][state.standings[episode.episode_id].status] += 1
+        counts[episode.model][state.progress[episode.episode_id].status] += 1
     return counts
 
 
@@ -31,9 +31,9 @@ def errors_by_cause(plan: Plan, state: RunState) -> list[dict[str, object]]:
     """For each cause and model: how many, and the most common message."""
     groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for episode in plan.episodes:
-        standing = state.standings[episode.episode_id]
-        if standing.status == "error":
-            groups[standing.cause or "unknown", episode.model][standing.error or ""] += 1
+        progress = state.progress[episode.episode_id]
+        if progress.status == "error":
+            groups[progress.cause or "unknown", episode.model][progress.error or ""] += 1
     return [
         {"cause": cause, "model": model, "count": messages.total(), "example": messages.most_common(1)[0][0]}
         for (cause, model), messages in sorted(groups.items())
@@ -41,12 +41,12 @@ def errors_by_cause(plan: Plan, state: RunState) -> list[dict[str, object]]:
 
 
 def bad_problems(plan: Plan, state: RunState) -> dict[str, str]:
-    standings = ((episode, state.standings[episode.episode_id]) for episode in plan.episodes)
-    return {e.problem.name: s.error or "" for e, s in standings if s.status == "bad_problem"}
+    progress_by_id = ((episode, state.progress[episode.episode_id]) for episode in plan.episodes)
+    return {e.problem.name: s.error or "" for e, s in progress_by_id if s.status == "bad_problem"}
 
 
 def damaged_journals(state: RunState) -> dict[str, str]:
-    return {key: each.damage for key, each in state.standings.items() if each.damage}
+    return {key: each.damage for key, each in state.progress.items() if each.damage}
 
 
 def trouble_lines(plan: Plan, state: RunState) -> Iterator[str]:
