@@ -56,8 +56,8 @@ class LiteLLMModel:
         exchange = Exchange()
         try:
             reply = await self._ask(request, True, exchange)
-        except ProviderError:
-            if not exchange.refused_stream:
+        except ProviderError as error:
+            if not exchange.refused_stream(error):
                 raise
             reply = await self._ask(request, False, Exchange())
             _endpoints[self._endpoint] = False

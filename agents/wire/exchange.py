@@ -67,14 +67,14 @@ class Exchange:
     def ignored_stream(self) -> bool:
         return bool(self.answer and self.answer.text)
 
-    @property
-    def refused_stream(self) -> bool:
+    def refused_stream(self, error: Exception) -> bool:
         """Whether a request that failed may succeed without a stream."""
         if self.answer and self.answer.garbled and self.answer.done:
             return True
         if self.status in (403, 404, 405) and "stream" in self.path.rpartition("/")[2].lower():
             return True  # streams have an address of their own, and on AWS a permission too
-        return self.status != 429 and bool(_ABOUT_STREAMS.search(self.error_text))
+        refused = self.status is not None and self.status >= 400 and self.status != 429
+        return refused and bool(_ABOUT_STREAMS.search(self.error_text if self.answer else str(error)))
 
 
 _current: ContextVar[Exchange | None] = ContextVar("exchange", default=None)

@@ -366,6 +366,15 @@ def test_bedrocks_stream_can_be_refused_cut_short_or_forbidden():
     ]
 
 
+def test_a_model_on_bedrock_that_cannot_stream_is_asked_for_whole_answers():
+    refusal = Raw({"message": "This model doesn't support tool use in streaming mode."}, 400)
+    played = play(
+        in_order([refusal, ON_BEDROCK]), model={"id": "bedrock/us.amazon.nova-pro-v1:0"}, max_turns=1
+    )
+    assert [request.path.split("/")[-1] for request in played.requests] == ["converse-stream", "converse"]
+    assert played.of(Reply)[0].tokens_out == 50
+
+
 def test_claude_on_vertex_endpoints_an_address_of_its_own(monkeypatch):
     from litellm.llms.vertex_ai.vertex_llm_base import VertexBase
 
