@@ -1,11 +1,16 @@
 """Many clients send jobs to one `kernelsweep serve`, a tenth of them bad, while its workers are killed.
 
     python -m benchmarks.service_load [--jobs 2000] [--clients 200] [--backend cuda] [--seconds N]
+    python -m benchmarks.service_load --batches 2 [--backend triton]
 
 Every submission's text is new, so each is imported and judged, but all share one compiled kernel. A third
 of the bad ones crash, a third hang and a third cheat. Each client waits for its answer before it sends
 again. Timing starts once every problem has had one verdict. The exit code is 1 if a job got no answer,
 several, or not the one that it deserves.
+
+With --batches it is a training loop instead, and nothing is killed: one client asks for final verdicts on 8
+problems x 4 sound kernels, and waits for all before its next batch. Each Triton kernel is compiled afresh.
+The first batch's problems are new to the server, and so are audited. Later ones have the same problems.
 """
 
 import argparse
@@ -13,7 +18,9 @@ import asyncio
 import contextlib
 import itertools
 import random
+import secrets
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -52,9 +59,14 @@ BAD = ("crashes", "changes its input", "hangs as it runs", "crashes", "only call
 VICTIMS = ("judge", "BuilderActor", "StationActor", "judge")
 
 
+def resized(problem, count):
+    assert "64, 256" in problem
+    return [problem.replace("64, 256", f"{64 * (1 + number)}, 256") for number in range(count)]
+
+
 def make_jobs(args, settings):
     problem, kernel = BACKENDS[settings.backend].known_good(settings)
-    problems = [problem.replace("64, 256", f"{64 * (1 + number)}, 256") for number in range(args.problems)]
+    problems = resized(problem, args.problems)
     chance, bad = random.Random(0), itertools.cycle(BAD)
 
     def job(name, problem, kind, final):
@@ -179,6 +191,61 @@ def report(load, whole, spent):
     return not wrong
 
 
+def renamed(kernel):
+    """New to every cache, if it is the Triton example. Another backend's is only imported afresh."""
+    name = f"kernel_{secrets.token_hex(4)}"
+    return f"{kernel.replace('product_kernel', name)}\n# {name}\n"
+
+
+def judge_batch(server, problems, kernel, kernels_each):
+    """Returns whether every verdict was correct and timed."""
+    jobs = [
+        {"problem": problem, "submission": renamed(kernel)}
+        for problem in problems
+        for _ in range(kernels_each)
+    ]
+    meters = [f"kernelsweep_device_{name}_seconds_total" for name in ("busy", "wanted")]
+    before, began = list(map(server.metric, meters)), time.monotonic()
+    response = server.http.post("/evaluate/batch", json={"jobs": jobs})
+    wall_s = time.monotonic() - began
+    if response.status_code != 200:
+        raise SystemExit(f"HTTP {response.status_code}: {response.json()['detail']}")
+    busy_s, wanted_s = (server.metric(name) - first for name, first in zip(meters, before, strict=True))
+    verdicts = response.json()["results"]
+    held = [
+        sorted(verdict["gpu_s"] for verdict in verdicts[start : start + kernels_each])
+        for start in range(0, len(jobs), kernels_each)
+    ]
+    wrong = [each for each in verdicts if each["status"] != "correct" or not each["speedup"]]
+    print(
+        f"{3600 * len(jobs) / wall_s:,.0f} final verdicts an hour: {len(jobs)} in {wall_s:.1f} s. "
+        f"Judging took {busy_s:.1f} s, turns {wanted_s - busy_s:.1f} s, and waiting for builds "
+        f"{wall_s - wanted_s:.1f} s.\n  A problem's longest verdict held the device "
+        f"{statistics.median(each[-1] for each in held):.2f} s and its shortest "
+        f"{statistics.median(each[0] for each in held):.2f} s, in the median. {len(wrong)} wrong or untimed; "
+        f"flags: {dict(Counter(flag for each in verdicts for flag in each['flags']))}",
+        flush=True,
+    )
+    for verdict in wrong[:3]:
+        print(f"  {verdict['status']}: {str(verdict['error'] or verdict.get('untimed_reason'))[:300]}")
+    return not wrong
+
+
+def training_loop(args):
+    settings = local_settings(args.backend or ("triton" if local_settings().device_kind.is_gpu else None))
+    problem, kernel = BACKENDS[settings.backend].known_good(settings)
+    problems, right = resized(problem, 2 + 8), True
+    with Server(backend=settings.backend, max_devices=args.devices, compile_baseline=False) as server:
+        print(f"{settings.backend} on {server.http.get('/health').json()['device']}. Warming up:")
+        right &= judge_batch(server, problems[:2], kernel, 1)
+        for number in range(args.batches):
+            print("The same problems again:" if number else "New problems:")
+            right &= judge_batch(server, problems[2:], kernel, 4)
+        server.process.terminate()
+        server.finish()
+    return 0 if right else 1
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--backend")
@@ -187,7 +254,12 @@ def main():
     parser.add_argument("--final-share", type=float, default=0.1, help="the rest are checks")
     parser.add_argument("--timeout-s", type=float, default=4, help="what each hang costs")
     parser.add_argument("--seconds", type=float, default=86_400, help="stop then, and report")
+    parser.add_argument(
+        "--batches", type=int, help="so many batches of a training loop, in place of the load"
+    )
     args = parser.parse_args()
+    if args.batches:
+        return training_loop(args)
     settings = local_settings(args.backend)
     warm_up, jobs = make_jobs(args, settings)
     options = {"backend": settings.backend, "timeout_s": args.timeout_s, "max_devices": args.devices}

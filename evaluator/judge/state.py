@@ -119,7 +119,7 @@ class JudgeState:
     def watch_neighbours(self) -> Callable[[], bool | None]:
         """Comes before every measurement: it also waits until our own processes leave the device alone."""
         self.runners.settle()
-        return self.device.watch_neighbours(1 + self.runners.count)
+        return self.device.watch_neighbours(1 + self.runners.count + self.supervision.await_spare_judge())
 
     def is_shared(self) -> bool | None:
         return self.watch_neighbours()()

@@ -16,8 +16,10 @@ class Phase:
 
 
 class Supervision:
-    def __init__(self, tell: Callable[[Phase | None], None]) -> None:
+    def __init__(self, tell: Callable[[Phase | None], None], await_spare_judge: Callable[[], int]) -> None:
         self._tell = tell
+        # Waits until the station's next judge has started, and says how many processes it has on the device.
+        self.await_spare_judge = await_spare_judge
 
     @contextmanager
     def phase(self, what: str, limit_s: float, transform: str | None = None) -> Iterator[None]:

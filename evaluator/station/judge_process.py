@@ -1,17 +1,24 @@
 """The judge's process: takes one job at a time from its station."""
 
+import base64
+import dataclasses
+import functools
+import os
+import pickle
 import shutil
+import socket
 import sys
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from kernelsweep.evaluator.audit.action import audit
 from kernelsweep.evaluator.devices import DEVICES
-from kernelsweep.evaluator.isolation.forkserver import ForkServer
+from kernelsweep.evaluator.isolation.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed
+from kernelsweep.evaluator.isolation.forkserver import ForkServer, shared_server
 from kernelsweep.evaluator.isolation.lifetime import die_with_parent
 from kernelsweep.evaluator.judge import inspection, workloads
 from kernelsweep.evaluator.judge.reference import ContextLost, ReferenceTooLarge
@@ -20,7 +27,18 @@ from kernelsweep.evaluator.judge.state import JudgeState
 from kernelsweep.evaluator.judge.supervision import Supervision
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Action, Evaluation, Job
-from kernelsweep.evaluator.station.protocol import Order, Outcome, Report
+from kernelsweep.evaluator.station.protocol import (
+    AboutToMeasure,
+    JobEnded,
+    JudgeReady,
+    OpenDevice,
+    RunJob,
+    SpareAtRest,
+    receive_order,
+    send_report,
+)
+
+_Order = TypeVar("_Order")
 
 ACTIONS: dict[Action, Callable[[JudgeState, Job], Evaluation]] = {
     "audit": audit,
@@ -34,32 +52,62 @@ ACTIONS: dict[Action, Callable[[JudgeState, Job], Evaluation]] = {
 }
 
 
-def main(device_type: str, folder: str, station_pid: str, station_fd: str, server_fd: str) -> None:
+def main(folder: str, station_pid: str, station_fd: str, server_fd: str) -> None:
     die_with_parent(int(station_pid))
-    station = Connection(int(station_fd))
-    if (state := start(device_type, ForkServer.attach(int(server_fd)), folder, station.send)) is None:
-        return
+    station = Channel(socket.socket(fileno=int(station_fd)))
     try:
-        while True:
-            station.send(serve(state, station.recv()))
-    except (EOFError, ConnectionError):  # the station is gone, and cannot tidy up
+        if state := _open(station, ForkServer.attach(int(server_fd)), Path(folder)):
+            while True:
+                send_report(station, _serve(state, _next(station, RunJob)))
+    except ChannelClosed:  # the station is gone, and cannot tidy up
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def start(
-    device_type: str, server: ForkServer, folder: str, tell: Callable[[Report], None]
-) -> JudgeState | None:
+def confined_main(station: Channel) -> None:
+    """Its cache ends with it, so what it has measured goes to the station, for the tenant's next judge."""
+    if not (state := _open(station, shared_server(), Path(os.getcwd()))):
+        return
+    order = _next(station, RunJob)
+    if order.notes:  # only this tenant's own judges have written them
+        state.measured.own.update(pickle.loads(base64.b64decode(order.notes)))
+    while True:
+        ended = _serve(state, order)
+        notes = base64.b64encode(pickle.dumps(state.measured.own)).decode()
+        # After a fault the nested fork server may be gone, and only a new judge gets a new one.
+        lost = ended.judge_lost or bool(ended.harness_error)
+        fits = len(notes) < MAX_MESSAGE_BYTES // 2
+        send_report(station, dataclasses.replace(ended, judge_lost=lost, notes=notes if fits else None))
+        order = _next(station, RunJob)
+
+
+def _next(station: Channel, kind: type[_Order]) -> _Order:
+    order = receive_order(station)
+    assert isinstance(order, kind)
+    return order
+
+
+def _open(station: Channel, server: ForkServer, folder: Path) -> JudgeState | None:
     """Tells the station what the device is, or why it cannot be used."""
+
+    def await_spare_judge() -> int:
+        send_report(station, AboutToMeasure())
+        return _next(station, SpareAtRest).processes
+
+    order = _next(station, OpenDevice)
+    supervision = Supervision(functools.partial(send_report, station), await_spare_judge)
     try:
-        state = JudgeState(DEVICES[device_type], server, Path(folder), Supervision(tell))
+        state = JudgeState(DEVICES[order.device_type], server, folder, supervision)
     except Exception as error:
-        tell(Outcome(harness_error=f"cannot use the {device_type} device: {error}", judge_lost=True))
+        send_report(station, JobEnded(harness_error=f"cannot use the {order.device_type} device: {error}"))
         return None
-    tell(state.info)
+    if order.settings:
+        state.runners.fill(order.settings)
+        state.runners.settle()
+    send_report(station, JudgeReady(state.info, 1 + state.runners.count))
     return state
 
 
-def serve(state: JudgeState, order: Order) -> Outcome:
+def _serve(state: JudgeState, order: RunJob) -> JobEnded:
     state.barred_transforms = order.barred_transforms
     state.steps.clear()
     try:
@@ -72,25 +120,25 @@ def serve(state: JudgeState, order: Order) -> Outcome:
             and evaluation.ok
         ):
             evaluation = inspection.with_profile(state, job, evaluation)
-        outcome = Outcome(evaluation=evaluation.model_copy(update={"steps_s": dict(state.steps)}))
+        ended = JobEnded(evaluation=evaluation, steps_s=dict(state.steps))
     except LateBuild as late:
-        outcome = Outcome(evaluation=Evaluation(action=order.job.action, late_request=late.request))
+        ended = JobEnded(evaluation=Evaluation(action=order.job.action, late_request=late.request))
     except ContextLost as error:
-        return Outcome(bad_problem=str(error), bar_transform=error.transform, judge_lost=True)
+        return JobEnded(bad_problem=str(error), bar_transform=error.transform, judge_lost=True)
     except BadProblem as error:
-        outcome = Outcome(bad_problem=str(error))
+        ended = JobEnded(bad_problem=str(error))
     except HarnessError as error:
-        outcome = Outcome(harness_error=str(error))
+        ended = JobEnded(harness_error=str(error))
     except Exception:
-        return Outcome(harness_error=f"the judge failed:\n{traceback.format_exc(limit=-6)}", judge_lost=True)
+        return JobEnded(harness_error=f"the judge failed:\n{traceback.format_exc(limit=-6)}", judge_lost=True)
     if not state.device.works():
-        return Outcome(outcome.evaluation, outcome.harness_error, outcome.bad_problem, judge_lost=True)
+        return dataclasses.replace(ended, judge_lost=True)
     state.end_job(order.job.settings)
-    return outcome
+    return ended
 
 
 def _perform(state: JudgeState, job: Job) -> Evaluation:
-    """Out of memory, it is run once more with all else cleared away."""
+    """A job that runs out of memory is run once more, after the judge has dropped all that it keeps."""
     state.short_of_memory = False
     while True:
         try:

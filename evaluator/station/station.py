@@ -1,36 +1,26 @@
 """Owns one device, through a judge process that it watches and replaces. Imports no torch."""
 
-import contextlib
 import os
-import shutil
-import socket
-import subprocess
-import sys
-import tempfile
 import threading
 import time
-from collections import defaultdict
-from multiprocessing.connection import Connection
-from pathlib import Path
 
 import pynvml
+from cachetools import LRUCache
 
-import kernelsweep
-from kernelsweep.evaluator.isolation.environment import bytecode_environment
-from kernelsweep.evaluator.isolation.forkserver import shared_server
-from kernelsweep.evaluator.judge.supervision import Phase
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.base import HarnessError
-from kernelsweep.evaluator.records.device import CPU, DEVICE_KINDS, GPU, DeviceInfo
+from kernelsweep.evaluator.records.device import CPU, GPU, DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation, Job
+from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Failure, Verdict
-from kernelsweep.evaluator.station.confined_judge import ConfinedProcess, Notes
-from kernelsweep.evaluator.station.gpu_troubles import gpu_troubles
-from kernelsweep.evaluator.station.protocol import Order, Outcome, Report, tenant_of
+from kernelsweep.evaluator.station.judge_handle import JudgeHandle, JudgeLost
+from kernelsweep.evaluator.station.protocol import JobEnded, RunJob, SpareAtRest, tenant_of
+from kernelsweep.evaluator.station.spares import SpareJudges
+from kernelsweep.evaluator.workers import WorkersUnusable
 
-_START_TIMEOUT_S = 600
-_SILENCE_S = 900  # beyond what a job's own limits allow
 _MOST_BARRED = 16  # more than there are transforms; a confined judge could name new ones for ever
+_KEPT_BARRED = 4096  # problems
+_KEPT_NOTES_CHARS = 64 << 20
 
 
 def default_device_type() -> str:
@@ -44,196 +34,118 @@ def default_device_type() -> str:
 
 
 class Station:
-    """One job at a time, on the first visible GPU or on the CPU."""
+    """One job at a time, on the first visible GPU or on the CPU.
+
+    Trusted problems share one judge. A confined problem, a tenant, gets a judge of its own, which is gone
+    before another's job begins. So whatever a tenant does to its judge reaches only its own verdicts.
+    """
 
     def __init__(self, device_type: str) -> None:
         self._device_type = device_type
         self._lock = threading.Lock()
-        self._barred: dict[str, set[str]] = defaultdict(set)
         self._closed = False
         self._info: DeviceInfo | None = None
-        self._tenant: str | None = None  # whom a confined judge serves; None for the shared one
-        self._notes = Notes()
-        self._judge = _Judge(device_type, _SharedProcess(device_type))
+        self._barred = LRUCache[str, set[str]](_KEPT_BARRED)
+        self._notes = LRUCache[str | None, str](_KEPT_NOTES_CHARS, getsizeof=len)  # by tenant
+        self._spares = SpareJudges(device_type)
+        self._waited_s = 0.0  # in this job, for spares
+        self._tenant: str | None = None
+        self._judge = JudgeHandle(device_type)
+        self._judge.open()
 
     def info(self) -> DeviceInfo:
         if self._info is None:
             with self._lock:
-                self._info = self._living_judge().info()
+                self._info = self._info or self._judge_for(None).ready().info
         return self._info
 
     def run(self, job: Job) -> Evaluation:
+        """Its `gpu_s` leaves out the starting of judges, which is not the job's doing."""
         if job.settings.device_type != self._device_type:
             raise HarnessError(
                 f"the {job.settings.backend} backend cannot run on a {self._device_type} device"
             )
         with self._lock:
-            if self._tenant != tenant_of(job):
-                self._judge.end()
-            self._living_judge(job).info()
-            started = time.perf_counter()
+            self._info = self._judge_for(job).ready().info
+            started, self._waited_s = time.perf_counter(), 0.0
             answer = self._run(job)
-            return answer.model_copy(update={"gpu_s": time.perf_counter() - started})
+            return answer.model_copy(update={"gpu_s": time.perf_counter() - started - self._waited_s})
 
     def close(self) -> None:
         """From any thread. A job in flight ends with a HarnessError."""
         self._closed = True
-        self._judge.end()
+        while not self._lock.acquire(timeout=0.05):
+            self._judge.kill()
+            self._spares.kill()
+        try:
+            self._judge.end()
+            self._spares.end()
+        finally:
+            self._lock.release()
 
     def _run(self, job: Job) -> Evaluation:
-        barred, deaths = self._barred[self._tenant or job.problem.digest], 0
+        """Runs it again only to learn whether the problem is to blame. Our own faults are raised at once."""
+        tenant, crashes = tenant_of(job), 0
+        barred = self._barred.setdefault(tenant or job.problem.digest, set())
         while True:
-            judge = self._living_judge(job)
+            judge = self._judge_for(job)
+            judge.ready()
             try:
-                outcome = judge.serve(Order(job, frozenset(barred)))
-            except _Lost as lost:
-                deaths += 1
-                if deaths == 1 and not lost.hung:  # it may have been killed from outside
+                ended = judge.serve(
+                    RunJob(job, frozenset(barred), self._notes.get(tenant)), self._await_spares
+                )
+            except JudgeLost as lost:
+                if lost.phase is None:
+                    raise HarnessError(f"the judge {lost.how}") from None
+                crashes += 1
+                if crashes == 1 and not lost.hung:  # it may have been killed from outside
                     continue
-                outcome = lost.outcome()
-            if outcome.judge_lost:
+                reason = f"The reference {lost.how} while {lost.phase.what}."
+                ended = JobEnded(bad_problem=reason, bar_transform=lost.phase.transform)
+            if ended.judge_lost:
                 judge.end()
-            if outcome.bar_transform and outcome.bar_transform not in barred and len(barred) < _MOST_BARRED:
-                barred.add(outcome.bar_transform)
-            elif outcome.evaluation:
-                return outcome.evaluation
-            elif outcome.bad_problem:
-                return _bad_problem(job, outcome.bad_problem)
+            if ended.notes:
+                self._notes[tenant] = ended.notes
+            if ended.bar_transform and ended.bar_transform not in barred and len(barred) < _MOST_BARRED:
+                barred.add(ended.bar_transform)
+            elif ended.evaluation:
+                return ended.evaluation.model_copy(update={"steps_s": ended.steps_s})
+            elif ended.bad_problem:
+                return _bad_problem(job, ended.bad_problem)
             else:
-                raise HarnessError(outcome.harness_error)
+                raise HarnessError(ended.harness_error)
 
-    def _living_judge(self, job: Job | None = None) -> "_Judge":
+    def _judge_for(self, job: Job | None) -> JudgeHandle:
         if self._closed:
-            raise HarnessError("the station is closed")
-        if not self._judge.alive:
-            self._judge.end()
-            self._tenant = tenant_of(job) if job else None
-            confined = ConfinedProcess(job, self._notes) if job and self._tenant else None
-            self._judge = _Judge(self._device_type, confined or _SharedProcess(self._device_type))
+            raise WorkersUnusable("the station is closed")
+        tenant = tenant_of(job) if job else None
+        if tenant != self._tenant or not self._judge.alive:
+            self._judge.kill()
+            self._judge = (
+                self._next_confined_judge(job.settings) if job and tenant else self._next_trusted_judge()
+            )
+            self._tenant = tenant
         return self._judge
 
+    def _next_trusted_judge(self) -> JudgeHandle:
+        self._judge.end()
+        self._spares.end()
+        return JudgeHandle(self._device_type)
 
-class _Lost(Exception):
-    def __init__(self, phase: Phase | None, hung: bool, how: str) -> None:
-        self.phase, self.hung, self.how = phase, hung, how
-
-    def outcome(self) -> Outcome:
-        if self.phase is None:
-            return Outcome(harness_error=f"the judge {self.how}")
-        return Outcome(
-            bad_problem=f"The reference {self.how} while {self.phase.what}.",
-            bar_transform=self.phase.transform,
-        )
-
-
-class _SharedProcess:
-    """The judge that trusted problems share."""
-
-    def __init__(self, device_type: str) -> None:
-        self._folder = tempfile.mkdtemp(prefix="kernelsweep-")
-        self._log = Path(self._folder) / "judge.log"
-        ours, theirs = socket.socketpair()
-        fds = [theirs.detach(), shared_server().share()]
-        # The package may be on the caller's path by other means than its environment.
-        path = [str(Path(kernelsweep.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-        arguments = [device_type, self._folder, *map(str, (os.getpid(), *fds))]
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kernelsweep.evaluator.station.judge_process", *arguments],
-                env=os.environ | bytecode_environment() | {"PYTHONPATH": os.pathsep.join(path)},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=fds,
-                start_new_session=True,
-            )
-        for fd in fds:
-            os.close(fd)
-        self._connection = Connection(ours.detach())
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def send(self, order: Order) -> None:
-        with contextlib.suppress(OSError):  # reading tells what became of it
-            os.truncate(self._log, 0)
-        with contextlib.suppress(OSError):
-            self._connection.send(order)
-
-    def receive(self, limit_s: float) -> Report:
-        if not self._connection.poll(limit_s):
-            raise TimeoutError
-        return self._connection.recv()
-
-    def end(self) -> None:
-        """Its runners' wardens see it go, and end them."""
-        self._process.kill()
-        self._process.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def how_it_died(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        code, printed = self._process.returncode, ""
-        with contextlib.suppress(OSError):
-            printed = self._log.read_text(errors="replace").strip()[-600:]
-        ending = f"signal {-code}" if code and code < 0 else f"exit code {code}"
-        return f"crashed ({ending}{f': {printed}' if printed else ''})"
-
-
-class _Judge:
-    def __init__(self, device_type: str, process: _SharedProcess | ConfinedProcess) -> None:
-        self._kind = DEVICE_KINDS[device_type]
-        self._info: DeviceInfo | None = None
-        self._process = process
-
-    @property
-    def alive(self) -> bool:
-        return self._process.alive
-
-    def info(self) -> DeviceInfo:
-        if self._info is None:
-            try:
-                first = self._receive(_START_TIMEOUT_S, None)
-            except _Lost as lost:
-                raise HarnessError(f"the judge {lost.how} as it started") from None
-            if isinstance(first, Outcome):
-                self.end()
-                troubles = gpu_troubles() if self._kind.is_gpu else []
-                raise HarnessError(" ".join([*troubles, first.harness_error or ""]))
-            assert isinstance(first, DeviceInfo)
-            self._info = first
-        return self._info
-
-    def serve(self, order: Order) -> Outcome:
-        self.info()
-        self._process.send(order)
-        phase: Phase | None = None
-        while True:
-            message = self._receive(
-                phase.limit_s if phase else _SILENCE_S + 5 * order.job.settings.timeout_s, phase
-            )
-            if isinstance(message, Outcome):
-                return message
-            assert not isinstance(message, DeviceInfo)
-            phase = message
-
-    def end(self) -> None:
-        self._process.end()
-
-    def _receive(self, limit_s: float, phase: Phase | None) -> Report:
+    def _next_confined_judge(self, settings: EvalSettings) -> JudgeHandle:
         try:
-            return self._process.receive(limit_s)
-        except TimeoutError:
-            lost = _Lost(phase, True, f"did not return within {limit_s:g} s")
-        except (EOFError, OSError):
-            lost = _Lost(phase, False, self._process.how_it_died())
-        except BaseException:  # interrupted: its answer would be taken for the next job's
-            self.end()
-            raise
-        self.end()
-        raise lost
+            spare = self._spares.take(settings)
+            if self._tenant:  # from the second tenant on, since one alone has no use for spares
+                self._spares.fill(settings)
+        finally:
+            self._judge.end()
+        return spare or JudgeHandle(self._device_type, settings)
+
+    def _await_spares(self) -> SpareAtRest:
+        asked = time.perf_counter()
+        processes = self._spares.wait_until_at_rest()
+        self._waited_s += time.perf_counter() - asked
+        return SpareAtRest(processes)
 
 
 def _bad_problem(job: Job, reason: str) -> Evaluation:

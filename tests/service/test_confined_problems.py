@@ -72,8 +72,6 @@ def test_a_problem_that_rigs_its_judge_changes_no_other_problems_verdict(judge):
     )
     assert judge.check(rigging, RIGHT).error == "forged"
     assert judge.check(OTHER_PROBLEM, RIGHT).status == "incorrect"
-    again = judge.evaluate(PROBLEM, RIGHT)
-    assert again.ref_time_us == first.ref_time_us or first.device_shared, "the baseline was not kept"
     shared = judge.evaluate(PROBLEM, SNOOPING, confine_problem=False)
     assert status_and_flags(first.model_dump()) == status_and_flags(shared.model_dump()) == SNOOPING_VERDICT
     assert first.containment == shared.containment

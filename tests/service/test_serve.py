@@ -227,8 +227,8 @@ def test_our_fault_is_a_503_and_never_a_verdict_or_a_zero(server):
     failing = PROBLEM + (
         "import sys\n"
         "if judge := sys.modules.get('kernelsweep.evaluator.station.judge_process'):\n"
-        "    from kernelsweep.evaluator.station.protocol import Outcome\n"
-        "    judge.Outcome = lambda *_, **__: Outcome(harness_error='the device is on fire')\n"
+        "    from kernelsweep.evaluator.station.protocol import JobEnded\n"
+        "    judge.JobEnded = lambda *_, **__: JobEnded(harness_error='the device is on fire')\n"
     )
     assert post(server, "/evaluate", job(problem=failing, id="failing"), 503) == {
         "detail": "the device is on fire"
