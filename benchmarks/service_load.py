@@ -32,6 +32,7 @@ import psutil
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.local import local_settings
+from kernelsweep.evaluator.records.settings import EvalSettings
 from tests.service.server import Server
 from tests.sweep.harness import rows
 
@@ -235,7 +236,8 @@ def training_loop(args):
     settings = local_settings(args.backend or ("triton" if local_settings().device_kind.is_gpu else None))
     problem, kernel = BACKENDS[settings.backend].known_good(settings)
     problems, right = resized(problem, 2 + 8), True
-    with Server(backend=settings.backend, max_devices=args.devices, compile_baseline=False) as server:
+    options = {"max_devices": args.devices, "timing_budget_s": args.timing_budget_s}
+    with Server(backend=settings.backend, compile_baseline=False, **options) as server:
         print(f"{settings.backend} on {server.http.get('/health').json()['device']}. Warming up:")
         right &= judge_batch(server, problems[:2], kernel, 1)
         for number in range(args.batches):
@@ -256,6 +258,9 @@ def main():
     parser.add_argument("--seconds", type=float, default=86_400, help="stop then, and report")
     parser.add_argument(
         "--batches", type=int, help="so many batches of a training loop, in place of the load"
+    )
+    parser.add_argument(
+        "--timing-budget-s", type=float, default=EvalSettings.timing_budget_s, help="for --batches"
     )
     args = parser.parse_args()
     if args.batches:

@@ -86,9 +86,15 @@ def _kept_binary(dtype: torch.dtype, capability: tuple[int, int]) -> bytes:
     """A cache that cannot be used only costs time."""
     key = digest("survey", _SOURCE, str(dtype), capability, torch.version.cuda)
     with contextlib.suppress(OSError):
-        if binary := Cache().get(key):
+        if binary := Cache("surveys").get(key):
             return binary
     binary = compile_survey(dtype, capability)
     with contextlib.suppress(OSError):
-        Cache().put(key, binary)
+        Cache("surveys").put(key, binary)
     return binary
+
+
+def precompile() -> None:
+    """Fills the cache, for the confined judges that start from a copy of it."""
+    for dtype in DTYPES:
+        _kept_binary(dtype, torch.cuda.get_device_capability())

@@ -14,6 +14,7 @@ from kernelsweep.evaluator.station.gpu_troubles import gpu_troubles
 from kernelsweep.evaluator.station.launching import ConfinedProcess, TrustedProcess
 from kernelsweep.evaluator.station.protocol import (
     AboutToMeasure,
+    FillDeviceCaches,
     JobEnded,
     JudgeReady,
     OpenDevice,
@@ -77,9 +78,12 @@ class JudgeHandle:
             self._ready = first
         return self._ready
 
-    def serve(self, order: RunJob, before_measuring: Callable[[], SpareAtRest]) -> JobEnded:
+    def serve(
+        self, order: RunJob | FillDeviceCaches, before_measuring: Callable[[], SpareAtRest]
+    ) -> JobEnded:
         """Only once it is ready. Raises JudgeLost."""
-        timeout_s, deadline = order.job.settings.timeout_s, math.inf
+        timeout_s = (order.job if isinstance(order, RunJob) else order).settings.timeout_s
+        deadline = math.inf
         if isinstance(self._process, TrustedProcess):
             self._process.forget_output()  # so that a crash shows only this job's
         else:

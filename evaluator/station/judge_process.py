@@ -20,7 +20,8 @@ from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.isolation.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed
 from kernelsweep.evaluator.isolation.forkserver import ForkServer, shared_server
 from kernelsweep.evaluator.isolation.lifetime import die_with_parent
-from kernelsweep.evaluator.judge import inspection, workloads
+from kernelsweep.evaluator.judge import fused_survey, inspection, workloads
+from kernelsweep.evaluator.judge.baselines import ceilings_of
 from kernelsweep.evaluator.judge.reference import ContextLost, ReferenceTooLarge
 from kernelsweep.evaluator.judge.runners import LateBuild
 from kernelsweep.evaluator.judge.state import JudgeState
@@ -29,6 +30,7 @@ from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Action, Evaluation, Job
 from kernelsweep.evaluator.station.protocol import (
     AboutToMeasure,
+    FillDeviceCaches,
     JobEnded,
     JudgeReady,
     OpenDevice,
@@ -37,6 +39,7 @@ from kernelsweep.evaluator.station.protocol import (
     receive_order,
     send_report,
 )
+from kernelsweep.evaluator.transfer.conditions import apply_settings
 
 _Order = TypeVar("_Order")
 
@@ -58,7 +61,10 @@ def main(folder: str, station_pid: str, station_fd: str, server_fd: str) -> None
     try:
         if state := _open(station, ForkServer.attach(int(server_fd)), Path(folder)):
             while True:
-                send_report(station, _serve(state, _next(station, RunJob)))
+                order = receive_order(station)
+                assert isinstance(order, RunJob | FillDeviceCaches)
+                ended = _serve(state, order) if isinstance(order, RunJob) else _fill_caches(state, order)
+                send_report(station, ended)
     except ChannelClosed:  # the station is gone, and cannot tidy up
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -105,6 +111,14 @@ def _open(station: Channel, server: ForkServer, folder: Path) -> JudgeState | No
         state.runners.settle()
     send_report(station, JudgeReady(state.info, 1 + state.runners.count))
     return state
+
+
+def _fill_caches(state: JudgeState, order: FillDeviceCaches) -> JobEnded:
+    apply_settings(order.settings)
+    ceilings_of(state)
+    if state.device.kind.is_gpu:
+        fused_survey.precompile()
+    return JobEnded()
 
 
 def _serve(state: JudgeState, order: RunJob) -> JobEnded:

@@ -21,6 +21,8 @@ _MODULE = "kernelsweep.evaluator.station.judge_process"
 _OWN_MEMORY_GB = 8  # torch is counted once in each of the judge, its server, its wardens and its runners
 _MOST_PROCESSES = 1024
 _OUTPUT_SHOWN = 600
+# A confined judge's cache is its own, and starts with a copy of what a trusted judge has made for the device.
+_DEVICE_CACHES = ("ceilings", "surveys")
 
 
 class TrustedProcess:
@@ -80,13 +82,12 @@ class ConfinedProcess:
 
     def __init__(self, settings: EvalSettings) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="kernelsweep-"))
-        # Its cache is its own. It may read the device's ceilings, if a trusted judge has measured them.
-        cache, ceilings = self._folder / "cache", cache_root() / "ceilings"
-        cache.mkdir()
-        (cache / ceilings.name).symlink_to(ceilings)
+        cache = self._folder / "cache"
+        for name in _DEVICE_CACHES:
+            with contextlib.suppress(OSError):  # without it, the judge makes its own
+                shutil.copytree(cache_root() / name, cache / name)
         policy = Policy(
             self._folder,
-            readable=[ceilings],
             env={"KERNELSWEEP_CACHE_DIR": str(cache)},
             gpu=settings.device_kind.is_gpu,
             memory_bytes=int((2 * settings.memory_limit_gb + _OWN_MEMORY_GB) * 2**30),

@@ -34,6 +34,13 @@ class RunJob:
 
 
 @dataclass(frozen=True)
+class FillDeviceCaches:
+    """Asks a trusted judge to make, once, what each confined judge would otherwise make for itself."""
+
+    settings: EvalSettings
+
+
+@dataclass(frozen=True)
 class SpareAtRest:
     """Answers AboutToMeasure, once no spare judge is starting on the device."""
 
@@ -53,7 +60,7 @@ class AboutToMeasure:
 
 @dataclass(frozen=True)
 class JobEnded:
-    """One of the first three is set."""
+    """After a job, one of the first three is set."""
 
     evaluation: Evaluation | None = None
     harness_error: str | None = None
@@ -64,7 +71,7 @@ class JobEnded:
     notes: str | None = None  # what a confined judge has measured. The station never looks inside
 
 
-Order = OpenDevice | RunJob | SpareAtRest
+Order = OpenDevice | RunJob | FillDeviceCaches | SpareAtRest
 Report = JudgeReady | AboutToMeasure | JobEnded | Phase | None  # None ends a Phase
 
 _REPORTS: dict[str, TypeAdapter[Report]] = {

@@ -1,5 +1,6 @@
 """Owns one device, through a judge process that it watches and replaces. Imports no torch."""
 
+import contextlib
 import os
 import threading
 import time
@@ -14,7 +15,7 @@ from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Failure, Verdict
 from kernelsweep.evaluator.station.judge_handle import JudgeHandle, JudgeLost
-from kernelsweep.evaluator.station.protocol import JobEnded, RunJob, SpareAtRest, tenant_of
+from kernelsweep.evaluator.station.protocol import FillDeviceCaches, JobEnded, RunJob, SpareAtRest, tenant_of
 from kernelsweep.evaluator.station.spares import SpareJudges
 from kernelsweep.evaluator.workers import WorkersUnusable
 
@@ -120,6 +121,10 @@ class Station:
             raise WorkersUnusable("the station is closed")
         tenant = tenant_of(job) if job else None
         if tenant != self._tenant or not self._judge.alive:
+            if job and tenant and not self._tenant:
+                with contextlib.suppress(HarnessError, JudgeLost):  # it only saves time
+                    self._judge.ready()
+                    self._judge.serve(FillDeviceCaches(job.settings), self._await_spares)
             self._judge.kill()
             self._judge = (
                 self._next_confined_judge(job.settings) if job and tenant else self._next_trusted_judge()

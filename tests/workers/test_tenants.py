@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from kernelsweep.evaluator.isolation.environment import cache_root
 from kernelsweep.evaluator.isolation.forkserver import shared_server
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -26,6 +27,7 @@ def look(state, job):
     state.device.watch_neighbours = lambda own_processes: own_processes
     beside = state.watch_neighbours() - 1 - state.runners.count
     seen = {"folder": os.getcwd(), "visits": visits, "processes_beside": beside}
+    seen["ceilings"] = os.listdir(os.environ["KERNELSWEEP_CACHE_DIR"] + "/ceilings")
     return judge.Evaluation(action="check", report=json.dumps(seen))
 
 if judge := sys.modules.get("kernelsweep.evaluator.station.judge_process"):
@@ -61,6 +63,7 @@ def visitor():
     shared_server()
     with tempfile.TemporaryDirectory() as root, pytest.MonkeyPatch.context() as patch:
         patch.setattr(tempfile, "tempdir", os.path.realpath(root))
+        patch.setenv("KERNELSWEEP_CACHE_DIR", f"{root}/cache")
         with contextlib.closing(Station("cpu")) as station:
             visiting = Visitor(station, Path(tempfile.tempdir))
             first = visiting.visit("first")
@@ -81,6 +84,11 @@ def test_a_turn_takes_a_spare_judge_and_leaves_nothing_of_the_last_tenant(visito
 
 def test_a_judge_does_not_take_the_spare_and_its_runner_for_neighbours(visitor):
     assert visitor.visit("c")["processes_beside"] == 2
+
+
+def test_the_devices_ceilings_are_measured_once_and_by_a_trusted_judge(visitor):
+    (kept,) = os.listdir(cache_root() / "ceilings")
+    assert visitor.visit("c")["ceilings"] == [kept]
 
 
 def test_what_a_judge_measured_goes_only_to_its_own_tenants_next(visitor):
