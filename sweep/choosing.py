@@ -64,7 +64,7 @@ def _names(override: Override) -> list[str]:
 
 
 def _matching(run: RunDirectory, where: Sequence[str]) -> set[str]:
-    """Conditions are those of `analyze`, so they are put to tables: a copy, brought up to the new plan."""
+    """Conditions filter tables, as in `analyze`. A copy is used, since the new plan is not stored yet."""
     from kernelsweep.analysis.api import read_episodes  # pyarrow is slow to import
     from kernelsweep.analysis.errors import AnalysisError
     from kernelsweep.analysis.reviews import FILE_NAME

@@ -17,12 +17,12 @@ _MEMORY_FILES = (
 )
 
 
-class Memory(NamedTuple):
+class HostMemory(NamedTuple):
     total: int
     available: int
 
 
-def host_memory() -> Memory:
+def host_memory() -> HostMemory:
     machine = psutil.virtual_memory()
     total, available = machine.total, machine.available
     for folder in _groups("memory"):
@@ -32,7 +32,7 @@ def host_memory() -> Memory:
                 counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 total = min(total, limit)
                 available = min(available, max(limit - used + int(counts.get(cache_key, 0)), 0))
-    return Memory(total, available)
+    return HostMemory(total, available)
 
 
 def host_cores() -> int:

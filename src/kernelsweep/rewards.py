@@ -140,7 +140,7 @@ def _shared_evaluator(settings: dict[str, Any]) -> Evaluator:
 
 
 def _outcome(evaluator: Evaluator, problem: Source, code: str) -> Verdict | Exception:
-    """The workers and the client have already tried again whatever can be."""
+    """Does not retry, since the evaluator and the service's client already have."""
     try:
         verdict = evaluator.evaluate(problem, code)
     except HarnessError as error:

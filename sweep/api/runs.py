@@ -53,7 +53,7 @@ def _drive(function: str, **arguments: Any) -> Run:
     with tempfile.NamedTemporaryFile() as answer:
         order = json.dumps([os.getpid(), answer.name, function, arguments], default=os.fspath)
         sys.stdout.flush()
-        # In a group of its own, it gets each Ctrl-C once, from us.
+        # In a process group of its own, the driver gets each Ctrl-C once, from us, and not the terminal's.
         driver = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},

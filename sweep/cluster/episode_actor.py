@@ -41,7 +41,7 @@ class Assignment:
 class DriverCall(NamedTuple):
     ticket: int | None  # None when no answer is awaited
     episode_id: str
-    method: str  # of the driver's Session
+    method: str  # of the driver's RunningEpisode
     arguments: tuple[Any, ...]
 
 

@@ -154,7 +154,7 @@ class StationPool:
             self.queue.add(member)
 
     async def _choose_card(self) -> None:
-        """Ray gives a node one type even if its cards differ, and the first to open must not decide."""
+        """Waits for all cards and picks the most common, since Ray gives a node of mixed cards one type."""
         members = self._members.values()
         await remote.until(
             lambda: not any(m.state == "starting" and m.node_id and not m.card for m in members)

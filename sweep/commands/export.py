@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     require_writable(target.parent)
     if target.exists() and (chosen.is_file or not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{args.output} exists, and export overwrites nothing")
-    # Written as failures, the others would count against the model.
+    # Unscored episodes are left out: written as failures, they would count against the model.
     scored = (
         each
         for each in stored_episodes(directory)

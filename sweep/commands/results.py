@@ -45,7 +45,7 @@ def usage_errors() -> Iterator[None]:
 def update_tables(folder: Path) -> bool:
     from kernelsweep.sweep.store.directory import repair_tables  # loads the config's schema, which is slow
 
-    # With nothing to rebuild them from, what is left of damaged tables is all that there is.
+    # Without journals the tables cannot be rebuilt, so even damaged ones must be kept.
     if not _has_journals(folder) and any(folder.glob("*.parquet")) and not tables_readable(folder):
         return False
     return repair_tables(folder)

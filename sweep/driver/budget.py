@@ -15,7 +15,7 @@ _GROWTH = 2.0
 
 
 @dataclass
-class _Usage:
+class _Tally:
     count: int = 0
     cost_usd: float = 0.0
     tokens: int = 0
@@ -40,10 +40,10 @@ class Spending:
         budget = plan.config.budget
         caps = {"cost_usd": budget.max_cost_usd, "tokens": budget.max_tokens, "time_s": budget.max_time_s}
         self._caps = {measure: cap for measure, cap in caps.items() if cap is not None}
-        self._total = _Usage()
-        self._replies: dict[str, _Usage] = defaultdict(_Usage)
+        self._total = _Tally()
+        self._replies: dict[str, _Tally] = defaultdict(_Tally)
         # By model and variant, since a search costs many times what a single turn does.
-        self._finished: dict[tuple[str, str], _Usage] = defaultdict(_Usage)
+        self._finished: dict[tuple[str, str], _Tally] = defaultdict(_Tally)
         self.refusal: str | None = None  # why the last round was not started
         for progress in replaced:
             self._total.add(progress.replies, progress.known_cost_usd, progress.tokens)
@@ -67,7 +67,7 @@ class Spending:
             self._like(episode).add(1, progress.known_cost_usd, progress.tokens, progress.elapsed_s)
 
     def reached(self) -> str | None:
-        """From here on no request is made."""
+        """Names a cap that has been reached, after which no request is made."""
         for measure, cap in self._caps.items():
             if self._spent(measure) >= cap:
                 return f"budget.max_{measure}={cap} is reached"
@@ -107,5 +107,5 @@ class Spending:
         progress = self._progress[episode.episode_id]
         return max(whole - (progress.known_cost_usd if measure == "cost_usd" else progress.tokens), 0.0)
 
-    def _like(self, episode: Episode) -> _Usage:
+    def _like(self, episode: Episode) -> _Tally:
         return self._finished[episode.model, episode.variant]

@@ -54,7 +54,7 @@ class Display:
 
     @contextmanager
     def waiting(self, doing: str, why_slow: str) -> Iterator[None]:
-        """Meanwhile no episode can end, so this is shown in place of their count."""
+        """Shown in place of the count of episodes, during a step that all of them wait for."""
         began = time.monotonic()
         self.notify(f"{doing}.")
         self._waiting = lambda: f"{doing}, for {duration(time.monotonic() - began)} now: {why_slow}."

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from kernelsweep.agents.model_settings import ModelSettings
 from kernelsweep.agents.protocols import Halted
 
-_LOOK_UP_EVERY_S = 0.25  # a long cooldown must not hide a stop
+_CHECK_EVERY_S = 0.25  # how often a request that waits checks whether the sweep has stopped
 
 
 class ModelGate:
@@ -27,7 +27,7 @@ class ModelGate:
         try:
             async with self._turn:
                 while not self._closed() and (wait_s := self._wait_s()) > 0:
-                    await asyncio.sleep(min(wait_s, _LOOK_UP_EVERY_S))
+                    await asyncio.sleep(min(wait_s, _CHECK_EVERY_S))
                 if self._closed():
                     raise Halted
                 self._not_before = time.monotonic() + self._spacing_s
@@ -48,5 +48,5 @@ class ModelGate:
         return max(self._not_before, self._tokens_paid_at) - time.monotonic()
 
     def _charge(self, tokens: int) -> None:
-        """The requests that follow do the waiting, so one that is larger than the limit still goes."""
+        """Delays later requests and not this one, so a request larger than the limit can still be made."""
         self._tokens_paid_at = max(self._tokens_paid_at, time.monotonic()) + tokens * self._token_s

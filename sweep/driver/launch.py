@@ -74,7 +74,7 @@ def _play(run: RunDirectory, state: RunState, todo: Sequence[Episode], console: 
             try:
                 asyncio.run(sweep.play())
             finally:
-                _handle_signals(signal.SIG_IGN)  # leaving takes a second or two, and is best done whole
+                _handle_signals(signal.SIG_IGN)  # so that a second Ctrl-C cannot cut the last writes short
                 sweep.recorder.close()
 
 

@@ -43,7 +43,7 @@ def require_runnable(config: Config, todo: Sequence[Episode]) -> None:
 
 
 def refuse_ignored_parameters(models: Mapping[str, ModelSettings]) -> None:
-    """For models that are new to a run. One that it already has must still resume."""
+    """Only for models that are new to a run, so that a stored run can always resume."""
     for name, model in models.items():
         if reason := model.ignored_parameter():
             raise UsageError(f"models.{name}: {reason}")

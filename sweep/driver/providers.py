@@ -44,7 +44,7 @@ class Providers:
         await asyncio.sleep(after_s)
         cause, message = await self._probe(model) or (None, "")
         self.probing.discard(model)
-        if cause in (None, "rate_limit"):  # a provider that is busy is there
+        if cause in (None, "rate_limit"):  # a rate limit shows that the provider is up
             self.ready.add(model)
             self.answered(model)
             if self._paused.pop(model, None):

@@ -19,7 +19,7 @@ PUBLISH_EVERY_S = 3.0
 # Publishing waits at least this many times as long as it last took, so that its share of the CPU is bounded.
 _PUBLISH_REST = 10
 _JOURNAL_THREADS = 8  # the filesystem commits simultaneous syncs together
-# Given back when the disk fills, so that the replies in flight can still be journaled.
+# This much space is freed when the disk fills, so that the replies in flight can still be journaled.
 _RESERVE_FILE, _RESERVE_BYTES = ".reserve", 8 << 20
 
 
@@ -44,7 +44,7 @@ class Recorder:
                 os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
 
     async def past(self, episode_id: str) -> list[Event]:
-        """What an episode goes on from. It comes before `record`, and `forget` after."""
+        """The episode's events so far. Call it before `record`, and `forget` when the episode stops."""
         progress = self._state.progress[episode_id]
         events = (
             await asyncio.to_thread(self._run.journals.read, episode_id) if progress.journal_bytes else []

@@ -25,8 +25,8 @@ from kernelsweep.sweep.driver.display import Display
 from kernelsweep.sweep.driver.gate import ModelGate
 from kernelsweep.sweep.driver.providers import Providers
 from kernelsweep.sweep.driver.recorder import Recorder
+from kernelsweep.sweep.driver.running_episode import RunningEpisode
 from kernelsweep.sweep.driver.schedule import Schedule
-from kernelsweep.sweep.driver.session import Session
 from kernelsweep.sweep.plan import Episode
 from kernelsweep.sweep.store.directory import RunDirectory
 from kernelsweep.sweep.store.journals import UNREADABLE
@@ -43,7 +43,7 @@ class Sweep:
         self.recorder = Recorder(run, state, self.stop)
         self._spending = Spending(run.plan, state.progress, self.recorder.elapsed_s, state.replaced)
         self._schedule = Schedule(todo, self._config.cluster.concurrency, self._spending)
-        self._sessions: dict[str, Session] = {}
+        self._running: dict[str, RunningEpisode] = {}
         self._tasks = Background(self._broke)
         self._wake = asyncio.Event()
         self._interruptions = 0
@@ -58,7 +58,7 @@ class Sweep:
         preflight = self._tasks.start(self._open_devices())
         try:
             while not self._interruptions and self._step(preflight.done()):
-                self._display.update(running=len(self._sessions))
+                self._display.update(running=len(self._running))
                 self._wake.clear()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._wake.wait(), _TICK_S)
@@ -132,7 +132,9 @@ class Sweep:
 
     async def _await_paid_replies(self) -> None:
         def settled() -> bool:
-            return self._interruptions > 1 or not any(session.owed for session in self._sessions.values())
+            return self._interruptions > 1 or not any(
+                each.awaits_paid_reply for each in self._running.values()
+            )
 
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(until(settled), GRACE_S)
@@ -154,7 +156,7 @@ class Sweep:
                     await self._record(episode, Failed(cause="harness", error=str(error)))
         self.recorder.forget(key)
         self._spending.add_episode(episode)
-        # One that was halted, or that failed as its model was paused, waits for the model to come back.
+        # An episode that was halted, or failed while its model was paused, is queued again.
         given_up = progress.status == "error" and episode.model in self._providers.ready
         self._schedule.ended(episode, again=not (progress.finished or given_up))
         self._display.episode_ended(episode, progress)
@@ -171,7 +173,7 @@ class Sweep:
             for step in History(past).steps.values():
                 if step.kernel_code and step.evaluation and step.evaluation.action == "measure":
                     evaluator.remember(step.kernel_code, step.evaluation)
-            self._sessions[episode.episode_id] = session = Session(
+            self._running[episode.episode_id] = running = RunningEpisode(
                 evaluator,
                 self._gates[episode.model],
                 record=functools.partial(self._record, episode),
@@ -179,13 +181,13 @@ class Sweep:
                 interrupted=lambda: self._interruptions > 0,
             )
             try:
-                await self._assign(episode, device, audit, past, session)
+                await self._assign(episode, device, audit, past, running)
             finally:
-                await session.settle(abandon=True)
-                del self._sessions[episode.episode_id]
+                await running.settle(abandon=True)
+                del self._running[episode.episode_id]
 
     async def _assign(
-        self, episode: Episode, device: DeviceInfo, audit: Audit, past: list[Event], session: Session
+        self, episode: Episode, device: DeviceInfo, audit: Audit, past: list[Event], running: RunningEpisode
     ) -> None:
         """Hands the episode to an actor, and to another from where its journal ends if that one dies."""
         key, variant = episode.episode_id, self._config.variants[episode.variant]
@@ -194,9 +196,9 @@ class Sweep:
             before = progress.journal_bytes
             assignment = Assignment(key, episode.model, episode.problem, variant, device, audit, past)
             try:
-                return await self._actors.play(assignment, session)
+                return await self._actors.play(assignment, running)
             except WorkerLost:
-                await session.settle()
+                await running.settle()
                 deaths = deaths + 1 if progress.journal_bytes == before else 1  # since its last progress
                 if deaths >= MAX_DEATHS:
                     raise

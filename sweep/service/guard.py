@@ -50,7 +50,7 @@ class Guard:
             if scheme.lower() != "bearer" or not matches:
                 raise Refusal(401, f"send the server's {TOKEN_VARIABLE} as `Authorization: Bearer TOKEN`")
         elif not is_loopback(_host_name(headers.get("host", ""))):
-            # A page can point its own name at 127.0.0.1, and is then no longer from another site.
+            # DNS rebinding: a page can point its own host name at 127.0.0.1, and so pass the check above.
             raise Refusal(403, "without a token this server answers only to localhost and loopback addresses")
         self._check_size(int(headers.get("content-length", 0)))
         kind = headers.get("content-type", "").partition(";")[0].strip().lower()

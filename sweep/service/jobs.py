@@ -109,7 +109,7 @@ class Jobs:
         return await job.answer()
 
     async def stop(self) -> None:
-        """Whoever waits is told. A run directory keeps the jobs for the next server."""
+        """Waiting clients get an error. A run directory keeps the jobs for the next server."""
         self._stopping = True
         for job in self._tasks:
             if job.judging:

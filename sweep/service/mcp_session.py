@@ -77,7 +77,7 @@ class McpSession:
         )
         self._branch.add_step(result)
         if name == SUBMIT.name and result.evaluation:
-            verdict = as_data(result.evaluation) | {"seed": None}  # one given with --seed would be used again
+            verdict = as_data(result.evaluation) | {"seed": None}  # a fixed seed must stay secret
             known = {key: value for key, value in verdict.items() if value is not None}
             return Answer(json.dumps(known, indent=1), ok=True, data=known)
         # A kernel that fails is an answer. Only a call that could not be made is an error.

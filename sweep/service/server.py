@@ -72,7 +72,7 @@ def serve(listener: socket.socket, server: ServerSettings, settings: EvalSetting
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Left to itself it would wait for open requests, which end only once the queue is told to stop."""
+        """Disabled: uvicorn's handler waits for open requests, which end only after `Jobs.stop`."""
         yield
 
 

@@ -30,7 +30,7 @@ from kernelsweep.sweep.store.manifest import MANIFEST_FILE
 log = logging.getLogger(__name__)
 
 _DEFAULT_VARIANT = "default"
-_REST = 10  # times as long as the tables took to write, which grows with the run
+_REST = 10  # the pause between writes of the tables, as a multiple of how long the last one took
 _LEAST_REST_S = 0.5
 
 
@@ -73,7 +73,7 @@ class JobStore:
         await asyncio.to_thread(write_atomically, self._queued(work), json.dumps(work.model_dump()).encode())
 
     def verdict(self, work: Work) -> Evaluation | None:
-        """Of a job that was judged just before its server died."""
+        """The stored verdict of a job that was judged, but not answered, before its server died."""
         events = self.run.journals.read(work.episode_id)
         return next((event.evaluation for event in events if isinstance(event, Regraded)), None)
 

@@ -12,7 +12,7 @@ from kernelsweep.evaluator.records.job import Action, Evaluation
 from kernelsweep.sweep.driver.gate import ModelGate
 
 
-class Session:
+class RunningEpisode:
     def __init__(
         self,
         evaluator: EpisodeEvaluator,
@@ -23,14 +23,14 @@ class Session:
     ) -> None:
         self._evaluator, self._gate, self._record, self._pause = evaluator, gate, record, pause
         self._interrupted = interrupted
-        self._inside = 0  # requests that the gate has let through
-        self._unrecorded = 0  # requests that have left it, whose event or retry has not come yet
+        self._in_flight = 0  # requests that the gate has let through
+        self._unrecorded = 0  # requests that have ended, whose event or retry has not come yet
         self._open: dict[asyncio.Future[Any], str] = {}
 
     @property
-    def owed(self) -> bool:
+    def awaits_paid_reply(self) -> bool:
         """Whether a reply that is paid for may still be on its way to the journal."""
-        return bool(self._inside or self._unrecorded or "record" in self._open.values())
+        return bool(self._in_flight or self._unrecorded or "record" in self._open.values())
 
     def serve(self, method: str, arguments: tuple[Any, ...]) -> asyncio.Future[Any] | None:
         if method in ("leave", "pause"):
@@ -44,11 +44,11 @@ class Session:
         return task
 
     async def settle(self, abandon: bool = False) -> None:
-        """After its actor is gone. An evaluation goes on, so that the next actor gets its answer for free."""
+        """Call once its actor is gone. Unless abandoned, an evaluation finishes for the next actor."""
         for task, method in self._open.items():
             if method == "enter" or (abandon and method == "evaluate"):
                 task.cancel()
-        while self._inside:
+        while self._in_flight:
             self._leave()
         self._unrecorded = 0
         if self._open:
@@ -56,11 +56,11 @@ class Session:
 
     async def _enter(self, tokens: int) -> None:
         await self._gate.enter(tokens)
-        self._inside += 1
+        self._in_flight += 1
 
     def _leave(self, cooldown_s: float = 0.0, more_tokens: int = 0) -> None:
-        if self._inside:
-            self._inside -= 1
+        if self._in_flight:
+            self._in_flight -= 1
             self._unrecorded += 1
             self._gate.leave(cooldown_s, more_tokens)
 
@@ -74,6 +74,6 @@ class Session:
         except Exception as error:
             raise HarnessError(f"{type(error).__name__}: {error}") from error
         finally:
-            # The signal may have reached the runner or the compiler too, and that is no fault of the model's.
+            # Ctrl-C may have killed the runner or the compiler too, so this answer must not be recorded.
             if self._interrupted():
                 raise Halted
