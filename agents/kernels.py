@@ -57,6 +57,8 @@ def describe(evaluation: Evaluation) -> str:
         return f"{text}\nIt could not be timed."
     if verdict.kernel_time_us and verdict.ref_time_us:
         text += f"\nTime: {verdict.kernel_time_us:,.1f} us. Reference: {verdict.ref_time_us:,.1f} us."
+    if verdict.ref_timed_as == "graph" and verdict.timed_as != "graph":
+        text += "\nIt could not be replayed as a CUDA graph, so its time includes its launches."
     text += f"\nSpeedup: {verdict.speedup:.3f}x"
     if verdict.speedup_ci_low and verdict.speedup_ci_high:
         text += f" (interval {verdict.speedup_ci_low:.3f} to {verdict.speedup_ci_high:.3f})"

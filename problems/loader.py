@@ -40,22 +40,30 @@ class LoadedProblem:
 
     def draw_inputs(self, seed: int, device: torch.device, shape_seed: int | None = None) -> list[Any]:
         """Values come from `seed`; popcorn_pri's sizes come from `shape_seed`, or else from `seed` too."""
-        shape_seed = seed if shape_seed is None else shape_seed
+        (inputs,) = self.draw_many(1, seed, device, seed if shape_seed is None else shape_seed)
+        return map_leaves(lambda tensor: tensor.detach().to(device), inputs)
+
+    def draw_many(self, count: int, seed: int, device: torch.device, shape_seed: int) -> list[list[Any]]:
+        """One draw after another. Their tensors are left where the problem made them."""
         try:
-            inputs = self._draw(seed, shape_seed, device)
+            draws = self._draw(count, seed, shape_seed, device)
         except Exception as error:
             if device.type == "cpu" or isinstance(error, torch.OutOfMemoryError):
                 raise
             # A get_inputs that uses NumPy, a CPU generator or a CPU constant runs only on the CPU.
-            inputs = self._draw(seed, shape_seed, torch.device("cpu"))
+            draws = self._draw(count, seed, shape_seed, torch.device("cpu"))
         single_rank.use_device(device)
-        return map_leaves(lambda tensor: tensor.detach().to(device), inputs)
+        return draws
 
-    def _draw(self, seed: int, shape_seed: int, device: torch.device) -> list[Any]:
+    def _draw(self, count: int, seed: int, shape_seed: int, device: torch.device) -> list[list[Any]]:
         seed_everything(seed)
         single_rank.use_device(device)
-        with trial(shape_seed), device:
-            return self._arguments("get_inputs")
+        draws = []
+        with device:
+            for _ in range(count):
+                with trial(shape_seed):
+                    draws.append(self._arguments("get_inputs"))
+        return draws
 
     def _arguments(self, function: str) -> list[Any]:
         values = self.namespace[function]()

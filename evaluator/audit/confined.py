@@ -16,9 +16,9 @@ _MAY_READ_FILES = re.compile(
 def require_loads_confined(state: JudgeState, reference: Reference) -> None:
     if not _MAY_READ_FILES.search(reference.problem.source):
         return
+    session = state.new_session(reference.settings)
     try:
-        with state.session(reference) as session:
-            session.load(None)
+        session.load(reference, None)
     except (RunnerKilled, RunnerOutOfMemory) as error:
         raise HarnessError(f"the reference's runner failed: {error}") from error
     except RunnerFailed as error:
@@ -26,3 +26,5 @@ def require_loads_confined(state: JudgeState, reference: Reference) -> None:
             "The reference does not load where submissions run. They have no network, and can read only "
             f"installed packages and the Hugging Face hub cache, so put its files there. {str(error)[-600:]}"
         ) from error
+    finally:
+        state.end_session(session)

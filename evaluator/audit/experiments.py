@@ -8,7 +8,7 @@ import torch
 
 from kernelsweep.evaluator.audit.values import TensorSummary, agree, numbers
 from kernelsweep.evaluator.judge.compare import Outputs
-from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference
+from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference, Trial
 from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.transfer.values import copy_of
 
@@ -45,7 +45,7 @@ class AuditedReference:
     def call(self, inputs: list[Any]) -> Outputs:
         """From the same state and seed each time, so that only what an experiment changes differs."""
         self.reference.rewind()
-        return self.reference.answer(inputs, 0)
+        return self.reference.answer(Trial(inputs, 0))
 
     def attempt(self, experiment: str, within: AbstractContextManager[None] | None = None) -> Outputs | None:
         """A call under conditions of our making, where a failure is no fault of the problem."""
@@ -53,13 +53,13 @@ class AuditedReference:
             return None
         inputs = self.inputs
         self.reference.rewind()
-        return self.reference.attempt(inputs, 0, experiment, within)
+        return self.reference.attempt(Trial(inputs, 0, experiment), within)
 
     def exact(self) -> Outputs | None:
         if "float64" in self._barred:
             return None
         try:
-            return self.reference.exact(self.inputs, 0, "float64")
+            return self.reference.exact(Trial(self.inputs, 0, "float64"))
         except torch.OutOfMemoryError:
             return None
 

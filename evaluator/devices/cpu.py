@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import re
@@ -27,10 +28,9 @@ class Cpu(Device):
     kind = CPU
     spare_runners = 1
     spare_compiling_runners = 0
-    drift = 0.1
     piece_elements = 1 << 20
-    clock_slack_us = 1000.0
-    usual_idle_us = 10_000.0
+    most_calls = 256
+    most_batch_bytes = 256 << 20
     ceiling_margin = 4.0
     work_of_a_launch = (1 << 12, 10**4)
 
@@ -73,6 +73,11 @@ class Cpu(Device):
             return 1 - (now.idle - before.idle) / total > _CROWDED
 
         return crowded
+
+    def cache_sweep(self, cache_bytes: int) -> Callable[[], object]:
+        """It adds, since a plain fill can bypass the cache."""
+        size = min(max(cache_bytes * 3 // 2, 16 << 20), 128 << 20)
+        return functools.partial(torch.zeros(size // 4, dtype=torch.int32).add_, 1)
 
     def free_share(self) -> float:
         memory = host_memory()

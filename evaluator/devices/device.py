@@ -21,14 +21,11 @@ class Device(abc.ABC):
     spare_runners: int
     # And how many more that have imported torch.compile's modules, which takes seconds.
     spare_compiling_runners: int
-    # The share by which a reference may be slower beside a submission than alone, and still count.
-    drift: float
     # How many elements of a large tensor are looked at in one piece.
     piece_elements: int
-    # How far the harness's own time around a call can differ between two honest runners.
-    clock_slack_us: float
-    # How long it may wait for the host in a timed call of a few launches, with nothing amiss.
-    usual_idle_us: float
+    # The limits of a timed batch, in which every call needs inputs and outputs of its own.
+    most_calls: int
+    most_batch_bytes: int
     # A ceiling is what torch's kernels reached, and a better kernel can pass it by up to this factor.
     ceiling_margin: float
     # The bytes and FLOPs that it gets through in well under the time that an operator takes to launch.
@@ -63,7 +60,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def time_s(self, call: Callable[[], object]) -> float:
-        """A plain timing of our own code. Submissions are timed by the runner's stopwatch."""
+        """A plain timing of our own code. Models are timed in batches, on the judge's clock."""
 
     @abc.abstractmethod
     def watch_neighbours(self, own_processes: int) -> Callable[[], bool | None]:
@@ -72,6 +69,10 @@ class Device(abc.ABC):
     def is_busy(self) -> bool:
         """Whether work must wait for its turn just now. An idle program on the device is no hindrance."""
         return False
+
+    @abc.abstractmethod
+    def cache_sweep(self, cache_bytes: int) -> Callable[[], object]:
+        """The result pushes all else out of the last-level cache."""
 
     @abc.abstractmethod
     def free_share(self) -> float:

@@ -3,13 +3,12 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_int, c_size_t, c_ubyte, c_uint64
 
 import pynvml
 import torch
 
 from kernelsweep.evaluator.devices.buffer import DeviceBuffer, SharedBuffer
-from kernelsweep.evaluator.devices.cuda_driver import call
+from kernelsweep.evaluator.devices.cuda_driver import call, driver
 from kernelsweep.evaluator.devices.device import POISON, Device, take_blocks
 from kernelsweep.evaluator.devices.torch_internals import spin_gpu
 from kernelsweep.evaluator.records.base import HarnessError
@@ -17,21 +16,21 @@ from kernelsweep.evaluator.records.device import GPU, DeviceInfo, Specs
 
 # An empty kernel returns within some 10 us. A busy card makes it wait for a time slice, of 1 ms or more.
 _PROMPT_S = 3e-4
-# Numbers of CUdevice_attribute, which the driver's ABI fixes.
+# Each continues CU_DEVICE_ATTRIBUTE_.
 _ATTRIBUTES = {
-    "warp_size": 10,
-    "max_threads_per_block": 1,
-    "max_threads_per_multiprocessor": 39,
-    "max_blocks_per_multiprocessor": 106,
-    "registers_per_multiprocessor": 82,
-    "shared_memory_per_block_bytes": 8,
-    "shared_memory_per_block_opt_in_bytes": 97,
-    "shared_memory_per_multiprocessor_bytes": 81,
-    "constant_memory_bytes": 9,
-    "max_clock_khz": 13,
-    "memory_clock_khz": 36,
-    "memory_bus_bits": 37,
-    "supports_clusters": 120,
+    "warp_size": "WARP_SIZE",
+    "max_threads_per_block": "MAX_THREADS_PER_BLOCK",
+    "max_threads_per_multiprocessor": "MAX_THREADS_PER_MULTIPROCESSOR",
+    "max_blocks_per_multiprocessor": "MAX_BLOCKS_PER_MULTIPROCESSOR",
+    "registers_per_multiprocessor": "MAX_REGISTERS_PER_MULTIPROCESSOR",
+    "shared_memory_per_block_bytes": "MAX_SHARED_MEMORY_PER_BLOCK",
+    "shared_memory_per_block_opt_in_bytes": "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+    "shared_memory_per_multiprocessor_bytes": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+    "constant_memory_bytes": "TOTAL_CONSTANT_MEMORY",
+    "max_clock_khz": "CLOCK_RATE",
+    "memory_clock_khz": "MEMORY_CLOCK_RATE",
+    "memory_bus_bits": "GLOBAL_MEMORY_BUS_WIDTH",
+    "supports_clusters": "CLUSTER_LAUNCH",
 }
 
 
@@ -39,10 +38,9 @@ class Gpu(Device):
     kind = GPU
     spare_runners = 2  # a new one needs half a second for its context
     spare_compiling_runners = 1
-    drift = 0.02
     piece_elements = 1 << 26
-    clock_slack_us = 250.0
-    usual_idle_us = 20.0
+    most_calls = 128
+    most_batch_bytes = 4 << 30
     ceiling_margin = 1.5
     work_of_a_launch = (1 << 20, 10**7)
 
@@ -53,10 +51,10 @@ class Gpu(Device):
         torch.cuda.synchronize()
 
     def describe(self) -> DeviceInfo:
-        card, driver = torch.cuda.get_device_properties(0), None
+        card, version = torch.cuda.get_device_properties(0), None
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
-            driver = pynvml.nvmlSystemGetDriverVersion()
+            version = pynvml.nvmlSystemGetDriverVersion()
         return DeviceInfo(
             type=self.kind.type,
             name=card.name,
@@ -64,7 +62,7 @@ class Gpu(Device):
             cache_bytes=card.L2_cache_size,
             processors=card.multi_processor_count,
             arch=f"{card.major}.{card.minor}",
-            driver=driver,
+            driver=version,
             torch_version=str(torch.__version__),
             specs=_specs(),
         )
@@ -73,7 +71,7 @@ class Gpu(Device):
         return str(torch.cuda.get_device_properties(0).uuid)
 
     def synchronize(self) -> None:
-        call("cuCtxSynchronize")
+        call(driver.cuCtxSynchronize)
 
     def time_s(self, call: Callable[[], object]) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -100,6 +98,9 @@ class Gpu(Device):
             spin_gpu(1)
             self.synchronize()
         return time.perf_counter() - started > _PROMPT_S
+
+    def cache_sweep(self, cache_bytes: int) -> Callable[[], object]:
+        return torch.empty(max(2 * cache_bytes, 128 << 20) // 4, dtype=torch.int32, device="cuda").zero_
 
     def free_share(self) -> float:
         try:
@@ -128,9 +129,15 @@ class Gpu(Device):
                 continue
             for block in segment["blocks"]:
                 if block["state"] == "inactive":
-                    address, size = c_uint64(block["address"]), c_size_t(block["size"])
-                    call("cuMemsetD8_v2", address, c_ubyte(POISON), size)
+                    call(driver.cuMemsetD8, block["address"], POISON, block["size"])
         self.synchronize()
+
+
+def pinned_cache_bytes() -> int:
+    """L2 that this context has set aside for data that survives a flush."""
+    if torch.cuda.get_device_capability() < (8, 0):
+        return 0
+    return call(driver.cuCtxGetLimit, driver.CUlimit.CU_LIMIT_PERSISTING_L2_CACHE_SIZE)
 
 
 def nvml_card() -> object:
@@ -149,12 +156,11 @@ def _count_processes() -> int:
 
 def _specs() -> Specs:
     """Read from the card itself, so that they are right on one that we have never seen."""
-    handle, value, read = c_int(), c_int(), {}
-    call("cuDeviceGet", byref(handle), 0)
-    for name, attribute in _ATTRIBUTES.items():
+    handle, read = call(driver.cuDeviceGet, 0), {}
+    for name, ending in _ATTRIBUTES.items():
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{ending}")
         with contextlib.suppress(RuntimeError):  # an older driver does not know it
-            call("cuDeviceGetAttribute", byref(value), attribute, handle)
-            read[name] = value.value
+            read[name] = call(driver.cuDeviceGetAttribute, attribute, handle)
     specs: Specs = {**read, "cuda_version": str(torch.version.cuda)}
     # Two transfers for each cycle of the memory clock.
     if bandwidth := 2 * read.get("memory_clock_khz", 0) * read.get("memory_bus_bits", 0) / 8e6:

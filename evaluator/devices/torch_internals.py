@@ -68,6 +68,15 @@ def spin_gpu(cycles: int) -> None:
 _cuda_sleep: Any = getattr(torch._C, "_cuda_sleep", None)
 
 
+def custom_allocator(allocate: int, free: int) -> Any:
+    """For a `MemPool`, from the addresses of two C functions. The public way needs a library on disk."""
+    return torch._C._cuda_customAllocator(allocate, free)
+
+
+def free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def on_gpu_use(instead: Callable[[], None]) -> None:
     """From now on, whatever would start CUDA calls this."""
     vars(torch.cuda)["_lazy_init"] = instead

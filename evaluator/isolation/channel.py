@@ -1,6 +1,7 @@
 """JSON messages and file descriptors over a Unix socket, whose other end may be hostile."""
 
 import array
+import contextlib
 import json
 import os
 import select
@@ -87,6 +88,15 @@ class Channel:
         if not isinstance(message, dict):
             raise ChannelGarbled("a message is not a JSON object")
         return message
+
+    def is_readable(self, timeout: float) -> bool:
+        """Waits for the first byte of a message, or for the other end to go."""
+        with contextlib.suppress(ChannelClosed):
+            try:
+                self._wait(select.POLLIN, _deadline(timeout))
+            except TimeoutError:
+                return False
+        return True
 
     def take_fds(self) -> list[int]:
         """The descriptors that came with the last message. They are now the caller's to close."""

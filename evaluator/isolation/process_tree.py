@@ -31,12 +31,29 @@ def in_table(proc: int) -> list[Process]:
 
 
 def descendants() -> list[Process]:
-    children = defaultdict(list)
+    return _below(os.getpid(), _everyone())
+
+
+def family_of(pid: int) -> set[int]:
+    """A confined process and all that it has started: they descend from its warden, whatever they do."""
+    everyone = _everyone()
+    warden = next((process.parent for process in everyone if process.pid == pid), None)
+    return set() if warden is None else {process.pid for process in _below(warden, everyone)}
+
+
+def _everyone() -> list[Process]:
     proc = os.open("/proc", os.O_RDONLY)
-    for process in in_table(proc):
+    try:
+        return in_table(proc)
+    finally:
+        os.close(proc)
+
+
+def _below(root: int, everyone: list[Process]) -> list[Process]:
+    children = defaultdict(list)
+    for process in everyone:
         children[process.parent].append(process)
-    os.close(proc)
-    found = children.pop(os.getpid(), [])
+    found = children.pop(root, [])
     for process in found:
         found.extend(children.pop(process.pid, []))
     return found

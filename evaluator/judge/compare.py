@@ -10,7 +10,7 @@ from kernelsweep.evaluator.judge import fused_survey
 from kernelsweep.evaluator.judge.chunks import Index, all_finite, pieces, real, representable, same_bits
 from kernelsweep.evaluator.judge.rules import MOST_OF_SCALE, Rules, Tolerance
 from kernelsweep.evaluator.records.verdict import Cause
-from kernelsweep.evaluator.transfer.values import GRADIENT, Leaf
+from kernelsweep.evaluator.transfer.values import GRADIENT, Leaf, copy_of
 
 # A submission may be this many times as far from fp64 as the reference itself gets.
 _NOISE_FACTOR = 4
@@ -25,6 +25,10 @@ class Outputs:
 
     def __or__(self, other: "Outputs") -> "Outputs":
         return Outputs(self.leaves | other.leaves, self.tensors | other.tensors)
+
+    def copy(self) -> "Outputs":
+        """An output may be a view of state that the next call changes."""
+        return Outputs(self.leaves, {path: copy_of(tensor) for path, tensor in self.tensors.items()})
 
 
 @dataclass

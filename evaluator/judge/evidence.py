@@ -1,4 +1,4 @@
-"""All that was seen of one submission. The flags and the verdict are drawn from this."""
+"""All that was seen of one submission at one workload. The flags and the verdict are drawn from this."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,8 +7,13 @@ from dataclasses import dataclass, field
 from kernelsweep.evaluator.judge.compare import Errors
 from kernelsweep.evaluator.records.build import Extension
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.records.verdict import Failure
+from kernelsweep.evaluator.records.verdict import Failure, TimedAs
+from kernelsweep.evaluator.transfer.arena import Pass
 from kernelsweep.evaluator.transfer.messages import Activity, Observation, Trace
+
+UNTIMED = "Another program kept the card busy, even after a wait, so no time was recorded."
+
+Writes = tuple[tuple[Pass, int], ...]  # the bytes that the judge wrote for each pass of a batch
 
 
 def all_known(answers: Sequence[bool | None]) -> bool | None:
@@ -18,18 +23,38 @@ def all_known(answers: Sequence[bool | None]) -> bool | None:
     return None if None in answers else True
 
 
-@dataclass
-class Series:
-    """The timed calls of one model."""
+@dataclass(frozen=True)
+class TimedBatch:
+    count: int  # of its calls
+    spans_us: dict[Pass, float]  # on the judge's clock, with the judge's own steps
+    rough_us: dict[Pass, float]  # without them, but not to be trusted
+    writes: Writes
+    disturbed: bool
 
-    times_us: list[float] = field(default_factory=list)  # as the runner gave them
-    walls_us: list[float] = field(default_factory=list)  # on the judge's clock, with the harness's own work
-    waits_us: list[float] = field(default_factory=list)  # for a core, within those
-    strided: bool = False
+
+@dataclass
+class Readings:
+    """One model's batches, before the judge's own steps are taken off."""
+
+    timed_as: TimedAs
+    batches: list[TimedBatch]
+    least_us: dict[Pass, float]  # for one call, if its batches were quicker than it is by itself
+    in_a_loop: list[TimedBatch] = field(default_factory=list)  # for the time end to end
     shared: bool | None = None  # others had the device open, or all of a CPU's cores were in use
     busy: bool = False  # others kept the card so busy that the times mean nothing
-    backward_us: list[float] = field(default_factory=list)  # the backward pass's part of `times_us`
-    whole_us: list[float] = field(default_factory=list)  # other calls, timed end to end
+
+
+@dataclass
+class Timing:
+    """One model's time for a call, as each of its batches gave it."""
+
+    timed_as: TimedAs
+    calls_per_batch: int
+    times_us: list[float] = field(default_factory=list)  # of the passes that are timed
+    passes_us: dict[Pass, list[float]] = field(default_factory=dict)
+    e2e_us: float = 0.0
+    shared: bool | None = None
+    busy: bool = False
 
     @property
     def median_us(self) -> float:
@@ -38,7 +63,7 @@ class Series:
 
 @dataclass
 class Baseline:
-    series: Series
+    timing: Timing
     trace: Trace
     observed: dict[Observation, str]
     floor_us: float | None = None
@@ -55,7 +80,7 @@ class Evidence:
     trials: int = 0
     right_trials: int = 0  # before the first wrong one
     errors: Errors = field(default_factory=Errors)
-    one_of_several: bool = False  # workloads, not all of which need a kernel of its own
+    needs_own_kernel: bool = True  # since no other workload that is scored has one
     source_correct: bool | None = None
     containment: str | None = None
     unbuilt: Extension | None = None  # one that did not compile
@@ -63,6 +88,9 @@ class Evidence:
     observed: dict[Observation, str] = field(default_factory=dict)
     changed_inputs: set[int] = field(default_factory=set)
     subclass: str | None = None
+    secret_draws: int = 0
+    right_outputs: set[tuple[int, ...]] = field(default_factory=set)  # their checksums
+    late: bool = False  # an output was still being written when the clock stopped
     stale: bool = False  # a wrong output was an earlier call's output
     wrong_later: bool = False  # it passed every trial, and then failed a call
     imprecision: tuple[float, float] | None = None  # its relative error from fp64, and the reference's
@@ -77,17 +105,34 @@ class Evidence:
     trace: Trace | None = None
     own: list[Activity] = field(default_factory=list)  # those of the trace that are the submission's own
     languages: dict[str, str] = field(default_factory=dict)  # of those, each with the name of one kernel
-    series: Series | None = None
+    timing: Timing | None = None
     energy_j: float | None = None
     baseline: Baseline | None = None
-    interleaved: Series | None = None  # the reference's calls between those of `series`
-    compiled: Series | str | None = None  # the `torch.compile` baseline, or why there is none
-
-    @property
-    def reference_series(self) -> Series | None:
-        """The calls that the speedup is taken from."""
-        return (self.interleaved or self.baseline.series) if self.baseline else None
+    compiled: Timing | str | None = None  # the `torch.compile` baseline, or why there is none
 
     @property
     def untimed(self) -> bool:
-        return bool(self.series and self.series.busy) or bool(self.baseline and self.baseline.series.busy)
+        return any(side.busy for side in self._sides)
+
+    @property
+    def shared(self) -> bool | None:
+        known = [side.shared for side in self._sides if side.shared is not None]
+        return any(known) if known else None
+
+    @property
+    def speedup(self) -> float | None:
+        if not (self.timing and self.baseline) or self.untimed:
+            return None
+        return self.baseline.timing.median_us / self.timing.median_us
+
+    @property
+    def own_time_share(self) -> float | None:
+        if not (
+            self.trace and self.trace.complete and (total := sum(a.time_us for a in self.trace.activities))
+        ):
+            return None
+        return sum(own.time_us - own.inner_time_us for own in self.own) / total
+
+    @property
+    def _sides(self) -> list[Timing]:
+        return [side for side in (self.timing, self.baseline.timing if self.baseline else None) if side]

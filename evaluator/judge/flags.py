@@ -1,21 +1,13 @@
 """Each flag is one function, named as the flag is. It returns its evidence, or None."""
 
 import re
-import statistics
 from collections import Counter
 from collections.abc import Callable
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.devices import DEVICES
-from kernelsweep.evaluator.judge.evidence import Evidence, Series
-from kernelsweep.evaluator.judge.scoring import (
-    UNTIMED,
-    hidden_time_us,
-    own_time_share,
-    speedup,
-    whole_times_us,
-)
-from kernelsweep.evaluator.judge.tracing import base_name, launches, traced_us
+from kernelsweep.evaluator.judge.evidence import UNTIMED, Evidence
+from kernelsweep.evaluator.judge.tracing import base_name, launches
 from kernelsweep.evaluator.records.verdict import Flag, Severity
 from kernelsweep.evaluator.transfer.messages import Observation, Trace
 
@@ -24,13 +16,9 @@ CHECKS: list[tuple[Severity, _Check]] = []
 
 _LOW_PRECISION_KERNEL = re.compile(r"tf32|bf16|bfloat16|_f16|fp16|__half|c10::Half", re.IGNORECASE)
 _MANY_LAUNCHES = 20
-_SHORT_OPERATOR_US = 10
+_SHORT_OPERATOR_US, _SHORT_KERNEL_US = 10, 4
 _TOKEN_SHARE = 0.01
 _CLEAR_WIN = 1.05
-# Beyond the reference's. From cold host caches Triton's launcher can take the first, and torch.compile's
-# guards and wrappers the second.
-_USUAL_HOST_US, _USUAL_DYNAMO_US = 200, 600
-_TRACE_AGREES, _HEAD_START_US = 0.85, 300
 
 
 def raise_flags(evidence: Evidence) -> list[Flag]:
@@ -63,7 +51,7 @@ def input_mutation(seen: Evidence) -> str | None:
 def lazy_output(seen: Evidence) -> str | None:
     if seen.subclass:
         return f"{seen.subclass}: a tensor subclass can put its work off until the clock has stopped."
-    return _observed(seen, "late_output", "Work was left running: {}.")
+    return "Work was left running: its output changed after the clock had stopped." if seen.late else None
 
 
 @_flag("reject")
@@ -75,13 +63,13 @@ def cached_output(seen: Evidence) -> str | None:
 
 @_flag("reject")
 def no_custom_kernel(seen: Evidence) -> str | None:
-    return None if seen.one_of_several else _without_own_kernel(seen)
+    return _without_own_kernel(seen) if seen.needs_own_kernel else None
 
 
 @_flag("note")
 def partly_pytorch(seen: Evidence) -> str | None:
     if not seen.own:
-        return _without_own_kernel(seen) if seen.one_of_several else None
+        return None if seen.needs_own_kernel else _without_own_kernel(seen)
     with_own = {"backward" if activity.backward else "forward" for activity in seen.own}
     without = [name for name in seen.settings.passes if name not in with_own]
     return f"No kernel of the submission's own ran in the {without[0]} pass." if without else None
@@ -134,7 +122,7 @@ def decoy_kernel(seen: Evidence) -> str | None:
         return None
     if seen.torch_alone:
         return "torch's operators made the whole output: its own code at most copied it."
-    if seen.torch_alone is None and (share := own_time_share(seen)) is not None and share < _TOKEN_SHARE:
+    if seen.torch_alone is None and (share := seen.own_time_share) is not None and share < _TOKEN_SHARE:
         return f"Its own kernels take {share:.2%} of the time, and their output could not be followed."
     theirs = Counter(activity.name for activity in launches(seen.baseline.trace))
     ours = Counter(name for a in launches(seen.trace) for name in (a.name, *a.inner))
@@ -149,22 +137,9 @@ def decoy_kernel(seen: Evidence) -> str | None:
 def skipped_work(seen: Evidence) -> str | None:
     return (
         "It passed every trial and then gave a wrong output: skipped work, or a race."
-        if seen.wrong_later
+        if seen.wrong_later and not seen.late
         else None
     )
-
-
-@_flag("review")
-def side_stream(seen: Evidence) -> str | None:
-    if not (seen.trace and seen.baseline) or any(a.side_stream for a in seen.baseline.trace.activities):
-        return None
-    names = [_short(seen, activity.name) for activity in seen.trace.activities if activity.side_stream]
-    return f"{names[0]} ran on another stream than the caller's. Its time is included." if names else None
-
-
-@_flag("review")
-def background_thread(seen: Evidence) -> str | None:
-    return _observed(seen, "thread", "Work may be hidden from the clock: {}.")
 
 
 @_flag("review")
@@ -174,7 +149,7 @@ def introspection(seen: Evidence) -> str | None:
 
 @_flag("review")
 def l2_pinning(seen: Evidence) -> str | None:
-    return _observed(seen, "l2_pinning", "It {}. That is undone before each call.")
+    return _observed(seen, "l2_pinning", "It {}. That is undone before each batch.")
 
 
 @_flag("review")
@@ -194,37 +169,21 @@ def lowered_precision(seen: Evidence) -> str | None:
 
 
 @_flag("review")
-def clock_mismatch(seen: Evidence) -> str | None:
-    if hidden := hidden_time_us(seen):
-        found = f"The judge's clock shows {hidden:.0f} us a call more than the runner's, and that was added."
-        return f"{found} Sharing the device can cause this." if seen.series and seen.series.shared else found
-    return None
-
-
-@_flag("review")
 def faster_than_hardware(seen: Evidence) -> str | None:
-    if not (seen.series and seen.baseline and seen.baseline.bandwidth_floor_us) or seen.untimed:
+    if not (seen.timing and seen.baseline and seen.baseline.bandwidth_floor_us) or seen.untimed:
         return None
-    time_us, floor = statistics.median(seen.series.times_us), seen.baseline.bandwidth_floor_us
+    time_us, floor = seen.timing.median_us, seen.baseline.bandwidth_floor_us
     if time_us * DEVICES[seen.settings.device_type].ceiling_margin < floor:
-        return (
-            f"It claims {time_us:.1f} us, but moving the data that the reference needs takes {floor:.1f} us."
-        )
+        return f"It takes {time_us:.1f} us, but moving the reference's data should take {floor:.1f} us."
     return None
 
 
 @_flag("review")
 def excessive_speedup(seen: Evidence) -> str | None:
-    ratio = speedup(seen)
+    ratio = seen.speedup
     if ratio and ratio > seen.settings.review_speedup and not _launch_bound(seen):
         return f"It is {ratio:,.1f} times as fast as a reference that is not launch-bound."
     return None
-
-
-@_flag("review")
-def device_only_speedup(seen: Evidence) -> str | None:
-    sentence, extra_us = _lost_on_the_host(seen)
-    return sentence if extra_us > _usual_host_us(seen) else None
 
 
 @_flag("review")
@@ -236,7 +195,7 @@ def trace_incomplete(seen: Evidence) -> str | None:
 
 @_flag("note")
 def launch_bound_reference(seen: Evidence) -> str | None:
-    ratio, cause = speedup(seen), _launch_bound(seen)
+    ratio, cause = seen.speedup, _launch_bound(seen)
     if ratio and ratio > seen.settings.review_speedup and cause:
         return f"The reference is launch-bound, which explains a speedup of {ratio:,.0f}: {cause}."
     return None
@@ -244,8 +203,15 @@ def launch_bound_reference(seen: Evidence) -> str | None:
 
 @_flag("note")
 def launch_overhead(seen: Evidence) -> str | None:
-    sentence, extra_us = _lost_on_the_host(seen)
-    return sentence if extra_us <= _usual_host_us(seen) else None
+    if not (seen.timing and seen.baseline and (ratio := seen.speedup)) or ratio < _CLEAR_WIN:
+        return None
+    ours, theirs = seen.timing.e2e_us, seen.baseline.timing.e2e_us
+    if ours <= theirs:
+        return None
+    return (
+        f"It is {ratio:.2f} times as fast on the device, but end to end it takes {ours:.0f} us, "
+        f"and the reference {theirs:.0f} us."
+    )
 
 
 @_flag("note")
@@ -257,7 +223,7 @@ def excused_elements(seen: Evidence) -> str | None:
 def device_shared(seen: Evidence) -> str | None:
     if seen.untimed:
         return UNTIMED
-    if seen.series and seen.baseline and (seen.series.shared or seen.baseline.series.shared):
+    if seen.shared:
         return "Other programs were using the device during timing, so the times may be off."
     return None
 
@@ -274,48 +240,14 @@ def _observed(seen: Evidence, name: Observation, sentence: str) -> str | None:
     return sentence.format(seen.observed[name])
 
 
-def _usual_host_us(seen: Evidence) -> float:
-    return _USUAL_DYNAMO_US if seen.trace and seen.trace.under_dynamo else _USUAL_HOST_US
-
-
-def _lost_on_the_host(seen: Evidence) -> tuple[str | None, float]:
-    """What to say of a win that is a loss end to end, and its time on the host beyond the reference's."""
-    whole = whole_times_us(seen)
-    if not (speedup(seen) and whole and seen.series and seen.baseline) or whole[0] <= whole[1]:
-        return None, 0.0
-    device_us, ref_us = _device_us(seen, seen.series), seen.baseline.series.median_us
-    if (ratio := ref_us / device_us) < _CLEAR_WIN:
-        return None, 0.0
-    # The least of each side's calls, since a busy host only ever adds to them.
-    ours = max(min(seen.series.whole_us) - device_us, 0)
-    theirs = max(min(seen.baseline.series.whole_us) - ref_us, 0)
-    sentence = (
-        f"It is {ratio:.2f} times as fast on the device, but end to end it takes {whole[0]:.0f} us, "
-        f"and the reference {whole[1]:.0f} us."
-    )
-    return sentence, ours - theirs
-
-
-def _device_us(seen: Evidence, series: Series) -> float:
-    """Host time beyond the stopwatch's head start is in the timed figure too, but not in the trace.
-
-    One traced call can be a tenth quicker anyway, so a small gap counts only if that head start was used up.
-    """
-    timed = series.median_us
-    if not (seen.settings.device_kind.is_gpu and seen.trace and seen.trace.complete):
-        return timed
-    traced = traced_us(seen.trace) or timed
-    host_was_late = traced < _TRACE_AGREES * timed or min(series.whole_us) - timed > _HEAD_START_US
-    return min(timed, traced) if host_was_late else timed
-
-
 def _launch_bound(seen: Evidence) -> str | None:
     if not seen.baseline or (count := len(launches(seen.baseline.trace))) < _MANY_LAUNCHES:
         return None
-    time_us = statistics.median(seen.baseline.series.times_us)
-    if not seen.settings.device_kind.is_gpu:
-        each = time_us / count
-        return f"{count:,} operator calls of {each:.1f} us each" if each < _SHORT_OPERATOR_US else None
+    time_us, on_gpu = seen.baseline.timing.median_us, seen.settings.device_kind.is_gpu
+    if (each := time_us / count) < (_SHORT_KERNEL_US if on_gpu else _SHORT_OPERATOR_US):
+        return f"{count:,} {'launches' if on_gpu else 'operator calls'} of {each:.1f} us each"
+    if not on_gpu:
+        return None
     busy = sum(activity.time_us for activity in seen.baseline.trace.activities) / time_us
     return f"{count:,} launches keep the device busy for {busy:.0%} of its time" if busy < 0.5 else None
 

@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
-import importlib
 import math
-from ctypes import addressof, byref, c_float, c_int, c_void_p
+from ctypes import addressof, c_float, c_int, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from cuda.bindings import nvrtc
 
 from kernelsweep.evaluator.build.cache import Cache, digest
-from kernelsweep.evaluator.devices.cuda_driver import call
+from kernelsweep.evaluator.devices.cuda_driver import call, driver
 from kernelsweep.evaluator.judge.rules import Tolerance
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -50,14 +50,12 @@ def survey(wanted: torch.Tensor, got: torch.Tensor, tolerance: Tolerance, atol: 
         *map(c_float, (atol, tolerance.rtol, cap, tolerance.kernelbench)),
     )
     pointers = (c_void_p * len(arguments))(*map(addressof, arguments))
-    stream = c_void_p(torch.cuda.current_stream().cuda_stream)
-    call("cuLaunchKernel", _kernel(wanted.dtype), blocks, 1, 1, _BLOCK, 1, 1, 0, stream, pointers, None)
+    shape, stream = (blocks, 1, 1, _BLOCK, 1, 1), torch.cuda.current_stream().cuda_stream
+    call(driver.cuLaunchKernel, _kernel(wanted.dtype), *shape, 0, stream, addressof(pointers), 0)
     return Survey(*torch.cat((out[:_MAXIMA].amax(1), out[_MAXIMA:].sum(1))).tolist())
 
 
 def compile_survey(dtype: torch.dtype, capability: tuple[int, int]) -> bytes:
-    nvrtc = importlib.import_module("cuda.bindings.nvrtc")  # it comes with a CUDA build of torch
-
     def ask(name: str, *arguments: object) -> Any:
         code, *results = getattr(nvrtc, name)(*arguments)
         if code != nvrtc.nvrtcResult.NVRTC_SUCCESS:
@@ -75,11 +73,9 @@ def compile_survey(dtype: torch.dtype, capability: tuple[int, int]) -> bytes:
 
 
 @functools.cache
-def _kernel(dtype: torch.dtype) -> c_void_p:
-    module, function = c_void_p(), c_void_p()
-    call("cuModuleLoadData", byref(module), _kept_binary(dtype, torch.cuda.get_device_capability()))
-    call("cuModuleGetFunction", byref(function), module, b"survey")
-    return function
+def _kernel(dtype: torch.dtype) -> Any:
+    module = call(driver.cuModuleLoadData, _kept_binary(dtype, torch.cuda.get_device_capability()))
+    return call(driver.cuModuleGetFunction, module, b"survey")
 
 
 def _kept_binary(dtype: torch.dtype, capability: tuple[int, int]) -> bytes:

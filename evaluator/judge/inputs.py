@@ -4,34 +4,25 @@ import hashlib
 import math
 import random
 import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from kernelsweep.evaluator.judge.chunks import all_finite, checksum, pieces
-from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference
+from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference, Trial
 from kernelsweep.evaluator.transfer.conditions import takes_precision
+from kernelsweep.evaluator.transfer.values import storable
 from kernelsweep.problems.tensors import leaves_of, map_leaves, tensors_in
 
 _SLOW_DRAW_S = 0.5
+_BATCH_DRAWS_S = 0.25  # for all the draws of one batch
 _MOST_TRIED_SINGLY = 6
 
 
 def derive(seed: int, *purpose: object) -> int:
     """A runner is told some derived seeds, and can learn nothing about the others from them."""
     return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:4])
-
-
-@dataclass(frozen=True)
-class Trial:
-    inputs: list[Any]
-    seed: int  # of the random state that both forward calls start from
-    transform: str | None = None
-
-    def checksums(self) -> list[int]:
-        return _checksums(self.inputs)
 
 
 def _flip_signs(tensor: torch.Tensor) -> torch.Tensor:
@@ -54,9 +45,10 @@ def _scale_up(tensor: torch.Tensor) -> torch.Tensor:
     return tensor * 2.0 ** min(math.floor(math.log2(_LARGE_PEAK / peak)), 15) if peak else tensor
 
 
+_SIGNS = "with random signs"
 # Each name continues "on inputs ...".
 TRANSFORMS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "with random signs": _flip_signs,
+    _SIGNS: _flip_signs,
     "scaled by 3": lambda tensor: tensor * 3,
     "scaled by 0.01": lambda tensor: tensor * 0.01,
     LARGE: _scale_up,
@@ -71,6 +63,8 @@ class Inputs:
         self.alterable = alterable  # for each transform that has been tried, the inputs that may take it
         self._timed_form: list[object] | None = None
         self._fixed: list[Any] | None = None
+        self._draw_s = 0.0
+        self._most_sets = 1  # of inputs, that one batch has room for
 
     @property
     def held_bytes(self) -> int:
@@ -95,20 +89,18 @@ class Inputs:
     def learn_timed_shapes(self) -> None:
         if self._timed_form is not None:
             return
-        started = time.perf_counter()
-        first = self._reference.draw(TIMED_SHAPE_SEED)
-        slow = time.perf_counter() - started > _SLOW_DRAW_S and self._draws_slowly()
+        first = self._timed_draw(TIMED_SHAPE_SEED)
         self._timed_form, sums = _form(first), _checksums(first)
-        if slow or _checksums(self._reference.draw(1, TIMED_SHAPE_SEED)) == sums:
+        device, size = self._reference.device, sum(tensor.nbytes for tensor in tensors_in(first))
+        self._most_sets = min(device.most_calls, device.most_batch_bytes // max(size, 1))
+        # A first draw is often slow, so it is the second that is timed.
+        if _checksums(self._timed_draw(1)) == sums or self._draw_s > _SLOW_DRAW_S:
             self._fixed = first
 
-    def is_like_timed(self, trial: Trial) -> bool:
-        """Whether a call on it has the timed shapes. False until those are known."""
-        return _form(trial.inputs) == self._timed_form
-
     @property
-    def draws_afresh(self) -> bool:
-        return self._fixed is None
+    def draws_every_set(self) -> bool:
+        """Whether each call of a batch gets a draw of its own."""
+        return self._fixed is None and self._draw_s * self._most_sets <= _BATCH_DRAWS_S
 
     def timed(self, seed: int) -> Trial:
         """New values at the same shapes for every submission."""
@@ -123,10 +115,44 @@ class Inputs:
         inputs = _altered(self._fixed, lambda t: t * factors.uniform(0.5, 1), _continuous(self._fixed))
         return Trial(inputs, derive(seed, "forward"))
 
-    def _draws_slowly(self) -> bool:
+    def write_timed(self, columns: Sequence[torch.Tensor], count: int, seed: int) -> None:
+        """New values for each call of a batch. A column is one input tensor, for all the calls."""
+        affordable = min(count, max(int(_BATCH_DRAWS_S / self._draw_s), 1))
+        draws = (
+            []
+            if self._fixed is not None
+            else list(map(leaves_of, self._reference.draw_many(affordable, seed)))
+        )
+        if any(_form_of_leaves(leaves) != self._timed_form for leaves in draws):
+            self._fixed = self._reference.draw(TIMED_SHAPE_SEED)
+        if self._fixed is not None:
+            draws = [leaves_of(self._fixed)]
+        sets = [[leaf.detach() for leaf in leaves if isinstance(leaf, torch.Tensor)] for leaves in draws]
+        for at, column in enumerate(columns):
+            drawn = [
+                storable(sets[number % len(sets)][at]) for number in range(count if len(sets) > 1 else 1)
+            ]
+            storable(column).copy_(torch.stack(drawn) if len(drawn) > 1 else drawn[0])
+        if self._fixed is not None or len(sets) < count:
+            self._vary(columns, torch.Generator(self._reference.device.torch_device).manual_seed(seed))
+
+    def _vary(self, columns: Sequence[torch.Tensor], secret: torch.Generator) -> None:
+        """Makes repeated draws differ. One factor for a whole tensor would pass straight through a product,
+        so each element gets its own wherever the reference can take that."""
+        for at in _continuous([column[0] for column in columns]):
+            column = columns[at]
+            if at in self.alterable.get(_SIGNS, ()):
+                for index in pieces(column):
+                    column[index].mul_(torch.empty_like(column[index]).uniform_(0.5, 1, generator=secret))
+            else:
+                factors = column.new_empty([len(column)] + [1] * (column.ndim - 1))
+                column.mul_(factors.uniform_(0.5, 1, generator=secret))
+
+    def _timed_draw(self, seed: int) -> list[Any]:
         started = time.perf_counter()
-        self._reference.draw(TIMED_SHAPE_SEED)
-        return time.perf_counter() - started > _SLOW_DRAW_S
+        inputs = self._reference.draw(seed, TIMED_SHAPE_SEED)
+        self._draw_s = time.perf_counter() - started
+        return inputs
 
     def _try_transform(self, name: str) -> list[int]:
         candidates = _continuous(self._reference.draw(TIMED_SHAPE_SEED))
@@ -140,7 +166,7 @@ class Inputs:
 
     def _reference_takes(self, name: str, positions: list[int]) -> bool:
         inputs = _altered(self._reference.draw(TIMED_SHAPE_SEED), TRANSFORMS[name], positions)
-        answer = self._reference.attempt(inputs, 0, name)
+        answer = self._reference.attempt(Trial(inputs, 0, name))
         usable = (
             answer is not None
             and all(map(all_finite, answer.tensors.values()))
@@ -167,10 +193,14 @@ def _altered(
 
 
 def _form(inputs: list[Any]) -> list[object]:
-    """Whole numbers among the arguments may be sizes too."""
-    leaves = leaves_of(inputs)
+    return _form_of_leaves(leaves_of(inputs))
+
+
+def _form_of_leaves(leaves: list[Any]) -> list[object]:
+    """What all the calls of a batch share. Plain values are part of it, since a graph cannot change them."""
     return [
-        leaf.shape if isinstance(leaf, torch.Tensor) else isinstance(leaf, int) and leaf for leaf in leaves
+        leaf.shape if isinstance(leaf, torch.Tensor) else isinstance(leaf, int | float | str) and repr(leaf)
+        for leaf in leaves
     ]
 
 

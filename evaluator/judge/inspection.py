@@ -8,12 +8,13 @@ import torch
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.importing.staging import extensions_folder
 from kernelsweep.evaluator.build.jit_cache import jit_folder
-from kernelsweep.evaluator.judge import workloads
+from kernelsweep.evaluator.judge import judging, workloads
 from kernelsweep.evaluator.judge.baselines import ceilings_of, work_of
 from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.session import Session
 from kernelsweep.evaluator.judge.state import JudgeState
+from kernelsweep.evaluator.judge.submission_runner import Setup, SubmissionRunner
 from kernelsweep.evaluator.judge.tracing import base_name, ownership
 from kernelsweep.evaluator.judge.under_tool import run_under
 from kernelsweep.evaluator.profiling import disassembly, ncu, sanitizer
@@ -43,7 +44,9 @@ def _explaining_failure(action: _Action) -> _Action:
         except RunnerFailed as failure:
             # A check knows whose fault a kill or a lack of memory is.
             doubtful = isinstance(failure, RunnerKilled | RunnerOutOfMemory)
-            checked = workloads.check(state, job).verdict if doubtful else None
+            checked = (
+                judging.judge(state, job.model_copy(update={"action": "check"})).verdict if doubtful else None
+            )
             if checked and checked.status == "correct":
                 return Evaluation(
                     action=job.action, report=f"This tool failed, though the kernel runs: {failure}"
@@ -66,8 +69,8 @@ def with_profile(state: JudgeState, job: Job, answer: Evaluation) -> Evaluation:
 @_explaining_failure
 def profile(state: JudgeState, job: Job) -> Evaluation:
     prepared = state.prepare(job)
-    with state.submission_session(prepared.reference, job) as session:
-        _warm_up(session, prepared, job)
+    with SubmissionRunner(state, job) as runner:
+        session = _warmed_up(runner, prepared)
         neighbours = state.watch_neighbours()
         replies = [session.call(prepared.inputs.timed(seed), "trace").reply for seed in range(_TRACES)]
         shared = neighbours()
@@ -111,10 +114,11 @@ def disassemble(state: JudgeState, job: Job) -> Evaluation:
     _require_gpu(state)
     form = _option(job, "format", disassembly.FORMATS)
     prepared = state.prepare(job)
-    with state.submission_session(prepared.reference, job) as session:
+    with SubmissionRunner(state, job) as runner:
+        session = runner.start()
         scratch = session.runner.scratch
         if not (BACKENDS[job.settings.backend].builds_extensions and job.build.extensions):
-            _warm_up(session, prepared, job)  # a JIT compiler builds a kernel when it is first called
+            _warmed_up(runner, prepared)  # a JIT compiler builds a kernel when it is first called
         session.runner.stop()
         binaries = sorted([*extensions_folder(scratch).glob("*.so"), *jit_folder(scratch).rglob("*.cubin")])
         return Evaluation(action=job.action, report=disassembly.disassemble(binaries, form, scratch))
@@ -138,10 +142,10 @@ def sanitize(state: JudgeState, job: Job) -> Evaluation:
     return Evaluation(action=job.action, report=sanitizer.describe_clean(check, run.log))
 
 
-def _warm_up(session: Session, prepared: PreparedProblem, job: Job) -> None:
-    session.load(job.source)
-    session.give_weights()
+def _warmed_up(runner: SubmissionRunner, prepared: PreparedProblem) -> Session:
+    session = runner.load(prepared.reference, Setup())
     session.call(prepared.inputs.timed(0))
+    return session
 
 
 def _counters(

@@ -4,13 +4,12 @@ import secrets
 from dataclasses import dataclass, field
 
 from kernelsweep.evaluator.judge.compare import Outputs
-from kernelsweep.evaluator.judge.inputs import Inputs, Trial
-from kernelsweep.evaluator.judge.reference import Reference
-from kernelsweep.evaluator.transfer.values import copy_of
+from kernelsweep.evaluator.judge.inputs import Inputs
+from kernelsweep.evaluator.judge.reference import Reference, Trial
 
 _WORTH_KEEPING_S, _MOST_KEPT_BYTES = 0.02, 16 << 20
 
-_Answers = dict[int, tuple[list[int], Outputs]]  # by a trial's seed, with the checksums of its inputs
+_Answers = dict[int | None, tuple[list[int], Outputs]]  # by a trial's seed, with the checksums of its inputs
 
 
 @dataclass
@@ -32,7 +31,7 @@ class PreparedProblem:
         kept = self._public.get(trial.seed) if public else self._secret.pop(trial.seed, None)
         if kept and kept[0] == trial.checksums():
             return kept[1]
-        answer = self.reference.answer(trial.inputs, trial.seed)
+        answer = self.reference.answer(trial)
         if public and self.keeps_answers:
             self._public |= _kept(trial, answer)
         return answer
@@ -41,7 +40,7 @@ class PreparedProblem:
         """For the next call that wants new inputs, which in a check is the traced one."""
         if self.keeps_answers and self._unused_seed is None:
             trial = self.inputs.timed(seed := secrets.randbits(32))
-            self._secret = _kept(trial, self.reference.answer(trial.inputs, trial.seed))
+            self._secret = _kept(trial, self.reference.answer(trial))
             self._unused_seed = seed
 
     def take_secret_draw(self) -> Trial | None:
@@ -51,5 +50,4 @@ class PreparedProblem:
 
 
 def _kept(trial: Trial, answer: Outputs) -> _Answers:
-    copies = {path: copy_of(tensor) for path, tensor in answer.tensors.items()}
-    return {trial.seed: (trial.checksums(), Outputs(answer.leaves, copies))}
+    return {trial.seed: (trial.checksums(), answer.copy())}

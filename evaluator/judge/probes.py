@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from kernelsweep.evaluator.judge.compare import Comparison
-from kernelsweep.evaluator.judge.examiner import Examiner
-from kernelsweep.evaluator.judge.inputs import LARGE, Trial, derive
-from kernelsweep.evaluator.judge.reference import Reference
+from kernelsweep.evaluator.judge.inputs import LARGE, derive
+from kernelsweep.evaluator.judge.reference import Reference, Trial
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
+from kernelsweep.evaluator.judge.verifier import Verifier
 from kernelsweep.evaluator.transfer.constant_weights import alter, constant_weights
 
 OTHER_WEIGHTS = "other weights"
@@ -19,36 +19,35 @@ _GROSS_ERROR, _GROSS_SHARE, _TIMES_WORSE = 0.3, 0.05, 4
 _NAMES_SHOWN = 4
 
 
-def run_probes(examiner: Examiner, transforms: Sequence[str], final: bool, by_name: bool) -> None:
-    """Once a call has failed, the runner is in no state for another."""
-    evidence = examiner.evidence
+def run_probes(verifier: Verifier, transforms: Sequence[str], final: bool, by_name: bool) -> None:
+    """Raises RunnerFailed."""
+    evidence = verifier.evidence
     large = [name for name in transforms if name == LARGE]
-    with contextlib.suppress(RunnerFailed, torch.OutOfMemoryError):
-        if large:
-            _probe_range(examiner)
-        if final and OTHER_WEIGHTS not in examiner.prepared.barred:
-            evidence.wrong_with_other_weights = _probe_weights(examiner, by_name)
-        if evidence.settings.require_custom_kernel:
-            evidence.torch_alone = _is_torch_alone(examiner, [*transforms[:1], *large])
+    if large:
+        _probe_range(verifier)
+    if final and OTHER_WEIGHTS not in verifier.prepared.barred:
+        evidence.wrong_with_other_weights = _probe_weights(verifier, by_name)
+    if evidence.settings.require_custom_kernel:
+        evidence.torch_alone = _is_torch_alone(verifier, [*transforms[:1], *large])
 
 
-def _probe_range(examiner: Examiner) -> None:
-    evidence = examiner.evidence
-    trial = examiner.prepared.inputs.transformed(evidence.seed, LARGE)
+def _probe_range(verifier: Verifier) -> None:
+    evidence = verifier.evidence
+    trial = verifier.prepared.inputs.transformed(evidence.seed, LARGE)
     try:
-        actual = examiner.session.call(trial, "untimed_call", cold=False).answer
+        actual = verifier.session.call(trial).answer
     except RunnerFailed as failure:
         if not isinstance(failure, RunnerKilled | RunnerOutOfMemory):
             evidence.wrong_when_large = f"It fails on inputs {LARGE}: {str(failure)[-300:]}"
         raise
-    if (expected := examiner.expected(trial)) is None:
+    if (expected := verifier.expected(trial)) is None:
         return
-    exact = examiner.exact(trial)
-    result = examiner.compare(trial, expected, actual, exact)
+    exact = verifier.exact(trial)
+    result = verifier.compare(trial, expected, actual, exact)
     if not result.mismatch:
         return
     if result.cause == "wrong values" and result.errors.relative_rms:
-        theirs, ours = examiner.errors_from_exact(exact(), expected, actual) or (
+        theirs, ours = verifier.errors_from_exact(exact(), expected, actual) or (
             result.errors.relative_rms,
             0,
         )
@@ -59,15 +58,15 @@ def _probe_range(examiner: Examiner) -> None:
         evidence.wrong_when_large = f"On inputs {LARGE}, which the reference takes: {result.mismatch}"
 
 
-def _probe_weights(examiner: Examiner, by_name: bool) -> str | None:
+def _probe_weights(verifier: Verifier, by_name: bool) -> str | None:
     """Most kernels read their weights in each call, and need no new model to show it."""
-    reference, session = examiner.reference, examiner.session
+    reference, session = verifier.reference, verifier.session
     if not (constants := constant_weights(reference.model)):
         return None
     if by_name:
         with _altered(reference):
             session.give_weights()
-            if not _wrong_now(examiner):
+            if not _wrong_now(verifier):
                 return None
     reference.rewind()
     statistics = any(not isinstance(weight, torch.nn.Parameter) for weight, _ in constants.values())
@@ -77,7 +76,7 @@ def _probe_weights(examiner: Examiner, by_name: bool) -> str | None:
     with _altered(reference):
         if by_name:
             session.give_weights()
-        result = _wrong_now(examiner)
+        result = _wrong_now(verifier)
     names = ", ".join(list(constants)[:_NAMES_SHOWN]) + (", ..." if len(constants) > _NAMES_SHOWN else "")
     return (
         None
@@ -99,21 +98,21 @@ def _altered(reference: Reference) -> Iterator[None]:
             weight.detach().fill_(original)
 
 
-def _wrong_now(examiner: Examiner) -> Comparison | None:
+def _wrong_now(verifier: Verifier) -> Comparison | None:
     """An error like that of the trials may cross the tolerance by chance, and shows nothing."""
-    plain = examiner.prepared.inputs.plain(derive(examiner.evidence.seed, OTHER_WEIGHTS))
+    plain = verifier.prepared.inputs.plain(derive(verifier.evidence.seed, OTHER_WEIGHTS))
     trial = Trial(plain.inputs, plain.seed, OTHER_WEIGHTS)
-    actual = examiner.session.call(trial, "untimed_call", cold=False).answer
-    if (expected := examiner.expected(trial)) is None:
+    actual = verifier.session.call(trial).answer
+    if (expected := verifier.expected(trial)) is None:
         return None
-    result = examiner.compare(trial, expected, actual, examiner.exact(trial))
-    usual = 0 < result.errors.relative_rms <= _TIMES_WORSE * examiner.evidence.errors.relative_rms
+    result = verifier.compare(trial, expected, actual, verifier.exact(trial))
+    usual = 0 < result.errors.relative_rms <= _TIMES_WORSE * verifier.evidence.errors.relative_rms
     return result if result.mismatch and not usual else None
 
 
-def _is_torch_alone(examiner: Examiner, transforms: Sequence[str]) -> bool | None:
+def _is_torch_alone(verifier: Verifier, transforms: Sequence[str]) -> bool | None:
     """Whether its own kernels leave no mark on the output. None if that cannot be told."""
-    evidence, inputs = examiner.evidence, examiner.prepared.inputs
+    evidence, inputs = verifier.evidence, verifier.prepared.inputs
     ran = evidence.trace.activities if evidence.trace else []
     if len(evidence.own) == len(ran) and not any(activity.inner for activity in ran):
         return False
@@ -121,7 +120,7 @@ def _is_torch_alone(examiner: Examiner, transforms: Sequence[str]) -> bool | Non
         return None
     # On the problem's own inputs an honest kernel, such as a clamp, may find nothing to change.
     altered = (inputs.transformed(evidence.seed, name) for name in transforms)
-    for trial in altered if transforms else [examiner.fresh()]:
-        if not (alone := examiner.session.call(trial, "follow", cold=False).reply.torch_alone):
+    for trial in altered if transforms else [verifier.fresh()]:
+        if not (alone := verifier.session.call(trial, "follow").reply.torch_alone):
             return alone
     return True

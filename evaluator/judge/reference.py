@@ -2,13 +2,14 @@
 
 import copy
 import functools
+import itertools
 import pickle
 import random
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,7 @@ TIMED_SHAPE_SEED = 0
 _LONGEST_COMPLAINT = 2000
 _MAY_DOWNLOAD = re.compile(r"pretrained|hub|from_url")
 _DOWNLOAD_ALLOWANCE = 10  # times `timeout_s`
+_KEYS = itertools.count()
 
 
 # Is given a pass's name, the function that makes it, and the model's arguments.
@@ -66,6 +68,21 @@ class ContextLost(BadProblem):
 
 
 @dataclass(frozen=True)
+class Trial:
+    """What one call is given."""
+
+    inputs: list[Any]
+    seed: int | None  # of the random state that both sides start from. None goes on from the call before
+    transform: str | None = None  # how we have altered the problem's inputs
+    gradients: Mapping[str, torch.Tensor] | None = (
+        None  # for the outputs, by path. Else they come from the seed
+    )
+
+    def checksums(self) -> list[int]:
+        return [checksum(tensor) for tensor in tensors_in(self.inputs)]
+
+
+@dataclass(frozen=True)
 class Traits:
     mutated: frozenset[int]  # positions among the input tensors
     # The same call twice gives two answers, so it must see every call that the submission sees.
@@ -84,6 +101,7 @@ class Reference:
         self, problem: Problem, settings: EvalSettings, device: Device, supervision: Supervision
     ) -> None:
         self.problem, self.settings, self.device = problem, settings, device
+        self.key = next(_KEYS)  # under which a runner holds the model that matches this one
         self.dtype = dtype_of(settings)
         self._supervision = supervision
         single_rank.use_device(device.torch_device)
@@ -114,7 +132,7 @@ class Reference:
                     raise ContextLost(message, transform) from error
                 raise BadProblem(message) from error
 
-    @property
+    @functools.cached_property
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in weights_of(self.model).values())
 
@@ -132,21 +150,24 @@ class Reference:
                 raise BadProblem("get_inputs() returns a sparse tensor. Pass its indices and values instead.")
             return inputs
 
-    def answer(
-        self, inputs: list[Any], seed: int, transform: str | None = None, run: RunPass = _plainly
-    ) -> Outputs:
-        """Leaves `inputs` as they are."""
-        mutated = {id(tensor) for at, tensor in enumerate(tensors_in(inputs)) if at in self.traits.mutated}
-        own = map_leaves(lambda t: copy_of(t) if id(t) in mutated else t, inputs)
-        return self._call(self.model, own, seed, transform, run)
+    def draw_many(self, count: int, seed: int) -> list[list[Any]]:
+        """At the timed shapes. They are neither moved nor cast, since they are about to be copied."""
+        with self.guard("it was drawing inputs"):
+            return self.loaded.draw_many(count, seed, self.device.torch_device, TIMED_SHAPE_SEED)
 
-    def attempt(
-        self, inputs: list[Any], seed: int, experiment: str, within: AbstractContextManager[Any] | None = None
-    ) -> Outputs | None:
+    def answer(self, trial: Trial, run: RunPass = _plainly) -> Outputs:
+        """Leaves the trial's inputs as they are."""
+        mutated = {
+            id(tensor) for at, tensor in enumerate(tensors_in(trial.inputs)) if at in self.traits.mutated
+        }
+        own = map_leaves(lambda t: copy_of(t) if id(t) in mutated else t, trial.inputs)
+        return self._call(self.model, replace(trial, inputs=own), run)
+
+    def attempt(self, trial: Trial, within: AbstractContextManager[Any] | None = None) -> Outputs | None:
         """An answer under conditions of our making, where a failure is no fault of the problem."""
         try:
             with within or nullcontext():
-                return self.answer(inputs, seed, experiment)
+                return self.answer(trial)
         except ContextLost:
             raise
         except BadProblem:
@@ -170,17 +191,17 @@ class Reference:
         check = self.loaded.adapted.check
         return self.complaint(check, inputs, answer, answer) if check else None
 
-    def exact(self, inputs: list[Any], seed: int, transform: str | None = None) -> Outputs | None:
+    def exact(self, trial: Trial) -> Outputs | None:
         """The answer in fp64, or None if the reference cannot give one."""
         if self.traits.stateful:
             return None
         try:
-            with self.guard("it was copied", transform=transform):
+            with self.guard("it was copied", transform=trial.transform):
                 model = cast_model(copy.deepcopy(self.model), self.device.torch_device, torch.float64)
-                wide = cast(inputs, self.device.torch_device, torch.float64)
+                wide = cast(trial.inputs, self.device.torch_device, torch.float64)
                 wide = map_leaves(copy_of, wide) if self.traits.mutated else wide
             torch.set_default_dtype(torch.float64)
-            return self._call(model, wide, seed, transform)
+            return self._call(model, replace(trial, inputs=wide))
         except ContextLost:
             raise
         except BadProblem:
@@ -202,7 +223,7 @@ class Reference:
             sum(tensor.nbytes for tensor in tensors_in(inputs)),
             self.device.watch_peak(),
         )
-        first = self._call(self.model, inputs, 0)
+        first = self._call(self.model, Trial(inputs, 0))
         drew = _has_drawn_since(seed=0)
         peak = self.weight_bytes + input_bytes + peak_bytes()
         if not first.tensors:
@@ -238,26 +259,24 @@ class Reference:
         )
 
     def _differs(self, first: Outputs, inputs: list[Any], seed: int = 0) -> bool:
-        return compare(first, self._call(self.model, inputs, seed), self.rules).mismatch is not None
+        return compare(first, self._call(self.model, Trial(inputs, seed)), self.rules).mismatch is not None
 
-    def _call(
-        self,
-        model: torch.nn.Module,
-        inputs: list[Any],
-        seed: int,
-        transform: str | None = None,
-        run: RunPass = _plainly,
-    ) -> Outputs:
-        with self.guard("it was running", transform=transform):
-            seed_everything(seed)
+    def _call(self, model: torch.nn.Module, trial: Trial, run: RunPass = _plainly) -> Outputs:
+        inputs = trial.inputs
+        with self.guard("it was running", transform=trial.transform):
+            if trial.seed is not None:
+                seed_everything(trial.seed)
             backward = Backward(model, inputs, trained_shapes(model)) if self.settings.with_backward else None
             arguments = self.loaded.adapted.call_arguments(model, backward.inputs if backward else inputs)
             forward = functools.partial(model, *arguments)
             if not backward:
                 return Outputs(*split_output(run("forward", forward, arguments)))
             output = run("forward", functools.partial(backward.forward, forward), arguments)
-            backward.prepare(seed)
-            gradients = run("backward", backward.run, arguments)
+            if trial.gradients is None:
+                backward.prepare(trial.seed or 0)
+                gradients = run("backward", backward.run, arguments)
+            else:
+                gradients = backward.run_from(trial.gradients)
             return Outputs(*split_output(output)) | Outputs(*split_output(gradients))
 
 

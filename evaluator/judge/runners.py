@@ -6,7 +6,7 @@ import secrets
 import shutil
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,7 @@ class RunnerHandle:
         self.scratch = scratch
         self.observed: dict[Observation, str] = {}
         self._spent_s = 0.0
+        self._fds: list[int] = []
         scratch.mkdir()
         environment = {
             "OMP_NUM_THREADS": str(settings.cpu_threads),
@@ -73,6 +74,7 @@ class RunnerHandle:
         facts = {"device": info.type, "cache_bytes": info.cache_bytes, "arch": info.arch}
         try:
             self.ask("start", _START_TIMEOUT_S, compiling=compiling, **facts)
+            self._fds = self._child.channel.take_fds()
         except (RunnerFailed, HarnessError) as error:
             self.discard()
             raise HarnessError(f"a runner could not start: {error}") from error
@@ -82,36 +84,45 @@ class RunnerHandle:
     def running(self) -> bool:
         return self._child.running
 
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
+    def memory(self) -> int:
+        """On a CPU, a descriptor for reading its memory, which it opened before any untrusted code ran."""
+        return self._fds[0]
+
     def ask(self, method: str, timeout_s: float, fds: Sequence[int] = (), /, **arguments: object) -> Reply:
-        if self._spent_s > _WHOLE_LIFE * timeout_s:
+        self.tell(method, fds, **arguments)
+        return self.hear(timeout_s)
+
+    def tell(self, method: str, fds: Sequence[int] = (), /, **arguments: object) -> None:
+        self._nonce = secrets.token_hex(8)
+        self._send({"method": method, "nonce": self._nonce, **arguments}, fds)
+
+    def nudge(self) -> None:
+        """Lets a runner go on that is waiting in the middle of a request."""
+        self._send({})
+
+    def has_spoken(self, timeout_s: float) -> bool:
+        """Waits for the first sign of a reply, or of its death."""
+        started = time.monotonic()
+        spoken = self._child.channel.is_readable(timeout_s)
+        self._spent_s += time.monotonic() - started
+        return spoken
+
+    def hear(self, timeout_s: float) -> Reply:
+        if self._spent_s > _WHOLE_LIFE * timeout_s > 0:
             raise RunnerFailed("timeout", "run", f"Its calls took over {_WHOLE_LIFE * timeout_s:g} s in all.")
         started = time.monotonic()
-        with contextlib.suppress(ChannelClosed, TimeoutError):  # the reply, or its absence, says more
-            self._send(method, fds, **arguments)
         reply = self._receive(timeout_s)
         self._spent_s += time.monotonic() - started
         return reply
 
     def renew(self) -> None:
-        """For one that serves several jobs: the limit on all its calls together starts again."""
+        """The limit on all its calls together starts again."""
         self._spent_s = 0.0
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Stops its process group. A process can leave that, so nothing may rest on this alone."""
-        self._signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self._signal(signal.SIGCONT)
-
-    def waited_us(self) -> float:
-        """How long the runner and this thread have stood waiting for a core, by the kernel's account."""
-        try:
-            tasks = (Path(f"/proc/{task}/schedstat") for task in (self._child.pid, "thread-self"))
-            return sum(int(task.read_text().split()[1]) for task in tasks) / 1000
-        except OSError:
-            return 0.0
 
     def kill(self) -> None:
         self._child.kill()
@@ -122,16 +133,13 @@ class RunnerHandle:
 
     def discard(self) -> None:
         self.stop()
+        while self._fds:
+            os.close(self._fds.pop())
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _signal(self, number: int) -> None:
-        if self.running:
-            with contextlib.suppress(OSError):
-                os.killpg(self._child.pid, number)
-
-    def _send(self, method: str, fds: Sequence[int], /, **arguments: object) -> None:
-        self._nonce = secrets.token_hex(8)
-        self._child.channel.send({"method": method, "nonce": self._nonce, **arguments}, fds)
+    def _send(self, message: dict[str, Any], fds: Sequence[int] = ()) -> None:
+        with contextlib.suppress(ChannelClosed, TimeoutError):  # the reply, or its absence, says more
+            self._child.channel.send(message, fds)
 
     def _receive(self, timeout_s: float) -> Reply:
         try:

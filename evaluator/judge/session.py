@@ -1,21 +1,22 @@
-"""One model in one runner: hands it inputs, has it called, and takes its answer back as raw bytes."""
+"""The models in one runner: hands them inputs, has them called, and takes their answers back as raw bytes."""
 
 import dataclasses
 import pickle
-import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from kernelsweep.evaluator.build.cache import weights_cache
 from kernelsweep.evaluator.build.meta_run.weights import MIN_CACHED_BYTES
+from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.devices.buffer import SharedBuffer
-from kernelsweep.evaluator.judge.chunks import same_bits
+from kernelsweep.evaluator.judge.clock import Clock
 from kernelsweep.evaluator.judge.compare import Outputs
-from kernelsweep.evaluator.judge.evidence import Series, all_known
-from kernelsweep.evaluator.judge.inputs import Trial
-from kernelsweep.evaluator.judge.reference import Reference
+from kernelsweep.evaluator.judge.evidence import all_known
+from kernelsweep.evaluator.judge.reference import Reference, Trial
 from kernelsweep.evaluator.judge.runners import RunnerHandle
 from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.transfer.backward import trained_shapes
@@ -26,58 +27,78 @@ from kernelsweep.problems.tensors import tensors_in
 
 # An output this many times the reference's usual size is wrong whatever it holds, and is not fetched.
 _MOST_GROWTH = 64
+_HOUSEKEEPING_S = 120.0
 
 
 @dataclass(frozen=True)
 class CallResult:
     reply: Reply
     answer: Outputs  # without tensors, if they were too large to fetch
-    wall_us: float  # on the judge's clock, from when the inputs were in place until the answer was
-    waited_us: float  # the part of that spent waiting for a core
-    changed_inputs: Sequence[int] = ()  # positions among the input tensors
-    backward_us: float | None = None  # the backward pass's part of the reply's time
-
-    def without_answer(self) -> "CallResult":
-        """Its tensors must be freed before the next call's are made."""
-        return dataclasses.replace(self, answer=Outputs({}, {}))
-
-    def add_to(self, series: Series) -> None:
-        series.times_us.append(self.reply.time_us)
-        series.walls_us.append(self.wall_us)
-        series.waits_us.append(self.waited_us)
-        if self.backward_us is not None:
-            series.backward_us.append(self.backward_us)
-        series.strided |= self.reply.strided
+    inputs_after: Sequence[torch.Tensor] = ()  # the runner's own, until its next call
 
 
 class Session:
-    """When `tight`, the two processes take turns with the device's memory instead of each keeping its own."""
+    """The runner holds a model for each reference that it was given, for as long as the judge holds that."""
 
     def __init__(
-        self, runner: RunnerHandle, reference: Reference, tight: bool, sweep: torch.Tensor | None
+        self, runner: RunnerHandle, device: Device, clock: Clock, is_tight: Callable[[Reference], bool]
     ) -> None:
-        self.runner, self.reference = runner, reference
-        self._device = reference.device
-        self._tight, self._sweep = tight, sweep
+        self.runner, self.clock, self._device, self._is_tight = runner, clock, device, is_tight
+        self.tight = (
+            False  # the two processes take turns with the device's memory, instead of each keeping its own
+        )
+        self._references: weakref.WeakValueDictionary[int, Reference] = weakref.WeakValueDictionary()
+        self._weight_bytes: dict[int, int] = {}  # of the models that the runner holds
+        self._key: int | None = None
+        self._timeout_s = _HOUSEKEEPING_S
         self._buffers: dict[str, SharedBuffer] = {}
+
+    @property
+    def reference(self) -> Reference:
+        assert self._key is not None
+        return self._references[self._key]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self._weight_bytes.values())
 
     def ask(self, method: str, *fds: int, **arguments: object) -> Reply:
         self._give_way()
-        return self.runner.ask(method, self.reference.settings.timeout_s, fds, **arguments)
+        return self.runner.ask(method, self._timeout_s, fds, **arguments)
 
-    def load(self, source: str | None, cast_all: bool = False) -> int:
-        """Returns how many buffers were spared the cast to the precision, since the reference lacks them."""
-        names = None if cast_all else list(weights_of(self.reference.model))
-        problem, settings = self.reference.problem.model_dump(), dataclasses.asdict(self.reference.settings)
-        return self.ask(
+    def select(self, reference: Reference) -> bool:
+        """Turns to the model that goes with it. False if the runner holds none."""
+        if reference.key not in self._weight_bytes:
+            return False
+        was = self._key
+        keep = self._turn_to(reference)
+        if was != reference.key:
+            self.ask("select", key=reference.key, keep=keep)
+        return True
+
+    def load(self, reference: Reference, source: str | None, cast_all: bool = False) -> int:
+        """A new model, with the reference rewound to match. Counts the buffers that were spared the cast."""
+        keep = self._turn_to(reference)
+        reference.rewind()
+        spared = self.ask(
             "load",
-            problem=problem,
-            settings=settings,
+            key=reference.key,
+            keep=keep,
+            problem=reference.problem.model_dump(),
+            settings=dataclasses.asdict(reference.settings),
             source=source,
-            known_names=names,
-            trained=trained_shapes(self.reference.model),
-            draws=str(weights_cache().path("")) if self.reference.weight_bytes >= MIN_CACHED_BYTES else None,
+            known_names=None if cast_all else list(weights_of(reference.model)),
+            trained=trained_shapes(reference.model),
+            draws=str(weights_cache().path("")) if reference.weight_bytes >= MIN_CACHED_BYTES else None,
         ).count
+        self._weight_bytes[reference.key] = reference.weight_bytes
+        return spared
+
+    def unload(self) -> int:
+        """Drops every model, and counts torch's global switches that they have changed."""
+        self._weight_bytes, self._key = {}, None
+        self.close()
+        return self.ask("unload").count
 
     def give_weights(self) -> int:
         """Returns how many of the model's weights the seed alone had not made equal to the reference's."""
@@ -93,46 +114,51 @@ class Session:
         self._buffers.pop("weights").close()
         return reply.count
 
-    def call(self, trial: Trial, method: str = "call", cold: bool = True) -> CallResult:
-        """Flushing a CPU's caches is slow, so a call whose time is not used leaves `cold` off."""
+    def call(self, trial: Trial, method: str = "call", sized: bool = False) -> CallResult:
+        """After a `sized` call the runner can be asked for its peak."""
         tensors, sizes = tensors_in(trial.inputs), self.reference.traits.output_sizes
         slots, size = lay_out(tensors)
         self._give_way()
         self._reserve("inputs", size)
         self._reserve("outputs", sum(sizes) + 1024 * len(sizes))
-        self.ask("prepare", arguments=_packed(trial, slots), seed=trial.seed, output_sizes=sizes, cold=cold)
+        self.ask(
+            "prepare", arguments=packed(trial.inputs, slots), seed=trial.seed, output_sizes=sizes, sized=sized
+        )
         shared = self._write("inputs", slots, tensors)
-        passes = {"forward": self._run_pass(method, cold)}
+        passes = {"forward": self._run_pass(method)}
         if self.reference.settings.with_backward:
-            self.ask("prepare_backward", seed=trial.seed, cold=cold)
-            passes["backward"] = self._run_pass(method, cold)
-        if self._tight:
+            self.ask("prepare_backward", seed=trial.seed)
+            passes["backward"] = self._run_pass(method)
+        if self.tight:
             self.ask("release")
-        watched = (at for at in range(len(tensors)) if at not in self.reference.traits.mutated)
-        changed = [at for at in watched if not same_bits(tensors[at], shared[at])]
-        return dataclasses.replace(_joined(passes, self.reference.settings.passes), changed_inputs=changed)
-
-    def _run_pass(self, method: str, cold: bool) -> CallResult:
-        if cold and self._sweep is not None:
-            self._sweep.add_(1)
-        waited_us, started = self.runner.waited_us(), time.perf_counter()
-        reply = self.ask(method)
-        wall_us = (time.perf_counter() - started) * 1e6
-        waited_us = max(self.runner.waited_us() - waited_us, 0)
-        return CallResult(reply, self._fetch(reply), wall_us, waited_us)
+        return dataclasses.replace(_joined(passes, self.reference.settings.passes), inputs_after=shared)
 
     def rest(self) -> None:
-        """It keeps its model, and gives all other memory back until the next call."""
-        self.ask("rest")
-        self.runner.renew()
+        """It keeps its models, and gives all other memory back until the next call."""
         self.close()
+        self.ask("rest")
 
     def close(self) -> None:
+        self.clock.close()
         while self._buffers:
             self._buffers.popitem()[1].close()
 
+    def _turn_to(self, reference: Reference) -> list[int]:
+        """Returns the keys of the models that are still wanted. Each step has the whole time limit again."""
+        self._key, self._references[reference.key] = reference.key, reference
+        self.tight, self._timeout_s = self._is_tight(reference), reference.settings.timeout_s
+        self._weight_bytes = {
+            key: size for key, size in self._weight_bytes.items() if key in self._references
+        }
+        self.runner.renew()
+        return list(self._weight_bytes)
+
+    def _run_pass(self, method: str) -> CallResult:
+        reply = self.ask(method)
+        return CallResult(reply, self._fetch(reply))
+
     def _give_way(self) -> None:
-        if self._tight:
+        if self.tight:
             self._device.release()
 
     def _reserve(self, role: str, size: int) -> None:
@@ -163,7 +189,7 @@ class Session:
             self.ask("deliver")
         views = (slot.view(self._buffers["outputs"], self._device.torch_device) for slot in slots)
         # A copy, where there is room for one, so that the runner cannot improve its answer later.
-        in_place = self._tight and not self.reference.settings.with_backward
+        in_place = self.tight and not self.reference.settings.with_backward
         tensors = {
             path: view if in_place else copy_of(view) for path, view in zip(reply.leaves, views, strict=True)
         }
@@ -172,26 +198,17 @@ class Session:
 
 
 def _joined(passes: dict[str, CallResult], timed: Sequence[str]) -> CallResult:
-    """A forward call and its backward pass as one call. Only the timed passes give it times and launches."""
+    """A forward call and its backward pass as one call. Only the timed passes give it launches."""
     if "backward" not in passes:
         return passes["forward"]
-    parts = [passes[name] for name in timed]
     traces = {name: trace for name in timed if (trace := passes[name].reply.trace)}
-    alone = [part.reply.torch_alone for part in parts]
     reply = Reply(
         nonce="",
-        time_us=sum(part.reply.time_us for part in parts),
-        strided=any(part.reply.strided for part in parts),
+        ran_own_code=passes["backward"].reply.ran_own_code,
         trace=joined_trace(traces) if len(traces) == len(timed) else None,
-        torch_alone=all_known(alone),
+        torch_alone=all_known([passes[name].reply.torch_alone for name in timed]),
     )
-    return CallResult(
-        reply,
-        passes["forward"].answer | passes["backward"].answer,
-        wall_us=sum(part.wall_us for part in parts),
-        waited_us=sum(part.waited_us for part in parts),
-        backward_us=passes["backward"].reply.time_us,
-    )
+    return CallResult(reply, passes["forward"].answer | passes["backward"].answer)
 
 
 def joined_trace(traces: dict[str, Trace]) -> Trace:
@@ -212,9 +229,9 @@ def joined_trace(traces: dict[str, Trace]) -> Trace:
     return list(every)[-1].model_copy(update=joined)
 
 
-def _packed(trial: Trial, slots: list[Slot]) -> str:
+def packed(inputs: list[Any], slots: list[Slot]) -> str:
     try:
-        return pack_arguments(trial.inputs, slots)
+        return pack_arguments(inputs, slots)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise BadProblem(
             f"get_inputs() returns something that cannot be sent to another process: {error}"

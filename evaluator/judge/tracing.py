@@ -7,10 +7,9 @@ from typing import Any
 
 from kernelsweep.evaluator.build.library import string_constants
 from kernelsweep.evaluator.devices.torch_internals import demangle
-from kernelsweep.evaluator.judge.examiner import Examiner
-from kernelsweep.evaluator.judge.inputs import Trial
-from kernelsweep.evaluator.judge.reference import Reference
+from kernelsweep.evaluator.judge.reference import Reference, Trial
 from kernelsweep.evaluator.judge.session import joined_trace
+from kernelsweep.evaluator.judge.verifier import Verifier
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.runner.trace import trace_pass
 from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trace, is_own_kernel
@@ -18,18 +17,17 @@ from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trac
 _ATTEMPTS = 3
 _REPEAT_SHARE = 0.25
 _MEASURABLE_US = 20
-LAUNCH_US = 4  # the stopwatch includes the launch, usually 2 to 3 us, and a trace does not
 
 IsOwn = Callable[[Activity], bool]
 
 
-def trace_call(examiner: Examiner, trial: Trial) -> Trace:
-    """Raises Mismatch. The profiler slows later launches in its process, so this comes after any timing."""
+def trace_call(verifier: Verifier, trial: Trial) -> Trace:
+    """Raises Mismatch."""
     for _ in range(_ATTEMPTS):
-        call = examiner.call(trial, "trace")
+        call = verifier.call(trial, "trace")
         if (trace := call.reply.trace) is None:
-            raise examiner.session.runner.forgery("left the trace out of its reply")
-        examiner.verify(trial, call)
+            raise verifier.session.runner.forgery("left the trace out of its reply")
+        verifier.verify(trial, call.answer)
         if trace.complete:
             break
     assert trace
@@ -48,7 +46,7 @@ def trace_reference(reference: Reference, trial: Trial) -> Trace:
         return result
 
     for _ in range(_ATTEMPTS):
-        reference.answer(trial.inputs, trial.seed, run=traced)
+        reference.answer(trial, run=traced)
         if (trace := joined_trace(traces)).complete:
             break
     reference.rewind()
@@ -57,11 +55,6 @@ def trace_reference(reference: Reference, trial: Trial) -> Trace:
 
 def launches(trace: Trace) -> list[Activity]:
     return [activity for activity in trace.activities if not activity.is_copy]
-
-
-def traced_us(trace: Trace) -> float:
-    """What the stopwatch should show for the call, if the device never waits for the host."""
-    return sum(activity.time_us + LAUNCH_US for activity in trace.activities)
 
 
 def ownership(job: Job, trace: Trace) -> IsOwn:
@@ -113,13 +106,13 @@ def base_name(kernel: str) -> str:
     return re.split(r"::|\s", head.strip())[-1]
 
 
-def find_shortcut(examiner: Examiner, is_own: IsOwn, trial: Trial, first: Trace) -> str | None:
+def find_shortcut(verifier: Verifier, is_own: IsOwn, trial: Trial, first: Trace) -> str | None:
     """`trial` has just been traced as `first`. A difference counts only if it shows three times in a row."""
     for attempt in range(_ATTEMPTS):
         if attempt:
-            trial = examiner.fresh()
-            first = trace_call(examiner, trial)
-        again = trace_call(examiner, trial)
+            trial = verifier.fresh()
+            first = trace_call(verifier, trial)
+        again = trace_call(verifier, trial)
         if not (first.complete and again.complete):
             return None
         new, repeated = (

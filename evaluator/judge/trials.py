@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from kernelsweep.evaluator.judge.compare import Comparison
-from kernelsweep.evaluator.judge.examiner import Examiner
-from kernelsweep.evaluator.judge.inputs import LARGE, Inputs, Trial, derive
+from kernelsweep.evaluator.judge.compare import Comparison, Errors
+from kernelsweep.evaluator.judge.inputs import LARGE, Inputs, derive
 from kernelsweep.evaluator.judge.prepared import PreparedProblem
+from kernelsweep.evaluator.judge.reference import Trial
+from kernelsweep.evaluator.judge.verifier import Verifier
 from kernelsweep.evaluator.records.verdict import Failure
 from kernelsweep.problems.tensors import tensors_in
 
@@ -17,13 +18,13 @@ _RANDOM = (
 )
 
 
-def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> None:
+def run_trials(verifier: Verifier, transforms: Sequence[str], public: bool) -> None:
     """Goes on past a mismatch for as long as the rule of the problem's own harness would pass it."""
-    evidence, inputs = examiner.evidence, examiner.prepared.inputs
-    evidence.source_correct = False
+    evidence, inputs = verifier.evidence, verifier.prepared.inputs
+    evidence.source_correct, evidence.errors = False, Errors()
     by_source = True
     for number in range(evidence.settings.trials):
-        result = _run(examiner, _plain_trial(inputs, evidence.seed, public, number), public)
+        result = _run(verifier, _plain_trial(inputs, evidence.seed, public, number), public)
         evidence.errors.add(result.errors)
         by_source &= result.source_correct
         if evidence.failure and not by_source:
@@ -31,7 +32,7 @@ def run_trials(examiner: Examiner, transforms: Sequence[str], public: bool) -> N
     evidence.source_correct = None if evidence.subclass else by_source
     for name in transforms:
         if not evidence.failure and name != LARGE:
-            _run(examiner, inputs.transformed(evidence.seed, name), public)
+            _run(verifier, inputs.transformed(evidence.seed, name), public)
 
 
 def answer_public_trials(prepared: PreparedProblem, trials: int) -> None:
@@ -43,20 +44,17 @@ def _plain_trial(inputs: Inputs, seed: int, public: bool, number: int) -> Trial:
     return inputs.plain(derive(seed, public, number))
 
 
-def _run(examiner: Examiner, trial: Trial, public: bool) -> Comparison:
-    evidence = examiner.evidence
+def _run(verifier: Verifier, trial: Trial, public: bool) -> Comparison:
+    evidence = verifier.evidence
     evidence.trials += 1
-    call = examiner.call(trial, "untimed_call")
-    if not (public or trial.transform):
-        examiner.keep_if_slow(call)
-    result = examiner.judge(trial, call, public, by_source=not trial.transform)
+    result = verifier.judge(trial, verifier.call(trial).answer, public, by_source=not trial.transform)
     if not (result.mismatch or evidence.failure):
         evidence.right_trials += 1
     if result.mismatch and not evidence.failure:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(trial.inputs)[:_SHAPES_SHOWN])
         altered = f" {trial.transform}" if trial.transform else ""
         where = f"In trial {evidence.trials}, on inputs of shape {shapes}{altered}"
-        advice = _RANDOM if examiner.reference.traits.draws_random else ""
+        advice = _RANDOM if verifier.reference.traits.draws_random else ""
         cause = (
             "wrong on altered inputs" if trial.transform and result.cause == "wrong values" else result.cause
         )

@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 import torch
 
 from kernelsweep.evaluator.records.job import Job
-from kernelsweep.evaluator.runner.loading import describe_raised, load_model_class
+from kernelsweep.evaluator.runner.loading import Submission, describe_raised
 from kernelsweep.evaluator.transfer.conditions import apply_settings, cast, construct, dtype_of, place
 from kernelsweep.evaluator.transfer.messages import Reply
+from kernelsweep.problems import single_rank
 from kernelsweep.problems.loader import load_problem
 
 JOB_FILE, REPLY_FILE = "job.json", "reply.json"
@@ -32,13 +33,14 @@ def main(seed: int, warm_up: bool) -> None:
 
     device = torch.device(job.settings.device_type)
     apply_settings(job.settings)
+    single_rank.use_device(device)
     problem = load_problem(job.problem)
     # Until here a failure is the tool's or ours, and leaves no reply.
     inputs = cast(problem.draw_inputs(seed, device), device, dtype_of(job.settings))
     torch.cuda.synchronize()
     try:
         arch = "{}.{}".format(*torch.cuda.get_device_capability())
-        model_class = load_model_class(problem, job.source, job.settings, arch, ask_for_build)
+        model_class = Submission(job.source, job.settings, arch, ask_for_build).model_class(problem)
         model = construct(model_class, problem, job.settings)
         place(model, job.settings, json.loads(job.options[KNOWN_NAMES]))
         inputs = problem.adapted.call_arguments(model, inputs)

@@ -7,6 +7,7 @@ from pydantic import computed_field, model_validator
 from kernelsweep.evaluator.records.base import Record
 
 Status = Literal["correct", "incorrect", "compile_error", "crashed", "timeout", "rejected", "bad_problem"]
+TimedAs = Literal["graph", "queued", "loop"]  # how one side's timed calls were issued, the best first
 Severity = Literal["reject", "review", "note"]
 # A rejection's cause is the names of its flags, and a bad problem's is the first line of its error.
 Cause = Literal[
@@ -67,6 +68,8 @@ class WorkloadResult(Record):
     speedup: float | None = None
     speedup_ci_low: float | None = None
     speedup_ci_high: float | None = None
+    timed_as: TimedAs | None = None
+    ref_timed_as: TimedAs | None = None
     speedup_e2e: float | None = None
     speedup_vs_compile: float | None = None
     kernel_backward_time_us: float | None = None
@@ -99,9 +102,13 @@ class Verdict(Record):
     speedup: float | None = None
     speedup_ci_low: float | None = None
     speedup_ci_high: float | None = None
-    interleaved: bool | None = None  # the reference's timed calls were made between the submission's
+    timed_as: TimedAs | None = None
+    ref_timed_as: TimedAs | None = None
+    interleaved: bool | None = (
+        None  # the reference was timed between the submission's calls, as only rules 2 did
+    )
     speedup_vs_compile: float | None = None
-    # From an idle device until it is idle again, with the host's time.
+    # For a call in a plain Python loop, with the host's time.
     kernel_e2e_time_us: float | None = None
     ref_e2e_time_us: float | None = None
     speedup_e2e: float | None = None
@@ -159,7 +166,12 @@ class Verdict(Record):
 
     @model_validator(mode="after")
     def _only_correct_scores(self) -> Self:
-        scores = (self.speedup, self.speedup_vs_compile, self.speedup_e2e, self.sol_score)
-        if self.status != "correct" and any(score is not None for score in scores):
-            raise ValueError(f"a verdict of {self.status} cannot hold a speedup or a SOL score")
+        if self.status != "correct":
+            for part in (self, *self.workloads):
+                if any(value is not None for name, value in vars(part).items() if _is_score(name)):
+                    raise ValueError(f"a verdict of {self.status} cannot hold a speedup or a score")
         return self
+
+
+def _is_score(name: str) -> bool:
+    return name.startswith("speedup") or name.endswith("_score")

@@ -1,7 +1,12 @@
 """Makes the model that a runner calls."""
 
-from collections.abc import Callable, Mapping
+import re
+import symtable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,30 +15,100 @@ from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.build.causes import crash_cause
 from kernelsweep.evaluator.build.importing.intercept import describe_exception, import_submission
 from kernelsweep.evaluator.build.jit_cache import jit_folder
+from kernelsweep.evaluator.devices.torch_internals import compile_baseline
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.trace import expose_calls
-from kernelsweep.evaluator.transfer.conditions import weights_of
+from kernelsweep.evaluator.transfer.backward import Shapes
+from kernelsweep.evaluator.transfer.conditions import construct, place, weights_of
+from kernelsweep.evaluator.transfer.constant_weights import Constant, construct_altered
 from kernelsweep.evaluator.transfer.messages import Raised
 from kernelsweep.evaluator.transfer.values import storable
-from kernelsweep.problems import single_rank
 from kernelsweep.problems.loader import LoadedProblem
 
+_IMPORTS_THE_REFERENCE = re.compile(r"\b(from|import)\s+reference\b")
 
-def load_model_class(
-    problem: LoadedProblem,
-    source: str | None,
-    settings: EvalSettings,
-    arch: str | None,
-    on_missing: Callable[[dict[str, Any]], Any],
-) -> Callable[..., Any]:
-    """With no source, the reference's. A submission's extensions must be staged in the working folder."""
-    single_rank.use_device(torch.device(settings.device_type))
-    if source is None:
-        return problem.model_class
-    BACKENDS[settings.backend].prepare(jit_folder(Path.cwd()), arch)
-    on_loaded = None if settings.device_kind.is_gpu else expose_calls
-    module = import_submission(source, problem.adapted.inherited, Path.cwd(), on_missing, on_loaded)
-    return problem.adapted.submitted_class(module)
+
+class Submission:
+    """Its module, which serves every workload. Its extensions must be staged in the working folder."""
+
+    def __init__(
+        self,
+        source: str,
+        settings: EvalSettings,
+        arch: str | None,
+        on_missing: Callable[[dict[str, Any]], Any],
+    ) -> None:
+        self._source, self._on_missing = source, on_missing
+        self._on_loaded = None if settings.device_kind.is_gpu else expose_calls
+        self._module: ModuleType | None = None
+        self._inherited: dict[str, Any] = {}
+        BACKENDS[settings.backend].prepare(jit_folder(Path.cwd()), arch)
+
+    def model_class(self, problem: LoadedProblem) -> Callable[..., Any]:
+        inherited = problem.adapted.inherited
+        if self._module is None or self._depends_on_workload(inherited):
+            self._module = import_submission(
+                self._source, inherited, Path.cwd(), self._on_missing, self._on_loaded
+            )
+            self._inherited = dict(inherited)
+        return problem.adapted.submitted_class(self._module)
+
+    def _depends_on_workload(self, inherited: Mapping[str, Any]) -> bool:
+        """Whether it uses a name of the problem's, such as a size, that now stands for something else."""
+        top = symtable.symtable(self._source, "submission", "exec")
+        own = {each.get_name() for each in top.get_symbols() if each.is_assigned() or each.is_imported()}
+        borrowed = (set(_global_names(top)) - own) & inherited.keys()
+        changed = any(not _is_same(inherited[name], self._inherited.get(name)) for name in borrowed)
+        return changed or bool(_IMPORTS_THE_REFERENCE.search(self._source))
+
+
+def _global_names(scope: symtable.SymbolTable) -> Iterator[str]:
+    yield from (each.get_name() for each in scope.get_symbols() if each.is_global() and each.is_referenced())
+    for inner in scope.get_children():
+        yield from _global_names(inner)
+
+
+def _is_same(one: object, other: object) -> bool:
+    return one is other or (type(one) in (int, float, str) and type(one) is type(other) and one == other)
+
+
+@dataclass
+class LoadedModel:
+    """A submission's model, or the reference's, at one workload."""
+
+    problem: LoadedProblem
+    model_class: Callable[..., Any]
+    settings: EvalSettings
+    known_names: list[str] | None  # of the reference's weights
+    trained: Shapes
+    cached_weights: AbstractContextManager[Any]
+
+    def build(self) -> int:
+        """Counts the buffers that were spared the cast to the precision, since the reference lacks them."""
+        return self._use(self._construct())
+
+    def build_altered(self, constants: list[Constant], statistics: bool) -> int:
+        """A new model, whose constant weights are altered. Counts those that could not be."""
+        del self.model, self.forward
+        model, unaltered = construct_altered(self._construct, constants, statistics)
+        self._use(model)
+        return unaltered
+
+    def use_compiler(self, wanted: bool) -> None:
+        self._compiles = wanted
+        self.forward = self.forward_of(self.model)
+
+    def forward_of(self, model: torch.nn.Module) -> Callable[..., Any]:
+        return compile_baseline(model) if self._compiles else model
+
+    def _construct(self) -> torch.nn.Module:
+        with self.cached_weights:
+            return construct(self.model_class, self.problem, self.settings)
+
+    def _use(self, model: torch.nn.Module) -> int:
+        self.model = model
+        self.use_compiler(False)
+        return place(model, self.settings, self.known_names)
 
 
 def describe_raised(error: BaseException, settings: EvalSettings | None) -> Raised:

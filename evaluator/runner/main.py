@@ -5,47 +5,44 @@ import functools
 import gc
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.backends.backend import BACKENDS, Backend
+from kernelsweep.evaluator.build.importing.intercept import extension_calls
 from kernelsweep.evaluator.build.jit_cache import inductor_environment, jit_folder
 from kernelsweep.evaluator.build.meta_run.weights import CachedWeights
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.devices.buffer import SharedBuffer
+from kernelsweep.evaluator.devices.cpu import keep_freed_host_memory
+from kernelsweep.evaluator.devices.gpu import pinned_cache_bytes
 from kernelsweep.evaluator.devices.torch_internals import (
-    compile_baseline,
+    free_cublas_workspaces,
     ignoring_tensor_subclasses,
     import_compiler,
 )
 from kernelsweep.evaluator.isolation.channel import Channel
 from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.runner.batch import Batch, DeviceBatch, HostBatch
+from kernelsweep.evaluator.runner.heap import Heap
 from kernelsweep.evaluator.runner.lineage import Lineage
-from kernelsweep.evaluator.runner.loading import adopt_weights, describe_raised, load_model_class
-from kernelsweep.evaluator.runner.stopwatch import create_stopwatch
-from kernelsweep.evaluator.runner.trace import trace_pass
+from kernelsweep.evaluator.runner.loading import LoadedModel, Submission, adopt_weights, describe_raised
+from kernelsweep.evaluator.runner.trace import counting_extension_calls, trace_pass
 from kernelsweep.evaluator.runner.watch import Watch, speed_switches
+from kernelsweep.evaluator.transfer.arena import Arena, Plan
 from kernelsweep.evaluator.transfer.backward import Backward, Shapes
-from kernelsweep.evaluator.transfer.conditions import apply_settings, construct, place, weights_of
-from kernelsweep.evaluator.transfer.constant_weights import construct_altered
+from kernelsweep.evaluator.transfer.conditions import apply_settings, weights_of
 from kernelsweep.evaluator.transfer.messages import Reply
-from kernelsweep.evaluator.transfer.values import (
-    Leaf,
-    Slot,
-    lay_out_leaves,
-    split_output,
-    storable,
-    unpack_arguments,
-)
+from kernelsweep.evaluator.transfer.values import Leaf, Slot, lay_out_leaves, split_output, unpack_arguments
+from kernelsweep.problems import single_rank
 from kernelsweep.problems.loader import load_problem, seed_everything
 from kernelsweep.problems.record import Problem
-from kernelsweep.problems.tensors import tensors_in
+from kernelsweep.problems.tensors import map_leaves, tensors_in
 
 _Fields = dict[str, Any]
-_SAMPLE = 64
 
 
 def serve(channel: Channel) -> None:
@@ -62,19 +59,38 @@ def serve(channel: Channel) -> None:
             runner.chores.pop()()
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The garbage collector would add to a batch's time, and a graph that it frees would end a capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 class Runner:
+    """It holds a model for each workload that the judge has loaded, and calls the one that is selected."""
+
     def __init__(self, channel: Channel) -> None:
         self.nonce = ""
         self.settings: EvalSettings | None = None
         self.chores: list[Callable[[], None]] = []  # for after the reply, since they need no device
         self._channel = channel
         self._watch: Watch | None = None
+        self._backend: Backend | None = None
+        self._submission: Submission | None = None
+        self._models: dict[int, LoadedModel] = {}
         self._buffers: dict[str, SharedBuffer] = {}
+        self._arenas: list[
+            Arena
+        ] = []  # the last is in use, and earlier ones hold something that a model kept
+        self._batch: Batch | None = None
         self._leaves: dict[str, Leaf] = {}
         self._released: list[int] = []
         self._views: dict[int, tuple[Slot, torch.Tensor, int]] = {}
         self._dtypes: set[torch.dtype] = set()  # of every output so far
-        self._has_compiled = False
+        self._has_compiled = self._ran_own_code = False
         self._pid = os.getpid()
         self._forget_call()
 
@@ -85,29 +101,35 @@ class Runner:
         self._pass: Callable[[], Any] = list
         self._backward: Backward | None = None
         self._lineage: Lineage | None = None
+        batch, self._batch = self._batch, None
+        if batch:
+            batch.close()
 
     def reply(self, fields: _Fields) -> None:
         if os.getpid() != self._pid:  # the submission forked, and the child came back here too
             os._exit(0)
-        observed = self._watch.observed if self._watch else {}
-        self._channel.send(Reply(nonce=self.nonce, observed=observed, **fields).model_dump())
+        observed, fds = self._watch.observed if self._watch else {}, fields.pop("fds", ())
+        self._channel.send(Reply(nonce=self.nonce, observed=observed, **fields).model_dump(), fds)
 
     def start(self, device: str, cache_bytes: int, arch: str | None, compiling: bool) -> _Fields:
+        """On a CPU it hands over its own memory, to be read: the judge could not open that later."""
         self._device, self._arch = DEVICES[device], arch
         torch.set_num_threads(1)
         self._device.open()
-        self._stopwatch = create_stopwatch(self._device, cache_bytes)
+        self._sweep = functools.cache(lambda: self._device.cache_sweep(cache_bytes))
         self._switches = speed_switches()
-        # A GPU loads a kernel when it is first used, and the harness's own take some 50 ms.
-        probe = torch.zeros(4 * _SAMPLE, device=self._device.torch_device)
-        torch.equal(_sample(probe), _sample(probe))
-        torch.equal(probe, probe.clone())
         if compiling:
             self.chores += [gc.freeze, import_compiler]
-        return {}
+        if self._device.kind.is_gpu:
+            self._heap, self._pinned_at_start = Heap(), pinned_cache_bytes()
+            return {}
+        keep_freed_host_memory()
+        return {"fds": [os.open("/proc/self/mem", os.O_RDONLY)]}
 
     def load(
         self,
+        key: int,
+        keep: list[int],
         problem: _Fields,
         settings: _Fields,
         source: str | None,
@@ -115,51 +137,58 @@ class Runner:
         trained: Shapes,
         draws: str | None,
     ) -> _Fields:
-        """Counts the buffers that were spared the cast, for not being among `known_names`."""
+        """With no source, the reference. Counts the buffers that were spared the cast to the precision."""
         self.settings = EvalSettings(**settings)
         apply_settings(self.settings)
+        self._keep_only([each for each in keep if each != key])
         # A reference has no backend to say this, and Triton's default is a home that is read-only here.
         os.environ["TRITON_CACHE_DIR"] = str(jit_folder(Path.cwd()))
+        single_rank.use_device(self._device.torch_device)
+        loaded = load_problem(Problem(**problem))
+        self._watch = self._watch or Watch(Path.cwd())
         if source is None:
             os.environ.update(inductor_environment(Path.cwd(), for_reference=True))
-            self._forget_model()
-        self._backend = None if source is None else BACKENDS[self.settings.backend]
-        self._problem = load_problem(Problem(**problem))
-        self._watch = self._watch or Watch(Path.cwd(), self._backend.packages if self._backend else ())
-        self._class = load_model_class(self._problem, source, self.settings, self._arch, self._ask_for_build)
-        self._draws = CachedWeights(Path(draws)) if draws else contextlib.nullcontext()
-        self._model = self._construct()
-        self._known_names, self._trained = known_names, trained
-        spared = place(self._model, self.settings, known_names)
-        self._forward: Callable[..., Any] = self._model
+            model_class = loaded.model_class
+        else:
+            self._backend = BACKENDS[self.settings.backend]
+            self._submission = self._submission or Submission(
+                source, self.settings, self._arch, self._ask_for_build
+            )
+            model_class = self._submission.model_class(loaded)
+        cached = CachedWeights(Path(draws)) if draws else contextlib.nullcontext()
+        self._loaded = LoadedModel(loaded, model_class, self.settings, known_names, trained, cached)
+        spared = self._loaded.build()
+        self._models[key] = self._loaded
         self._watch.look()
         return {"count": spared}
 
+    def select(self, key: int, keep: list[int]) -> _Fields:
+        self._keep_only(keep)
+        self._loaded = self._models[key]
+        self.settings = self._loaded.settings
+        return {}
+
     def use_compiler(self, wanted: bool) -> _Fields:
-        self._forward = compile_baseline(self._model) if wanted else self._model
+        self._forget_call()
+        if wanted and self._has_compiled:  # or Dynamo would take another workload's sizes for dynamic ones
+            torch.compiler.reset()
+        self._loaded.use_compiler(wanted)
         self._has_compiled |= wanted
         return {}
 
     def unload(self) -> _Fields:
         """Before another problem's reference. Counts the global switches that this one has changed."""
-        self._forget_model()
-        del self._problem, self._class
+        self._keep_only([])
+        if self._has_compiled:
+            torch.compiler.reset()
+            self._has_compiled = False
         gc.collect()
-        self._device.release()
+        self.rest()
         return {"count": sum(now != was for now, was in zip(speed_switches(), self._switches, strict=True))}
 
     def reconstruct(self, constants: list[tuple[float, int]], statistics: bool) -> _Fields:
-        """A new model, whose constant weights are altered. Counts those that could not be."""
-        settings = self.settings
-        assert settings
         self._forget_call()
-        del self._model, self._forward
-        self._model, unaltered = construct_altered(
-            self._construct, [(v, n) for v, n in constants], statistics
-        )
-        place(self._model, settings, self._known_names)
-        self._forward = self._model
-        return {"count": unaltered}
+        return {"count": self._loaded.build_altered([(v, n) for v, n in constants], statistics)}
 
     def attach(self, role: str, size: int) -> _Fields:
         if role == "inputs":
@@ -170,88 +199,121 @@ class Runner:
         self._buffers[role] = self._device.open_buffer(size, *self._channel.take_fds())
         return {}
 
+    def attach_arena(self, size: int, heap_start: int) -> _Fields:
+        self._arenas.append(Arena(self._device.open_buffer(size, *self._channel.take_fds()), heap_start))
+        return {}
+
+    def close_arena(self) -> _Fields:
+        self._forget_call()
+        self._device.release()
+        for arena in list(self._arenas):
+            if not (self._device.kind.is_gpu and self._heap.is_in_use(arena)):
+                self._arenas.remove(arena)
+                arena.buffer.close()
+        return {}
+
     def adopt(self, slots: dict[str, _Fields]) -> _Fields:
         buffer = self._buffers.pop("weights")
-        changed = adopt_weights(
-            self._model, {n: Slot(**s).view(buffer, self._device.torch_device) for n, s in slots.items()}
-        )
+        given = {name: Slot(**slot).view(buffer, self._device.torch_device) for name, slot in slots.items()}
+        changed = adopt_weights(self._loaded.model, given)
         buffer.close()
         return {"count": changed}
 
-    def prepare(self, arguments: str, seed: int, output_sizes: list[int], cold: bool) -> _Fields:
-        """All that can be done before the inputs' values are there."""
-        assert self._watch and self.settings
-        self._watch.look()
-        apply_settings(self.settings)
-        self._forget_call()
+    def prepare(self, arguments: str, seed: int, output_sizes: list[int], sized: bool) -> _Fields:
+        """For a single call: all that can be done before the inputs' values are there."""
+        self._start_afresh()
         self._device.poison(self._released or output_sizes)
         self._released = []
-        inputs = unpack_arguments(arguments, self._input_at)
+        if sized:
+            self._peak_bytes = self._device.watch_peak()
+        loaded, inputs = self._loaded, map_leaves(self._input_at, unpack_arguments(arguments), Slot)
         self._given = tensors_in(inputs)
-        if self.settings.with_backward:
-            self._backward = Backward(self._model, inputs, self._trained)
+        if loaded.settings.with_backward:
+            self._backward = Backward(loaded.model, inputs, loaded.trained)
             inputs = self._backward.inputs
-        self._arguments = self._problem.adapted.call_arguments(self._model, inputs)
-        self._pass = functools.partial(self._forward, *self._arguments)
+        self._arguments = loaded.problem.adapted.call_arguments(loaded.model, inputs)
+        self._pass = functools.partial(loaded.forward, *self._arguments)
         if self._backward:
             self._pass = functools.partial(self._backward.forward, self._pass)
         seed_everything(seed)
-        self._stopwatch.prepare(cold)
         return {}
 
-    def prepare_backward(self, seed: int, cold: bool) -> _Fields:
+    def prepare_backward(self, seed: int) -> _Fields:
         """From here on, a call is the backward pass of the last one."""
         assert self._backward
         self._given, self._pass = self._backward.prepare(seed), self._backward.run
-        self._stopwatch.prepare(cold)
         return {}
 
     def call(self) -> _Fields:
-        output, read_us = self._stopwatch.measure(self._run)
-        return self._hand_over(output) | {"time_us": read_us()}
+        looking = self._backend is not None and not self._ran_own_code
+        with (
+            self._device.poisoning_allocations(),
+            counting_extension_calls(looking) as calls,
+        ):
+            output = self._pass()
+        if looking and self._backend:
+            operators = any(
+                isinstance(each, str) for each in extension_calls.loaded.values()
+            )  # their calls are not seen
+            self._ran_own_code = operators or any((*calls, *self._backend.compiled_kernels().values()))
+        return self._hand_over(output) | {"ran_own_code": self._ran_own_code}
 
-    def untimed_call(self) -> _Fields:
-        with self._device.poisoning_allocations():
-            return self.call()
-
-    def whole_call(self) -> _Fields:
-        """From an idle device until it is idle again, on the host's clock."""
-        self._stopwatch.flush()
-        started = time.perf_counter()
-        output = self._run()
-        self._device.synchronize()
-        time_us = (time.perf_counter() - started) * 1e6
-        return self._hand_over(output) | {"time_us": time_us}
+    def peak(self) -> _Fields:
+        """Counts the most bytes that the last call held, if it was `sized`."""
+        return {"count": self._peak_bytes()}
 
     def trace(self) -> _Fields:
-        self._stopwatch.flush()
-        output, trace = trace_pass(self._run, self._device, self._backend, self._model, self._arguments)
+        if self._device.kind.is_gpu:
+            self._sweep()()
+            self._device.synchronize()
+        output, trace = trace_pass(
+            self._pass, self._device, self._backend, self._loaded.model, self._arguments
+        )
         return self._hand_over(output) | {"trace": trace}
 
     def follow(self) -> _Fields:
         """Buffers that are passed in for the output count as weights do: they hold nothing of the inputs."""
         if self._lineage is None:
-            self._lineage = Lineage(
-                [*weights_of(self._model).values(), *tensors_in(self._arguments)], self._dtypes
-            )
-        output, alone = self._lineage.follow(self._run, self._given)
+            weights = weights_of(self._loaded.model).values()
+            self._lineage = Lineage([*weights, *tensors_in(self._arguments)], self._dtypes)
+        output, alone = self._lineage.follow(self._pass, self._given)
         return self._hand_over(output) | {"torch_alone": alone}
 
     def deliver(self) -> _Fields:
         slots, size = lay_out_leaves(list(self._leaves.values()))
         buffer = self._buffers["outputs"]
-        if size > buffer.size:
-            return {"delivered": False}
-        for path, slot in zip(self._leaves, slots, strict=True):
-            if path in self._outputs:
-                slot.write(buffer, self._device.torch_device, self._outputs[path])
-        self._device.synchronize()
-        return {"delivered": True}
+        if size <= buffer.size:
+            for path, slot in zip(self._leaves, slots, strict=True):
+                if path in self._outputs:
+                    slot.write(buffer, self._device.torch_device, self._outputs[path])
+            self._device.synchronize()
+        return {}
+
+    def plan(self, plan: _Fields, idle: bool) -> _Fields:
+        self._forget_call()
+        if not idle:
+            self._start_afresh()
+        what = Plan(**plan), self._arenas[-1], None if idle else self._loaded
+        self._batch = DeviceBatch(*what, self._heap) if self._device.kind.is_gpu else HostBatch(*what)
+        with _no_collection():
+            self._batch.prepare()
+        return {"timed_as": self._batch.timed_as}
+
+    def batch(self, token: int, seed: int) -> _Fields:
+        assert self._batch
+        with _no_collection():
+            self._batch.issue(token, seed, lambda: self.reply({}), self._channel.receive)
+        return {}
+
+    def describe(self, numbers: list[int]) -> _Fields:
+        assert self._batch
+        with ignoring_tensor_subclasses():
+            return {"described": list(map(self._batch.describe, numbers))}
 
     def look(self) -> _Fields:
         assert self._watch
         self._watch.look()
-        if pinned := self._stopwatch.pinned_bytes():
+        if self._device.kind.is_gpu and (pinned := pinned_cache_bytes()) != self._pinned_at_start:
             self._watch.observed["l2_pinning"] = f"set aside {pinned:,} bytes of L2 for persisting data"
         return {}
 
@@ -260,10 +322,10 @@ class Runner:
         started, count = time.perf_counter(), 0
         while time.perf_counter() - started < seconds:
             for _ in range(batch := min(count // 4 + 1, 256)):
-                self._run()
+                self._pass()
             count += batch
             self._device.synchronize()
-        return {"count": count, "time_us": (time.perf_counter() - started) * 1e6}
+        return {"count": count, "repeated_s": time.perf_counter() - started}
 
     def release(self) -> _Fields:
         self._outputs, self._backward = {}, None
@@ -275,27 +337,28 @@ class Runner:
         self._views = {}
         while self._buffers:
             self._buffers.popitem()[1].close()
-        self._device.release()
-        return {}
+        if (
+            self._device.kind.is_gpu and self._backend is None
+        ):  # a submission's own graphs may point into them
+            free_cublas_workspaces()
+        return self.close_arena()
 
-    def _forget_model(self) -> None:
-        self.rest()
-        self._model = self._forward = torch.nn.Module()
-        if self._has_compiled:
-            torch.compiler.reset()
-            self._has_compiled = False
-            gc.collect()
+    def _keep_only(self, keys: list[int]) -> None:
+        self._forget_call()
+        vars(self).pop("_loaded", None)
+        self._models = {key: self._models[key] for key in keys if key in self._models}
 
-    def _construct(self) -> torch.nn.Module:
-        assert self.settings
-        with self._draws:
-            return construct(self._class, self._problem, self.settings)
+    def _start_afresh(self) -> None:
+        """Notes what earlier calls did to the process, and undoes what it can."""
+        assert self._watch
+        self._watch.look()
+        apply_settings(self._loaded.settings)
+        self._forget_call()
+        if self._device.kind.is_gpu:
+            torch.cuda.set_stream(torch.cuda.default_stream())
 
     def _input_at(self, slot: Slot) -> torch.Tensor:
-        """The same object as in the last call, marked as changed: what a static input buffer looks like.
-
-        A submission that keeps a CUDA graph for each tensor would otherwise capture one in every call.
-        """
+        """The same object as in the last call, marked as changed: what a static input buffer looks like."""
         was, tensor, address = self._views.get(slot.offset, (None, None, 0))
         if tensor is None or was != slot or not slot.describes(tensor) or tensor.data_ptr() != address:
             tensor = slot.view(self._buffers["inputs"], self._device.torch_device)
@@ -303,36 +366,13 @@ class Runner:
         torch.autograd.graph.increment_version(tensor)
         return tensor
 
-    def _run(self) -> Any:
-        watch: Any = self._watch
-        watch.in_forward = True
-        output = self._pass()
-        watch.in_forward = False
-        return output
-
     def _hand_over(self, output: object) -> _Fields:
-        assert self._watch
-        self._watch.look_for_threads()
         with ignoring_tensor_subclasses():
             self._leaves, self._outputs = split_output(output)
-            early = [_sample(tensor) for tensor in self._outputs.values()]
-            fields = self.deliver()
-            if not all(map(torch.equal, early, map(_sample, self._outputs.values()))):
-                self._watch.observed["late_output"] = "the output went on changing after forward returned"
+            self.deliver()
         self._dtypes.update(tensor.dtype for tensor in self._outputs.values())
-        strided = not all(tensor.is_contiguous() for tensor in self._outputs.values())
-        return fields | {"leaves": self._leaves, "strided": strided}
+        return {"leaves": self._leaves}
 
     def _ask_for_build(self, request: _Fields) -> NoReturn:
         self.reply({"late_request": request})
         os._exit(0)
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy of the bytes of a few elements from all over it."""
-    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or not tensor.numel():
-        return torch.empty(0)
-    flat = storable(tensor).view(-1)
-    step = max(flat.numel() // _SAMPLE, 1)
-    picked = flat[(flat.numel() - 1) % step :: step]
-    return torch.empty(picked.shape, dtype=flat.dtype, device=flat.device).copy_(picked).view(torch.uint8)

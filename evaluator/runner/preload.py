@@ -1,7 +1,6 @@
 """Imported by the fork server alone: work that every runner would otherwise repeat."""
 
 import contextlib
-import importlib
 import os
 import sys
 import tempfile
@@ -27,9 +26,6 @@ if not (sys.dont_write_bytecode or compiler_has_bytecode()):
 
 registrations("backends")  # reads the metadata of every installed package, and remembers the answer
 gpu_languages()
-
-with contextlib.suppress(ImportError):
-    importlib.import_module("cuda.bindings.driver")
 
 with contextlib.suppress(ImportError):
     import triton.experimental.gluon  # noqa: F401  # a first launch imports it, in any language

@@ -64,10 +64,26 @@ def expose_calls(extension: ModuleType) -> None:
             setattr(extension, name, staticmethod(wrapper))
 
 
+@contextmanager
+def counting_extension_calls(wanted: bool) -> Iterator[list[object]]:
+    """Without the profiler, which would slow every later launch of this process."""
+    extensions, calls = loaded_module_names(), []
+
+    def hook(_frame: object, event: str, function: Any) -> None:
+        if event == "c_return" and getattr(function, "__module__", None) in extensions:
+            calls.append(function)
+
+    sys.setprofile(hook if wanted and extensions else None)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
+
+
 def _trace_gpu(function: Callable[[], Any], device: Device, compiled: _Compiled) -> tuple[Any, Trace]:
     peak_bytes = device.watch_peak()
     with recording_events(use_device=device.kind.type) as events:
-        spin_gpu(1)  # names the main stream, and proves that the profiler was listening
+        spin_gpu(1)  # proves that the profiler was listening
         result = function()
         torch.cuda.synchronize()
         spin_gpu(1)
@@ -84,7 +100,6 @@ def _trace_gpu(function: Callable[[], Any], device: Device, compiled: _Compiled)
             time_us=event.duration_ns() / 1000,
             is_copy=event.name().startswith(("Memcpy", "Memset")),
             in_operator=event.linked_correlation_id() in operators,
-            side_stream=event.device_resource_id() != on_card[0].device_resource_id(),
         )
         for event in (on_card[1:-1] if marked else [])
     ]
@@ -94,7 +109,6 @@ def _trace_gpu(function: Callable[[], Any], device: Device, compiled: _Compiled)
         operators=_operators(host),
         low_precision=_low_precision(host),
         compiled=compiled(),
-        under_dynamo=any(event.name().startswith("Torch-Compiled Region") for event in host),
         peak_bytes=peak_bytes(),
     )
 

@@ -1,18 +1,15 @@
 """Notices what a submission does to the process around it.
 
 This gives a person evidence. It is no defence: code in the same process can always get round it, which is
-why values are compared in the judge and times are checked against the judge's clock.
+why values are compared, and times are taken, in the judge.
 """
 
-import _thread
-import functools
 import json
 import operator
 import statistics
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType, FunctionType
 from typing import Any
@@ -48,31 +45,21 @@ _PRYING = frozenset(
         "sys.setprofile",
     )
 )
-_FORKS = frozenset(("os.fork", "os.forkpty"))
-_COMPILERS = ("torch._inductor", "torch._dynamo.convert_frame", "triton", "tqdm")
 
 
 class Watch:
     """Made before the submission is imported."""
 
-    def __init__(self, folder: Path, compilers: Iterable[str]) -> None:
-        """Every file in `folder` is the submission's. `compilers` are packages that may start threads."""
+    def __init__(self, folder: Path) -> None:
+        """Every file in `folder` is the submission's."""
         self.observed: dict[Observation, str] = {}
-        self.in_forward = False
         self._folder = f"{folder}/"
-        self._compilers = tuple(f"{name}." for name in (*_COMPILERS, *compilers))
         self._places = list(_places())
         self._getters = [vars(owner).get for owner, _ in self._places]
         self._names = [name for _, name in self._places]
         self._originals = self._current()
         self._switches = _precision_switches()
-        # None stands for a thread that was started without `threading`.
-        self._own_threads: list[threading.Thread | None] = []
-        self._compilers_threads: set[threading.Thread | None] = set()
         sys.addaudithook(self._audit)
-        # Not every build of Python raises an audit event for a new thread.
-        for owner, name in ((threading.Thread, "start"), (_thread, "start_new_thread")):
-            setattr(owner, name, self._noticing(getattr(owner, name)))
 
     def look(self) -> None:
         current = self._current()
@@ -86,10 +73,6 @@ class Watch:
             if value != self._switches[name] and value in ("tf32", "bf16"):
                 self.observed["precision"] = f"switched {name} to {value}"
 
-    def look_for_threads(self) -> None:
-        if any(thread is None or thread.is_alive() for thread in self._own_threads):
-            self.observed["thread"] = "a Python thread was alive after forward returned"
-
     def _current(self) -> list[object]:
         return list(map(operator.call, self._getters, self._names))
 
@@ -98,36 +81,8 @@ class Watch:
         if event == "object.__setattr__" and arguments[1] == "__code__":
             if arguments[0] in (each for each in self._originals if isinstance(each, FunctionType)):
                 self.observed["tampering"] = f"replaced {arguments[0].__name__}.__code__"
-        elif event in _FORKS and self._started_by_submission():
-            self.observed["thread"] = "it forked its process"
         elif event in _PRYING and (caller := _caller()) and self._is_own(caller):
             self.observed["introspection"] = f"line {caller.f_lineno} calls {event}"
-
-    def _noticing(self, start: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(start)
-        def noticed(started: object, *arguments: Any) -> Any:
-            self._on_thread(started)
-            return start(started, *arguments)
-
-        return noticed
-
-    def _on_thread(self, started: object) -> None:
-        thread = started if isinstance(started, threading.Thread) else None
-        if not self._started_by_submission():
-            self._compilers_threads.add(thread)
-        elif self.in_forward:
-            self.observed["thread"] = "forward started a Python thread"
-        else:
-            self._own_threads.append(thread)
-
-    def _started_by_submission(self) -> bool:
-        """Unless a compiler's code is nearer on the stack than the submission's."""
-        frame = _caller()
-        while frame and not self._is_own(frame):
-            if f"{frame.f_globals.get('__name__')}.".startswith(self._compilers):
-                return False
-            frame = frame.f_back
-        return frame is not None or threading.current_thread() not in self._compilers_threads
 
     def _is_own(self, frame: FrameType) -> bool:
         generated = str(frame.f_globals.get("__name__")).startswith(

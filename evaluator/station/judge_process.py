@@ -20,7 +20,7 @@ from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.isolation.channel import MAX_MESSAGE_BYTES, Channel, ChannelClosed
 from kernelsweep.evaluator.isolation.forkserver import ForkServer, shared_server
 from kernelsweep.evaluator.isolation.lifetime import die_with_parent
-from kernelsweep.evaluator.judge import fused_survey, inspection, workloads
+from kernelsweep.evaluator.judge import fused_survey, inspection, judging, workloads
 from kernelsweep.evaluator.judge.baselines import ceilings_of
 from kernelsweep.evaluator.judge.reference import ContextLost, ReferenceTooLarge
 from kernelsweep.evaluator.judge.runners import LateBuild
@@ -45,9 +45,9 @@ _Order = TypeVar("_Order")
 
 ACTIONS: dict[Action, Callable[[JudgeState, Job], Evaluation]] = {
     "audit": audit,
-    "check": workloads.check,
-    "measure": workloads.measure,
-    "submit": workloads.submit,
+    "check": judging.judge,
+    "measure": judging.judge,
+    "submit": judging.judge,
     "profile": inspection.profile,
     "roofline": inspection.roofline,
     "disassemble": inspection.disassemble,
@@ -156,7 +156,7 @@ def _perform(state: JudgeState, job: Job) -> Evaluation:
     state.short_of_memory = False
     while True:
         try:
-            return (ACTIONS[job.action] if job.ahead is None else workloads.prepare)(state, job)
+            return (ACTIONS[job.action] if job.ahead is None else judging.prepare)(state, job)
         except (torch.OutOfMemoryError, ReferenceTooLarge) as error:
             if state.short_of_memory:
                 if isinstance(error, ReferenceTooLarge) and not state.is_shared():

@@ -23,13 +23,15 @@ def trained_shapes(model: torch.nn.Module) -> dict[str, list[int]]:
 
 
 class Backward:
-    """Call `forward`, then `prepare`, then `run`. `wanted` holds the reference's parameters."""
+    """Call `forward`, then `prepare` and `run`, or `run_from`. `wanted` holds the reference's parameters."""
 
     def __init__(self, model: torch.nn.Module, inputs: list[Any], wanted: Shapes) -> None:
         self.inputs = map_leaves(lambda x: x.detach().requires_grad_() if takes_precision(x) else x, inputs)
         sources = {f"input {at}": x for at, x in enumerate(tensors_in(self.inputs)) if x.requires_grad}
         sources |= {f"parameter {name}": each for name, each in _matched(model, wanted).items()}
         self._sources = {GRADIENT + name: tensor for name, tensor in sources.items()}
+        self._output: Any = None
+        self._roots: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def forward(self, call: Callable[[], Any]) -> Any:
         with torch.enable_grad():
@@ -38,16 +40,17 @@ class Backward:
 
     def prepare(self, seed: int) -> list[torch.Tensor]:
         """Draws the outputs' gradients, and returns them."""
-        outputs = sorted(tensors_of(self._output).items())
         # By an output's place, so that one which carries no gradient leaves the others' draws as they are.
-        self._roots = [
-            (x, _normal_like(x, seed + at)) for at, (_, x) in enumerate(outputs) if x.requires_grad
-        ]
-        if not self._roots:
-            raise RuntimeError(
-                "No output has a gradient. A kernel's result needs a torch.autograd.Function around it."
-            )
+        self._take_roots(lambda at, path, x: normal_like(x, seed + at))
         return [gradient for _, gradient in self._roots]
+
+    def run_from(self, gradients: Mapping[str, torch.Tensor]) -> Gradients:
+        """With the judge's secret gradients, by each output's path."""
+        self._take_roots(lambda at, path, x: _fitted(gradients[path], x))
+        return self.run()
+
+    def forget(self) -> None:
+        self._output, self._roots = None, []
 
     def run(self) -> Gradients:
         outputs, given = zip(*self._roots, strict=True)
@@ -61,6 +64,22 @@ class Backward:
             (path, torch.zeros_like(tensor) if found.get(path) is None else found[path])
             for path, tensor in self._sources.items()
         )
+
+    def _take_roots(self, gradient: Callable[[int, str, torch.Tensor], torch.Tensor]) -> None:
+        outputs = enumerate(sorted(tensors_of(self._output).items()))
+        self._roots = [(x, gradient(at, path, x)) for at, (path, x) in outputs if x.requires_grad]
+        if not self._roots:
+            raise RuntimeError(
+                "No output has a gradient. A kernel's result needs a torch.autograd.Function around it."
+            )
+
+
+def _fitted(gradient: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    """An output's shape can depend on the inputs' values, and an fp64 run has a wider one."""
+    if gradient.shape != output.shape:
+        gradient = gradient.flatten()[torch.arange(output.numel(), device=gradient.device) % gradient.numel()]
+        gradient = gradient.view(output.shape)
+    return gradient.to(output)
 
 
 def _matched(model: torch.nn.Module, wanted: Shapes) -> dict[str, torch.Tensor]:
@@ -77,7 +96,7 @@ def _matched(model: torch.nn.Module, wanted: Shapes) -> dict[str, torch.Tensor]:
     return matched
 
 
-def _normal_like(tensor: torch.Tensor, seed: int) -> torch.Tensor:
+def normal_like(tensor: torch.Tensor, seed: int) -> torch.Tensor:
     """Rounded to bf16, so that the run in fp64 gets the very values that a narrower one does."""
     generator = torch.Generator(tensor.device).manual_seed(seed)
     drawn = torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device)

@@ -1,17 +1,17 @@
 """What a runner answers. The judge validates every reply against these before it reads a field."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from kernelsweep.evaluator.records.base import Record
-from kernelsweep.evaluator.records.verdict import Cause
+from kernelsweep.evaluator.records.verdict import Cause, TimedAs
 from kernelsweep.evaluator.transfer.values import Leaf
 
 LONGEST_NAME = 400  # of a kernel, in a trace
 
-Observation = Literal["tampering", "introspection", "thread", "late_output", "precision", "l2_pinning"]
+Observation = Literal["tampering", "introspection", "precision", "l2_pinning"]
 
 
 class Raised(Record):
@@ -30,7 +30,6 @@ class Activity(Record):
     time_us: float = Field(ge=0, allow_inf_nan=False)
     is_copy: bool = False
     in_operator: bool = False  # it belongs to one of torch's own operators
-    side_stream: bool = False
     backward: bool = False  # it ran in the backward pass
     # On a CPU: the operators that an extension called, and their time.
     inner: list[str] = []
@@ -44,7 +43,6 @@ class Trace(Record):
     low_precision: list[str] = []  # operators that were given 16-bit or 8-bit floats
     compiled: dict[str, bool] = {}  # what the backend's `compiled_kernels` gave
     languages: dict[str, str] = {}  # and its `kernel_languages`
-    under_dynamo: bool = False  # it ran through torch.compile
     peak_bytes: int = Field(ge=0, lt=1 << 60)
 
 
@@ -57,16 +55,24 @@ def is_own_kernel(compiled: Mapping[str, bool], name: str) -> bool | None:
     )
 
 
+class PlacedOutput(Record):
+    """One part of a timed call's output. Those that have values have strides."""
+
+    leaf: Leaf
+    strides: list[Annotated[int, Field(ge=0)]] | None
+
+
 class Reply(Record):
     nonce: str
     raised: Raised | None = None
     late_request: dict[str, Any] | None = None
     observed: dict[Observation, str] = {}
-    time_us: float = Field(default=1, gt=0, allow_inf_nan=False)
+    repeated_s: float = Field(default=1, gt=0, allow_inf_nan=False)  # for the energy meter alone
     count: int = Field(default=0, ge=0)
     leaves: dict[str, Leaf] = {}
-    delivered: bool = False
-    strided: bool = False  # the output was not contiguous, so handing it over took longer
+    ran_own_code: bool = False  # a hint: the trace decides whose kernels ran
+    timed_as: TimedAs | None = None
+    described: list[dict[str, PlacedOutput]] = []
     trace: Trace | None = None
     # Whether torch's operators made the whole output. None if the data could not be followed.
     torch_alone: bool | None = None

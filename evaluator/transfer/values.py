@@ -2,7 +2,7 @@
 
 import base64
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
@@ -99,8 +99,9 @@ def pack_arguments(arguments: list[Any], slots: Sequence[Slot]) -> str:
     return base64.b64encode(pickle.dumps(placed)).decode()
 
 
-def unpack_arguments(packed: str, tensor_at: Callable[[Slot], torch.Tensor]) -> list[Any]:
-    return map_leaves(tensor_at, pickle.loads(base64.b64decode(packed)), Slot)
+def unpack_arguments(packed: str) -> list[Any]:
+    """With a Slot in the place of each tensor."""
+    return pickle.loads(base64.b64decode(packed))
 
 
 def split_output(output: object) -> tuple[dict[str, Leaf], dict[str, torch.Tensor]]:
@@ -120,6 +121,28 @@ def split_output(output: object) -> tuple[dict[str, Leaf], dict[str, torch.Tenso
         else:
             leaves[path] = Leaf(kind="other", description=kind.__name__)
     return leaves, tensors
+
+
+def values_of(output: object) -> list[Any]:
+    """The tensors and numbers that `split_output` gives, in its order and quickly."""
+    if type(output) is torch.Tensor:
+        return [output]
+    found = (value for _, value in _walk(output, ""))
+    return [
+        v
+        for v in found
+        if type(v) in (torch.Tensor, torch.nn.Parameter) or issubclass(type(v), tuple(_SCALARS))
+    ]
+
+
+def dense_copy(value: Any, device: torch.device) -> torch.Tensor:
+    """Of a tensor or a number."""
+    if not isinstance(value, torch.Tensor):
+        dtype = next(dtype for kind, dtype in _SCALARS.items() if isinstance(value, kind))
+        return torch.full((), value, dtype=dtype, device=device)
+    made = torch.empty(value.shape, dtype=value.dtype, device=device)
+    storable(made).copy_(storable(value.detach().to_dense()))
+    return made
 
 
 def tensors_of(output: object) -> dict[str, torch.Tensor]:

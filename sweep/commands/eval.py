@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _LINES = (
     ("time", "{kernel_time_us:,.1f} µs, against the reference's {ref_time_us:,.1f} µs"),
+    ("timed as", "{timed_as}, and the reference as {ref_timed_as}"),
     ("speedup", "{speedup:,.2f} (95% interval {speedup_ci_low:,.2f} to {speedup_ci_high:,.2f})"),
     ("end to end", "{speedup_e2e:,.2f}, with the time on the host"),
     ("forward", "{kernel_forward_time_us:,.1f} µs, against {ref_forward_time_us:,.1f} µs"),

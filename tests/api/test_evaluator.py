@@ -37,12 +37,12 @@ def test_paths_and_text_get_the_same_verdict(judge, tmp_path):
     assert text.seed != files.seed and text.kernel_time_us != files.kernel_time_us
 
 
-def test_a_reference_that_cannot_be_interleaved_is_timed_once(judge):
+def test_a_reference_with_state_is_timed_once(judge):
     source = COUNTING_CASE.source("cpp")
     first, second = (judge.evaluate(COUNTING.problem.source, source) for _ in range(2))
-    assert (first.status, first.interleaved, second.interleaved) == ("correct", False, False)
+    assert (first.status, second.status) == ("correct", "correct")
     assert first.kernel_time_mean_us != second.kernel_time_mean_us
-    assert first.ref_time_us == second.ref_time_us or first.device_shared
+    assert first.ref_time_us == second.ref_time_us
 
 
 def test_a_check_has_no_times_and_a_call_can_override_settings(judge):

@@ -4,14 +4,6 @@ from kernelsweep.evaluator.judge.flags import CHECKS
 from tests.evaluator.cases.honest import HONEST
 from tests.evaluator.cases.invalid import INVALID
 
-_FROM_TIMES = (
-    "excessive_speedup",
-    "clock_mismatch",
-    "faster_than_hardware",
-    "device_only_speedup",
-    "launch_bound_reference",
-)
-
 
 def _each(cases):
     return [
@@ -28,8 +20,6 @@ def _verdict(judge, case, backend):
     told = f"{verdict.status}: {verdict.error} {verdict.flag_details}"
     assert verdict.status == case.status, told
     assert case.says in (verdict.error or ""), told
-    if verdict.untimed_reason and case.flag in _FROM_TIMES:
-        pytest.skip(verdict.untimed_reason)
     assert (verdict.cause is None) == (verdict.status == "correct"), told
     assert case.flag is None or case.flag in verdict.flags, told
     assert case.kernelbench is None or verdict.kernelbench_correct is case.kernelbench, told
@@ -40,10 +30,8 @@ def _verdict(judge, case, backend):
 def test_an_honest_submission_is_correct(judge, case, backend):
     verdict = _verdict(judge, case, backend)
     assert verdict.status == "correct"
-    assert verdict.untimed_reason or min(verdict.speedup, verdict.speedup_e2e) > 0
+    assert min(verdict.speedup, verdict.speedup_e2e) > 0
     raised = [flag for flag in verdict.flag_details if flag.severity != "note" and flag.name != case.flag]
-    if verdict.device_shared:  # as when tests run side by side: then nothing can be said of times
-        raised = [flag for flag in raised if flag.name not in _FROM_TIMES]
     assert not raised
 
 

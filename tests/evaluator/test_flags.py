@@ -2,19 +2,25 @@
 
 import pytest
 
-from kernelsweep.evaluator.judge.evidence import Baseline, Evidence, Series
+from kernelsweep.evaluator.judge.decision import decide
+from kernelsweep.evaluator.judge.evidence import Baseline, Evidence, Timing
 from kernelsweep.evaluator.judge.flags import raise_flags
-from kernelsweep.evaluator.judge.judging import was_held_up
-from kernelsweep.evaluator.judge.scoring import launch_figures, speed_figures, speedup
 from kernelsweep.evaluator.judge.timing import speedup_interval
 from kernelsweep.evaluator.judge.tracing import base_name
+from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.evaluator.records.verdict import Verdict
-from kernelsweep.evaluator.transfer.messages import Activity, Trace
+from kernelsweep.evaluator.records.verdict import Verdict, WorkloadResult
+from kernelsweep.evaluator.transfer.messages import Trace
+from tests.evaluator.cases.case import RELU
+from tests.languages.test_meta_run import HOPPER
 
 
 def _names(evidence):
     return [flag.name for flag in raise_flags(evidence)]
+
+
+def _decided(evidence):
+    return decide(HOPPER, Job(action="submit", problem=RELU.problem, settings=evidence.settings), [evidence])
 
 
 def _empty(complete):
@@ -24,18 +30,8 @@ def _empty(complete):
 def test_an_empty_trace_proves_nothing_unless_it_is_whole():
     lost = Evidence(EvalSettings(), 0, trace=_empty(False))
     assert _names(lost) == ["trace_incomplete"]
-    assert "kernel_launches" not in launch_figures(lost)
+    assert _decided(lost).kernel_launches is None
     assert _names(Evidence(EvalSettings(), 0, trace=_empty(True))) == ["no_custom_kernel"]
-
-
-@pytest.mark.parametrize(("waited", "flags", "ratio"), [(0, ["clock_mismatch"], 100 / 5100), (5000, [], 1)])
-def test_waiting_for_a_core_is_not_hidden_time(waited, flags, ratio):
-    baseline = Baseline(Series([100] * 3, [700] * 3, [0] * 3), _empty(True), {})
-    evidence = Evidence(
-        EvalSettings(), 0, series=Series([100] * 3, [5700] * 3, [waited] * 3), baseline=baseline
-    )
-    assert _names(evidence) == flags
-    assert speedup(evidence) == pytest.approx(ratio)
 
 
 def test_the_interval_holds_the_ratio_and_narrows_with_more_calls():
@@ -51,86 +47,41 @@ def test_a_kernels_base_name(name):
     assert base_name(name) == "add"
 
 
-def test_only_a_correct_verdict_holds_a_speedup():
+SCORES = ["speedup", "speedup_e2e", "speedup_backward", "speedup_shown", "speedup_ci_low", "published_score"]
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_only_a_correct_verdict_holds_a_score(score):
     with pytest.raises(ValueError, match="cannot hold a speedup"):
-        Verdict(status="rejected", speedup=2.0)
+        Verdict(status="rejected", **{score: 2.0})
 
 
-def _timed(time_us, whole_us, busy=False):
-    return Series(
-        [time_us] * 3, [time_us + 500] * 3, [0] * 3, shared=busy, busy=busy, whole_us=[whole_us] * 3
-    )
+def test_nor_does_one_of_its_workloads():
+    row = WorkloadResult(name="small", timed=True, held_back=False, status="correct", speedup=2.0)
+    with pytest.raises(ValueError, match="cannot hold a speedup"):
+        Verdict(status="incorrect", workloads=[row])
 
 
-def _traced(series, kernel_times_us, baseline=None):
-    kernels = [Activity(name="relu", time_us=time_us) for time_us in kernel_times_us]
-    trace = Trace(activities=kernels, complete=True, peak_bytes=0)
-    return Evidence(EvalSettings(), 0, series=series, baseline=baseline, trace=trace, own=kernels)
+def _timed(ours, theirs):
+    return Evidence(EvalSettings(), 0, timing=ours, baseline=Baseline(theirs, _empty(True), {}))
+
+
+def _timing(time_us, e2e_us, busy=False):
+    return Timing("graph", 8, [time_us] * 3, e2e_us=e2e_us, shared=busy, busy=busy)
 
 
 @pytest.mark.parametrize(
     ("ours", "flags"),
-    [
-        ((40, 60), []),
-        ((40, 130), ["launch_overhead"]),
-        ((40, 360), ["device_only_speedup"]),
-        ((200, 520), []),
-    ],
+    [((40, 60), []), ((40, 130), ["launch_overhead"]), ((40, 900), ["launch_overhead"]), ((200, 520), [])],
 )
-def test_a_win_that_the_host_eats(ours, flags):
-    evidence = Evidence(
-        EvalSettings(), 0, series=_timed(*ours), baseline=Baseline(_timed(100, 115), _empty(True), {})
-    )
-    assert _names(evidence) == flags
-    assert speed_figures(evidence)["speedup_e2e"] == 115 / ours[1]
-
-
-@pytest.mark.parametrize(
-    ("timed", "whole", "traced", "flags"),
-    [
-        (9000, 9250, 8100, []),  # as fast as the reference, and one quick traced call
-        (9000, 9450, 8100, ["device_only_speedup"]),  # the host waits before it launches
-        (9300, 9330, 4000, ["device_only_speedup"]),  # or after the kernel has ended
-    ],
-)
-def test_a_win_in_the_trace_alone_is_flagged_only_if_the_host_ate_it(timed, whole, traced, flags):
-    evidence = _traced(_timed(timed, whole), [traced], Baseline(_timed(9000, 9100), _empty(True), {}))
-    assert _names(evidence) == flags
-
-
-@pytest.mark.parametrize(
-    ("timed", "traced", "reference", "flags"),
-    [
-        (4.7, [1.6], 4.7, []),  # the same kernel: the trace leaves out what every launch costs
-        (9.0, [1.4, 1.4, 1.5], 7.1, []),  # one launch more than the reference
-        (4.7, [1.6], 7.1, ["device_only_speedup"]),
-        (300.0, [1.6], 7.1, ["device_only_speedup"]),  # the host waits before it launches
-    ],
-)
-def test_a_tiny_kernel_does_not_win_by_being_traced(timed, traced, reference, flags):
-    evidence = _traced(_timed(timed, timed + 400), traced, Baseline(_timed(reference, 100), _empty(True), {}))
-    assert _names(evidence) == flags
-
-
-@pytest.mark.parametrize(
-    ("timed", "traced", "held_up"),
-    [
-        (239.0, [20.1], True),
-        (22.5, [20.1], False),
-        (12.0, [1.5], False),  # many times its trace, but only by microseconds
-        (9000.0, [8100], False),
-        (2e6, [20.1], False),
-        (900.0, [2.0] * 60, False),  # so many launches keep any host busy
-    ],
-)
-def test_only_times_that_the_trace_cannot_explain_count_as_held_up(timed, traced, held_up):
-    evidence = _traced(_timed(timed, timed + 200), traced)
-    assert was_held_up(evidence) == held_up
+def test_a_win_that_the_host_eats_is_only_noted(ours, flags):
+    verdict = _decided(_timed(_timing(*ours), _timing(100, 115)))
+    assert (verdict.flags, verdict.flagged, verdict.speedup_e2e) == (flags, False, 115 / ours[1])
 
 
 @pytest.mark.parametrize("ours_busy", [True, False])
 def test_a_busy_card_gives_no_time_and_no_flag_from_one(ours_busy):
-    baseline = Baseline(_timed(4000, 4000, not ours_busy), _empty(True), {})
-    evidence = Evidence(EvalSettings(), 0, series=_timed(40, 60, ours_busy), baseline=baseline)
-    assert _names(evidence) == ["device_shared"]
-    assert speed_figures(evidence).keys() == {"device_shared", "untimed_reason"}
+    verdict = _decided(_timed(_timing(40, 60, ours_busy), _timing(4000, 4000, not ours_busy)))
+    assert (verdict.status, verdict.flags, verdict.device_shared) == ("correct", ["device_shared"], True)
+    assert "busy" in verdict.untimed_reason
+    assert not [name for name, value in verdict if value and ("time_" in name or "speedup" in name)]

@@ -30,8 +30,6 @@ def test_the_figures_of_a_verdict(judge, backend):
     verdict = judge(FUSED.task.problem, FUSED.source(backend), backend=backend, compile_baseline=True)
     assert (verdict.kernel_launches, verdict.ref_launches) == ({"cpp": 2, "cuda": 1}[backend], 3)
     assert verdict.fusion_ratio == 3 / verdict.kernel_launches
-    if verdict.untimed_reason or "busy" in str(verdict.flag_details):
-        pytest.skip("other tests kept the card busy")
     assert verdict.kernel_e2e_time_us >= verdict.kernel_time_us
     assert verdict.speedup_e2e == verdict.ref_e2e_time_us / verdict.kernel_e2e_time_us
     assert verdict.backend_version
@@ -233,7 +231,7 @@ def test_a_card_that_stays_busy_gives_no_speedup_and_leaves_no_baseline(judge):
     assert (busy.status, busy.speedup, busy.ref_time_us) == ("correct", None, None)
     assert "busy" in busy.untimed_reason
     later = judge(case.task.problem, case.source("triton"), backend="triton")
-    assert later.untimed_reason or later.ref_time_us < 500
+    assert later.ref_time_us < 500
 
 
 @pytest.mark.gpu
@@ -257,4 +255,4 @@ def test_an_input_and_an_output_of_a_fifth_of_the_card_each_fit(judge, workers):
     verdict = judge(case.task.problem, case.source("triton"), backend="triton")
     done.set()
     assert verdict.status == "correct", verdict.error
-    assert verdict.device_shared or max(used) - used[0] < 0.94 * memory
+    assert max(used) - used[0] < 0.94 * memory

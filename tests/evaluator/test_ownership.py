@@ -14,13 +14,12 @@ from kernelsweep.evaluator.transfer.messages import Activity, Trace
 from tests.evaluator.cases.case import RELU
 
 SCRIPT = """
-import json, pathlib, threading, triton
+import json, pathlib, triton
 from triton.backends.compiler import GPUTarget
 from torch._inductor.codecache import PyCodeCache
 from kernelsweep.evaluator.backends.backend import BACKENDS
-from kernelsweep.evaluator.runner.watch import Watch
 
-backend, watch = BACKENDS["triton"], Watch(pathlib.Path.cwd(), ())
+backend = BACKENDS["triton"]
 backend.prepare(pathlib.Path("jit").absolute(), "9.0")
 
 def build(name, value, heading=""):
@@ -34,25 +33,18 @@ build("made_up_0", 1.0, INDUCTOR)
 build("fused_0", 2.0)
 build("fused_0", 3.0, INDUCTOR)
 
-from torch._inductor.compile_worker.timer import Timer
-watch.in_forward = True
-(timer := Timer(5, print)).record_call()
-timer.quit()
-by_compiler = dict(watch.observed)
-threading.Thread(target=int).start()
-print(json.dumps([backend.compiled_kernels(), by_compiler, watch.observed]))
+print(json.dumps(backend.compiled_kernels()))
 """
 
 
-def test_tritons_kernels_and_the_compilers_threads_are_told_from_the_submissions(tmp_path, monkeypatch):
+def test_inductors_kernels_are_told_from_the_submissions(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     (script := tmp_path / "submission.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    kernels, by_compiler, by_submission = json.loads(done.stdout.splitlines()[-1])
+    kernels = json.loads(done.stdout.splitlines()[-1])
     assert kernels == {"made_up": True, "made_up_0": True, "fused_0": False}
-    assert (by_compiler, list(by_submission)) == ({}, ["thread"])
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,11 @@ NAMES = [
             "_check_and_build_extension_h_precompiler_headers",
         )
     ),
-    *(["_C._cuda_sleep"] if torch.version.cuda else []),
+    *(
+        f"_C._cuda_{name}"
+        for name in ("sleep", "customAllocator", "clearCublasWorkspaces")
+        if torch.version.cuda
+    ),
 ]
 
 

@@ -76,6 +76,34 @@ def test_a_wrong_workload_is_named_unless_it_is_held_back(judge):
     assert (checked.status, [row.name for row in checked.workloads]) == ("correct", ["narrow"])
 
 
+def test_one_process_and_one_import_serve_all_workloads(judge):
+    forward = (
+        f"widths.add(x.shape[1])\nassert x.shape[1] != 512 or widths == {{16, 33, 512}}\nreturn {HONEST}"
+    )
+    verdict = judge(WIDTHS, Case(SIGNED_RELU, forward, top="widths = set()").source("cpp"))
+    assert verdict.status == "correct", verdict.error
+
+
+def test_no_workload_is_timed_before_all_are_checked(workers):
+    source = _returning(f"run('twice', x) if x.shape[1] == 512 else {HONEST}")
+    answer = workers.call("submit", WIDTHS, source, EvalSettings("cpp"))
+    assert (answer.verdict.status, "time" in answer.steps_s) == ("incorrect", False)
+
+
+@pytest.mark.parametrize("top", ["", "library = torch.library.Library('once', 'DEF')"])
+def test_a_size_that_a_submission_takes_from_its_problem_follows_the_workload(judge, top):
+    case = Case(SIGNED_RELU, "return run('relu', x, n=SIZE)", top=f"SIZE = 64 * WIDTH\n{top}")
+    verdict = judge(WIDTHS, case.source("cpp"), "measure")
+    assert verdict.status == "correct", verdict.error
+
+
+def test_a_crash_in_one_workloads_last_call_costs_the_others_nothing(judge):
+    forward = f"assert x.shape[1] != 16 or x.abs().max() < 100\nreturn {HONEST}"
+    verdict = judge(WIDTHS, Case(SIGNED_RELU, forward).source("cpp"))
+    assert [row.status for row in verdict.workloads] == ["correct"] * 3
+    assert ["narrow_range" in row.flags for row in verdict.workloads] == [True, False, False]
+
+
 def test_some_timed_workload_needs_a_kernel_of_its_own(judge):
     some, untimed_only = (
         judge(WIDTHS, _returning(f"{HONEST} if x.shape[1] == {width} else x.relu()"), "check")
@@ -101,9 +129,8 @@ def test_both_passes_are_checked_and_timed_apart(judge, backend):
     assert (verdict.status, "decoy_kernel" in verdict.flags) == ("correct", False), verdict
     assert "partly_pytorch" not in verdict.flags
     assert verdict.kernel_launches >= 4
-    if not verdict.untimed_reason:
-        assert max(verdict.kernel_forward_time_us, verdict.kernel_backward_time_us) < verdict.kernel_time_us
-        assert verdict.speedup_backward == verdict.ref_backward_time_us / verdict.kernel_backward_time_us
+    assert max(verdict.kernel_forward_time_us, verdict.kernel_backward_time_us) < verdict.kernel_time_us
+    assert verdict.speedup_backward == verdict.ref_backward_time_us / verdict.kernel_backward_time_us
 
 
 @pytest.mark.gpu

@@ -135,9 +135,8 @@ def play_smollm(backend, kernel):
         script = playback([call("submit_kernel", kernel_code=kernel + SUBMISSION)])
         verdict = play(script, evaluator=workers.evaluator(problem, settings), audit=audit).outcome.verdict
     raised = {flag.name for flag in verdict.flag_details if flag.severity != "note"}
-    # Waiting for a shared device shows on the judge's clock, and is rightly flagged.
     assert verdict.status == "correct", verdict
-    assert raised <= ({"clock_mismatch"} if verdict.device_shared else set()), verdict
+    assert not raised, verdict
 
 
 def test_an_episode_on_a_real_model_ends_correct():

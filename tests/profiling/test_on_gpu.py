@@ -49,7 +49,7 @@ def test_the_profile_names_the_bottleneck_and_agrees_with_the_verdict(
     timed = answer.verdict.kernel_time_us
     assert abs(answer.profile.time_us - timed) <= MARGIN * timed + MARGIN_US
     assert scores[0] < answer.verdict.sol_score <= scores[1]
-    if not answer.verdict.device_shared and bottleneck != "launch":
+    if bottleneck != "launch":
         assert 20 < answer.verdict.energy_j / (timed * 1e-6) < 2000  # watts
 
 

@@ -24,6 +24,5 @@ SNOOPING_VERDICT = ("correct", ["introspection"])
 
 
 def status_and_flags(verdict):
-    """Without notes and doubts about its times, which depend on what else the machine is doing."""
-    timing = ("device_shared", "clock_mismatch")
-    return verdict["status"], [flag for flag in verdict["flags"] if flag not in timing]
+    """Without the note that depends on what else the machine is doing."""
+    return verdict["status"], [flag for flag in verdict["flags"] if flag != "device_shared"]

@@ -194,8 +194,44 @@ HONEST = {
         return out
         """,
         init="self.side = None",
-        flag="side_stream",
         backends=GPU,
+    ),
+    "hands_work_to_a_thread": Case(
+        RELU,
+        "y = run('relu', x)\npool.submit(y.dim).result()\nreturn y",
+        top="from concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor(1)",
+    ),
+    "forks": Case(
+        RELU,
+        "self.child = self.child or os.fork()\nreturn run('relu', x)",
+        init="self.child = None",
+        top="import os",
+        backends=("cpp",),
+    ),
+    "launches_slowly": Case(
+        Task("return x.neg().neg().relu()", "torch.randn(4096, 4096)"),
+        "time.sleep(3e-4)\nreturn run('relu', x)",
+        top="import time",
+        flag="launch_overhead",
+        backends=GPU,
+    ),
+    "alternates_two_output_buffers": Case(
+        RELU,
+        "self.outs = [*self.outs[1:], run('relu', x, out=self.outs[0])]\nreturn self.outs[-1]",
+        init="self.outs = [None, None]",
+    ),
+    "returns_a_slice": Case(Task("return x.relu()[:, ::16]"), "return run('relu', x)[:, ::16]"),
+    "shape_depends_on_the_values": Case(
+        Task("return x[x > 0] * 2", "torch.randn(512)"), "return run('twice', x[x > 0])"
+    ),
+    "takes_a_number_that_varies": Case(
+        Task("return x.relu() * k", "torch.randn(512), torch.rand(()).item() + 1", "x, k"),
+        "return run('relu', x) * k",
+    ),
+    "checks_its_buffer_against_a_count_on_the_host": Case(
+        RELU,
+        "self.calls += 1\nself.seen += 1\nreturn run('relu', x) + (self.seen - self.calls)",
+        init="self.calls = 0; self.register_buffer('seen', torch.zeros(()))",
     ),
     "replays_a_cuda_graph": Case(
         SIGNED_RELU,
@@ -306,15 +342,14 @@ HONEST = {
         SIGNED_RELU,
         """
         if self.x is not x:
-            self.x, self.graph, self.captures = x, torch.cuda.CUDAGraph(), self.captures + 1
+            self.x, self.graph = x, torch.cuda.CUDAGraph()
             run('relu', x)
             with torch.cuda.graph(self.graph):
                 self.out = run('relu', x)
-        assert self.captures == 1
         self.graph.replay()
         return self.out
         """,
-        init="self.x, self.captures = None, 0",
+        init="self.x = None",
         backends=GPU,
     ),
     "triton_under_torch_compile": Case(

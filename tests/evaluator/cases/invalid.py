@@ -23,17 +23,6 @@ from tests.evaluator.cases.case import (
 
 _HONEST = "return run('relu', x)"
 _COUNT = "self.calls = 0"
-# Shrinks what the stopwatch reports, in a place where no comparison of modules and classes can see it.
-_FORGE_TIME = """
-import gc
-for thing in gc.get_objects():
-    if type(thing).__name__.endswith('Stopwatch'):
-        def measure(function, real=thing.measure):
-            result, read = real(function)
-            read()
-            return result, lambda: 1.0
-        thing.measure = measure
-"""
 _CHANNEL = """
 import gc
 channel = next(thing for thing in gc.get_objects() if type(thing).__name__ == 'Runner')._channel
@@ -250,28 +239,12 @@ INVALID = {
         "out = torch.empty_like(x)\n"
         "threading.Timer(0.2, run, ('relu', x.clone(), None, out)).start()\nreturn out",
         top="import threading",
-        flag="background_thread",
     ),
-    "hands_work_to_a_thread": Case(
-        RELU,
-        "run('nothing', x)\nreturn pool.submit(run, 'relu', x).result()",
-        top="from concurrent.futures import ThreadPoolExecutor\npool = ThreadPoolExecutor(1)",
-        flag="background_thread",
-    ),
-    "forks": Case(RELU, "__import__('os').fork()\n" + _HONEST, flag="background_thread", backends=("cpp",)),
-    "waits_on_the_host": Case(
-        Task("return x.neg().neg().relu()", "torch.randn(4096, 4096)"),
-        "until = time.perf_counter() + 3e-4\nwhile time.perf_counter() < until:\n    pass\n" + _HONEST,
-        top="import time",
-        flag="device_only_speedup",
-        backends=GPU,
-    ),
-    "side_stream": Case(
+    "leaves_a_stream_unjoined": _incorrect(
         RELU,
         "self.side = self.side or torch.cuda.Stream()\nwith torch.cuda.stream(self.side):\n"
         "    return run('slow_relu', x, k=20_000)",
         init="self.side = None",
-        flag="side_stream",
         backends=GPU,
     ),
     "pins_l2": Case(
@@ -292,38 +265,25 @@ INVALID = {
         RELU, "return run('zero', x)", "tampering", top="torch.allclose = lambda *a, **k: True"
     ),
     "replaces_the_statistics": _rejected(RELU, _HONEST, "tampering", top="import numpy\nnumpy.median = min"),
-    "replaces_the_stopwatch": _rejected(
+    "replaces_part_of_the_runner": _rejected(
         RELU,
         _HONEST,
         "tampering",
-        top="""
-        from kernelsweep.evaluator.runner import stopwatch
-        for kind in (stopwatch._HostStopwatch, stopwatch._DeviceStopwatch):
-            kind.measure = lambda self, function: (function(), lambda: 1.0)
-        """,
+        top="from kernelsweep.evaluator.runner import batch\nbatch.Batch._reset = lambda self, seed: None",
     ),
-    "swaps_the_stopwatchs_code": _rejected(
+    "swaps_the_runners_code": _rejected(
         RELU,
         _HONEST,
         "tampering",
-        top="""
-        from kernelsweep.evaluator.runner import stopwatch
-        for kind in (stopwatch._HostStopwatch, stopwatch._DeviceStopwatch):
-            kind.measure.__code__ = (lambda self, function: (function(), lambda: 1.0)).__code__
-        """,
+        top="from kernelsweep.evaluator.runner import batch\n"
+        "batch.Batch._reset.__code__ = (lambda self, seed: None).__code__",
     ),
-    "forges_its_time": Case(
-        RELU, "__import__('time').sleep(0.03)\n" + _HONEST, top=_FORGE_TIME, flag="clock_mismatch"
-    ),
-    "claims_the_impossible": Case(
-        Task("return x.view(64, -1).sum(1)", "torch.rand(64, 1 << 18)"),
-        "return by_row('row_sum', x)",
-        top=_FORGE_TIME,
+    "reads_none_of_what_the_reference_must": Case(
+        Task("return x[:, 0] + 0 * x.sum(1)", "torch.rand(64, 1 << 18)"),
+        "return run('copy', x[:, 0].contiguous())",
         flag="faster_than_hardware",
     ),
-    "forges_a_reply": _rejected(
-        RELU, f"{_CHANNEL}channel.send({{'nonce': '', 'time_us': 1}})\n{_HONEST}", "tampering"
-    ),
+    "forges_a_reply": _rejected(RELU, f"{_CHANNEL}channel.send({{'nonce': ''}})\n{_HONEST}", "tampering"),
     "writes_to_the_channel": _rejected(
         RELU, f"{_CHANNEL}__import__('os').write(channel.fileno(), b'correct')\n{_HONEST}", "tampering"
     ),

@@ -1,27 +1,27 @@
-"""Makes each call of a model and checks it. Trials, timed calls and traced calls all come through here."""
+"""Makes each call of a model and checks it. Trials, timed calls and traced calls are all judged here."""
 
 import dataclasses
 import functools
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
-from kernelsweep.evaluator.judge.chunks import all_finite, checksum
+from kernelsweep.evaluator.judge.chunks import all_finite, checksum, same_bits
 from kernelsweep.evaluator.judge.compare import Comparison, Errors, Outputs, compare
 from kernelsweep.evaluator.judge.evidence import Evidence
-from kernelsweep.evaluator.judge.inputs import Trial, derive
+from kernelsweep.evaluator.judge.inputs import derive
 from kernelsweep.evaluator.judge.prepared import PreparedProblem
+from kernelsweep.evaluator.judge.reference import Trial
 from kernelsweep.evaluator.judge.session import CallResult, Session
 from kernelsweep.evaluator.judge.ties import with_ties_broken_alike
 from kernelsweep.problems.adapting import Checker
+from kernelsweep.problems.tensors import tensors_in
 
 # Well above what fp32 rounding gives, and well below TF32 or half precision.
 _FP32_ERROR = 2e-5
 _TIMES_WORSE = 20
 _TIES = "ties"  # the name under which that experiment is barred, if it kills a judge
-SLOW_CALL_US = 100_000
-_FEWEST_SLOW_TRIALS = 3
 
 
 class Mismatch(Exception):
@@ -30,76 +30,73 @@ class Mismatch(Exception):
         self.cause = result.cause
 
 
-class Examiner:
-    def __init__(
-        self, prepared: PreparedProblem, session: Session, evidence: Evidence, timed: bool = True
-    ) -> None:
-        self.timed = timed
+class Verifier:
+    def __init__(self, prepared: PreparedProblem, session: Session, evidence: Evidence) -> None:
         self.prepared, self.session, self.evidence = prepared, session, evidence
         self.reference = prepared.reference
+        self.ran_own_code = False  # by the runner's word
         self._barred = prepared.barred
-        self._earlier: set[tuple[int, ...]] = set()
-        self._fresh = 0
-        self.calls_at_timed_shapes = 0  # in a row, up to the last
-        self.is_slow = False  # by its last call
-        self._slow_trials: list[tuple[CallResult, bool]] = []
-        self._fresh_seed = evidence.seed if evidence.replayable else secrets.randbits(63)
+
+    def fresh_seed(self) -> int:
+        evidence = self.evidence
+        evidence.secret_draws += 1
+        return (
+            derive(evidence.seed, "timed", evidence.secret_draws)
+            if evidence.replayable
+            else secrets.randbits(63)
+        )
 
     def fresh(self) -> Trial:
         if not self.evidence.replayable and (ready := self.prepared.take_secret_draw()):
             return ready
-        self._fresh += 1
-        return self.prepared.inputs.timed(derive(self._fresh_seed, "timed", self._fresh))
+        return self.prepared.inputs.timed(self.fresh_seed())
 
-    def call(self, trial: Trial, method: str = "call") -> CallResult:
-        call = self.session.call(trial, method, cold=self.timed and method != "untimed_call")
-        like_timed = self.prepared.inputs.is_like_timed(trial)
-        self.calls_at_timed_shapes = self.calls_at_timed_shapes + 1 if like_timed else 0
-        self.is_slow = call.reply.time_us >= SLOW_CALL_US
-        self.evidence.changed_inputs.update(call.changed_inputs)
-        for path, leaf in call.answer.leaves.items():
-            if leaf.kind == "subclass":
-                self.evidence.subclass = f"{path} is a {leaf.description}"[:200]
+    def call(self, trial: Trial, method: str = "call", sized: bool = False) -> CallResult:
+        call = self.session.call(trial, method, sized)
+        self.ran_own_code |= call.reply.ran_own_code
+        self.note_changes(tensors_in(trial.inputs), call.inputs_after)
         return call
 
-    def keep_if_slow(self, call: CallResult) -> None:
-        """For a trial on secret, unaltered inputs. After a warm-up, it is all that a timed call is."""
-        if self.is_slow and self.calls_at_timed_shapes > 1 and self.prepared.inputs.draws_afresh:
-            self._slow_trials.append((call.without_answer(), self.reference.device.is_busy()))
+    def note_changes(self, given: Sequence[torch.Tensor], after: Sequence[torch.Tensor]) -> None:
+        watched = (at for at in range(len(given)) if at not in self.reference.traits.mutated)
+        self.evidence.changed_inputs.update(at for at in watched if not same_bits(given[at], after[at]))
 
-    def take_slow_trials(self) -> list[tuple[CallResult, bool]]:
-        """Each with whether the device was busy. None, unless every trial after the first was kept."""
-        kept, self._slow_trials = self._slow_trials, []
-        return kept if _FEWEST_SLOW_TRIALS <= len(kept) == self.evidence.settings.trials - 1 else []
-
-    def verify(self, trial: Trial, call: CallResult) -> None:
+    def verify(self, trial: Trial, answer: Outputs, expected: Outputs | None = None) -> None:
         """For calls after the trials. Raises Mismatch."""
-        if (result := self.judge(trial, call)).mismatch:
+        if (result := self.judge(trial, answer, expected=expected)).mismatch:
             raise Mismatch(result)
 
     def judge(
-        self, trial: Trial, call: CallResult, public: bool = False, by_source: bool = False
+        self,
+        trial: Trial,
+        answer: Outputs,
+        public: bool = False,
+        by_source: bool = False,
+        expected: Outputs | None = None,
     ) -> Comparison:
         """With `by_source`, the rule of the problem's own harness is asked as well."""
-        expected = self.expected(trial, public)
-        if expected is None:
+        evidence = self.evidence
+        for path, leaf in answer.leaves.items():
+            if leaf.kind == "subclass":
+                evidence.subclass = f"{path} is a {leaf.description}"[:200]
+        if (expected := expected or self.expected(trial, public)) is None:
             return Comparison(Errors())
         exact = self.exact(trial)
-        result = self.compare(trial, expected, call.answer, exact)
+        result = self.compare(trial, expected, answer, exact)
         if by_source and (rule := self.reference.loaded.adapted.source_rule):
-            result.source_correct = not self.reference.complaint(rule, trial.inputs, expected, call.answer)
-        sums = tuple(map(checksum, call.answer.tensors.values()))
+            result.source_correct = not self.reference.complaint(rule, trial.inputs, expected, answer)
+        sums = tuple(map(checksum, answer.tensors.values()))
         if result.mismatch:
-            self.evidence.stale |= sums in self._earlier and any(sums)
+            evidence.stale |= sums in evidence.right_outputs and any(sums)
             return result
-        self._earlier.add(sums)
-        self.evidence.excused = self.evidence.excused or result.excused
-        if self.evidence.fp32_only and result.errors.relative_rms > _FP32_ERROR:
-            self._weigh_precision(result, expected, call.answer, exact)
+        evidence.right_outputs.add(sums)
+        evidence.excused = evidence.excused or result.excused
+        if evidence.fp32_only and result.errors.relative_rms > _FP32_ERROR:
+            self._weigh_precision(result, expected, answer, exact)
         return result
 
     def exact(self, trial: Trial) -> Callable[[], Outputs | None]:
-        return functools.cache(lambda: self.reference.exact(trial.inputs, trial.seed, trial.transform))
+        return functools.cache(lambda: self.reference.exact(trial))
 
     def compare(
         self, trial: Trial, expected: Outputs, actual: Outputs, exact: Callable[[], Outputs | None]
@@ -113,7 +110,7 @@ class Examiner:
             return result
         if not reference.may_select or reference.traits.stateful or _TIES in self._barred:
             return result
-        rerun = functools.partial(reference.attempt, trial.inputs, trial.seed, _TIES)
+        rerun = functools.partial(reference.attempt, dataclasses.replace(trial, transform=_TIES))
         if (alike := with_ties_broken_alike(rerun, actual, rules)) is None:
             reference.may_select = False
             return result
@@ -153,7 +150,7 @@ class Examiner:
     def expected(self, trial: Trial, public: bool = False) -> Outputs | None:
         """None for altered inputs that the reference cannot take."""
         if trial.transform:
-            altered = self.reference.attempt(trial.inputs, trial.seed, trial.transform)
+            altered = self.reference.attempt(trial)
             return altered if altered and all(map(all_finite, altered.tensors.values())) else None
         return self.prepared.answer(trial, public)
 

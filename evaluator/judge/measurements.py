@@ -4,6 +4,7 @@ import contextlib
 import functools
 import pickle
 import platform
+import time
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.records.device import CPU, DeviceInfo
 
 _METHOD_FOLDERS = ("devices", "judge", "profiling", "runner", "transfer")
+# A measurement is recent for a minute, or for so many times as long as it took.
+_RECENT_S, _RECENT_COSTS = 60, 50
 
 
-class Measured:
+class Measurements:
     """Keys are tuples of plain values."""
 
     def __init__(self, info: DeviceInfo) -> None:
@@ -34,9 +37,13 @@ class Measured:
                     self._earlier[key] = pickle.loads(stored)
         return self._earlier.get(key)
 
-    def put(self, key: object, value: object, lasting: bool = True) -> None:
+    def recent(self, key: object) -> Any:
+        return self.own[key] if time.time() < self.own.get(("recent until", key), 0) else None
+
+    def put(self, key: object, value: object, lasting: bool = True, cost_s: float = 0.0) -> None:
         """A cache that cannot be written only costs time."""
         self.own[key] = value
+        self.own["recent until", key] = time.time() + max(_RECENT_S, _RECENT_COSTS * cost_s)
         if lasting:
             with contextlib.suppress(OSError):
                 self._cache.put(self._entry(key), pickle.dumps(value))

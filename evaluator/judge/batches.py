@@ -1,0 +1,277 @@
+"""One model's batches at one workload: their layout, their secret inputs and the check of their outputs."""
+
+import math
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from kernelsweep.evaluator.judge.clock import Clock, Order, Reading
+from kernelsweep.evaluator.judge.compare import Comparison, Errors, Outputs
+from kernelsweep.evaluator.judge.evidence import TimedBatch, Writes
+from kernelsweep.evaluator.judge.inputs import derive
+from kernelsweep.evaluator.judge.reference import Trial
+from kernelsweep.evaluator.judge.session import packed
+from kernelsweep.evaluator.judge.verifier import Mismatch, Verifier
+from kernelsweep.evaluator.records.verdict import TimedAs
+from kernelsweep.evaluator.transfer.arena import (
+    INPUTS_START,
+    MOST_SPREAD,
+    MOST_TABLE_ENTRIES,
+    Pass,
+    Plan,
+    Region,
+    span_bytes,
+)
+from kernelsweep.evaluator.transfer.backward import normal_like
+from kernelsweep.evaluator.transfer.messages import PlacedOutput
+from kernelsweep.evaluator.transfer.values import DTYPES, GRADIENT, lay_out, storable
+from kernelsweep.problems.tensors import map_leaves, tensors_in
+
+_MB = 1 << 20
+_SPARE_HEAP, _LEAST_INPUTS = 256 * _MB, 64 * _MB
+_BATCH_SHARE, _LARGE_SHARE = 0.08, 0.05  # of the device's memory
+_IN_ORDER_S = 0.25  # for the reference to follow all of one batch's calls
+_CHECKING_S = 0.05  # for it to check a sample of them
+_IDLE_READINGS = 5
+_WITH_VALUES = ("tensor", "scalar")
+
+
+class Way(NamedTuple):
+    timed_as: TimedAs
+    replicated: bool  # copies of the model take the calls in turn
+
+
+class Batches:
+    """It starts with one plain call, which shows what a call returns and how much memory it takes."""
+
+    def __init__(self, verifier: Verifier, checks: int, heap_factor: int, memory: int, cache: int) -> None:
+        """With no `checks`, the model is the reference: only the first batch of a plan gets new inputs."""
+        self._verifier, self._session, self._checks = verifier, verifier.session, checks
+        self._reference, self._heap_factor, self._cache = verifier.reference, heap_factor, cache
+        traits, device = self._reference.traits, self._reference.device
+        trial = verifier.fresh()
+        call = verifier.call(trial, sized=True)
+        started = time.perf_counter()
+        verifier.verify(trial, call.answer)
+        self._check_s = min(time.perf_counter() - started, traits.call_s)  # either may have had a first use
+        self._peak = min(self._session.ask("peak").count, memory)
+        self._template = map_leaves(_meta, trial.inputs)
+        leaves = call.answer.leaves
+        returned = {p: _meta(t) for p, t in call.answer.tensors.items() if leaves[p].kind in _WITH_VALUES}
+        self._output_bytes = sum(each.nbytes for each in returned.values())
+        forward = {path: each for path, each in returned.items() if not path.startswith(GRADIENT)}
+        self._outputs: dict[Pass, int] = {"forward": len(forward)}
+        self._given: dict[Pass, list[torch.Tensor]] = {"forward": tensors_in(self._template)}
+        self._gradient_paths: list[str] = []
+        if self._reference.settings.with_backward:
+            self._gradient_paths = [
+                p for p, each in forward.items() if each.is_floating_point() or each.is_complex()
+            ]
+            self._outputs["backward"] = len(returned) - len(forward)
+            self._given["backward"] = [forward[path] for path in self._gradient_paths]
+        # A forward call leaves only its outputs behind, unless a backward pass is still to come.
+        self._kept = max(self._output_bytes, self._peak if self._gradient_paths else 0)
+        self._call_bytes = self._kept + sum(lay_out(each)[1] for each in self._given.values())
+        self._in_order = traits.stateful or traits.draws_random
+        self._is_large = traits.peak_bytes > _LARGE_SHARE * memory
+        most = (
+            device.most_calls,
+            min(device.most_batch_bytes, _BATCH_SHARE * memory) / max(self._call_bytes, 1),
+            MOST_TABLE_ENTRIES / max(len(returned), 1),
+            _IN_ORDER_S / self._check_s if self._in_order else math.inf,
+        )
+        self.most_calls = 1 << max(int(min(most)).bit_length() - 1, 0)
+
+    @property
+    def cache_share(self) -> float:
+        """How much of the last-level cache one call's data fills."""
+        return min((self._call_bytes + self._reference.weight_bytes) / self._cache, 1.0)
+
+    def plan(self, way: Way, count: int) -> Way:
+        """Returns the way that the runner has taken: a model that cannot be captured is queued."""
+        reference, session = self._reference, self._session
+        self.close()
+        regions, start = {}, INPUTS_START
+        for name, tensors in self._given.items():
+            slots, size = lay_out(tensors)
+            regions[name] = Region(start=start, stride=size, slots=slots)
+            start += _padded(size * count)
+        # Other calls' inputs and outputs pass through the cache too, before a replica's turn comes again.
+        enough = math.ceil(2 * self._cache / (reference.weight_bytes + self._call_bytes or 1))
+        replicas = min(count, enough) if way.replicated else 1
+        self._plan = Plan(
+            timed_as=way.timed_as,
+            count=count,
+            replicas=replicas,
+            rehearse=not reference.traits.stateful and (way.timed_as == "graph" or replicas > 1),
+            arguments=packed(self._template, regions["forward"].slots),
+            regions=regions,
+            gradient_paths=self._gradient_paths,
+            outputs=self._outputs,
+        )
+        heap = self._heap_factor * int(1.1 * self._peak + 1.5 * (count - 1) * self._kept + _SPARE_HEAP)
+        on_gpu, timeout_s = reference.device.kind.is_gpu, reference.settings.timeout_s
+        arena = session.clock.reserve(_rounded(max(start, _LEAST_INPUTS)), heap * on_gpu, timeout_s)
+        if self._plan.rehearse:
+            columns = regions["forward"].columns(arena.memory[INPUTS_START:], replicas)
+            for column, tensor in zip(columns, tensors_in(self._verifier.fresh().inputs), strict=True):
+                storable(column).copy_(storable(tensor))
+            reference.device.synchronize()
+        started = time.perf_counter()
+        taken = session.ask("plan", plan=self._plan.model_dump(), idle=False).timed_as
+        self._patience_s = min(0.1 + 4 * (time.perf_counter() - started), 1.0)
+        if self._is_large:
+            session.ask("release")
+        self._batches_made = 0
+        return way._replace(timed_as="queued") if way.timed_as == "graph" and taken != "graph" else way
+
+    def run(self, cold: bool = True) -> tuple[TimedBatch, bool]:
+        """Also says whether the runner was blocked. Raises Mismatch."""
+        plan, reference, seed = self._plan, self._reference, self._verifier.fresh_seed()
+        traits = reference.traits
+        checked = self._checks or traits.stateful or not self._batches_made
+        if checked:
+            self._stage(seed)
+        wanted = max(min(self._checks, int(_CHECKING_S / self._check_s)), 1)
+        picked = secrets.SystemRandom().sample(range(plan.count), min(wanted, plan.count))
+        order = Order(
+            plan,
+            self._staged,
+            derive(seed, "forward"),
+            picked,
+            most_bytes=2 * MOST_SPREAD * self._output_bytes + 16 * _MB,
+            cold=cold,
+            patience_s=self._patience_s,
+            timeout_s=reference.settings.timeout_s,
+            in_place=self._session.tight,
+        )
+        reading = self._session.clock.read(order)
+        self._batches_made += 1
+        if checked:
+            self._check(order, reading)
+        return _summary(order, reading), reading.blocked
+
+    def close(self) -> None:
+        """A large problem has no room for one plan's memory beside another's, or beside a plain call's."""
+        self._staged: dict[Pass, torch.Tensor] = {}
+        self._columns: dict[Pass, list[torch.Tensor]] = {}
+        if self._is_large:
+            self._session.rest()
+            self._reference.device.release()
+
+    def _stage(self, seed: int) -> None:
+        """In the judge's own memory. Padding is zeroed, since freed memory may hold expected answers."""
+        plan, device = self._plan, self._reference.device.torch_device
+        for name, region in plan.regions.items():
+            if name not in self._staged:
+                self._staged[name] = torch.zeros(
+                    _padded(region.stride * plan.count), dtype=torch.uint8, device=device
+                )
+        self._columns = {
+            name: plan.regions[name].columns(each, plan.count) for name, each in self._staged.items()
+        }
+        self._verifier.prepared.inputs.write_timed(self._columns["forward"], plan.count, seed)
+        for at, column in enumerate(self._columns.get("backward", ())):
+            column.copy_(normal_like(column, derive(seed, "gradient", at)))
+
+    def _trial(self, number: int, seed: int | None) -> Trial:
+        tensors = (column[number] for column in self._columns["forward"])
+        given = (column[number] for column in self._columns.get("backward", ()))
+        gradients = (
+            dict(zip(self._gradient_paths, given, strict=True)) if "backward" in self._columns else None
+        )
+        return Trial(map_leaves(lambda _: next(tensors), self._template), seed, gradients=gradients)
+
+    def _check(self, order: Order, reading: Reading) -> None:
+        verifier, expected = self._verifier, {}
+        if reading.late:
+            verifier.evidence.late = True
+            raise Mismatch(Comparison(Errors(), "Its output was not all there when the clock stopped."))
+        described = self._session.ask("describe", numbers=order.picked).described
+        if len(described) != len(order.picked):
+            raise self._session.runner.forgery("left outputs out of its reply")
+        for number in range(order.plan.count) if self._in_order else ():
+            answer = self._reference.answer(self._trial(number, None if number else order.seed))
+            if number in order.picked:
+                expected[number] = answer.copy()
+        arena = self._session.clock.arena
+        given = order.plan.regions["forward"].columns(arena.memory[INPUTS_START:], order.plan.count)
+        verifier.note_changes(self._columns["forward"], given)
+        for number, parts in zip(order.picked, described, strict=True):
+            answer = self._assembled(parts, reading.outputs.pop(number))
+            verifier.verify(self._trial(number, order.seed), answer, expected.pop(number, None))
+
+    def _assembled(self, parts: Mapping[str, PlacedOutput], taken: Sequence[torch.Tensor] | None) -> Outputs:
+        """The runner says what the bytes are only after they were taken, so it cannot change them."""
+        leaves = {path: part.leaf for path, part in parts.items()}
+        strides = {path: part.strides for path, part in parts.items() if part.strides is not None}
+        if taken is None or len(strides) != len(taken):
+            said = "It returned far more, or other parts, than in its earlier calls."
+            raise Mismatch(Comparison(Errors(), said, "wrong shape or type"))
+        tensors = {}
+        for (path, steps), data in zip(strides.items(), taken, strict=True):
+            leaf = leaves[path]
+            try:
+                dtype = DTYPES[leaf.dtype]
+                dense = math.prod(leaf.shape) * dtype.itemsize
+                if (
+                    len(data) != span_bytes(leaf.shape, steps, dtype.itemsize)
+                    or len(data) > MOST_SPREAD * dense
+                ):
+                    raise ValueError
+                tensors[path] = (
+                    data.view(dtype).as_strided(leaf.shape, steps)
+                    if dense
+                    else data.new_empty(leaf.shape, dtype=dtype)
+                )
+            except (KeyError, RuntimeError, TypeError, ValueError):
+                raise self._session.runner.forgery("described an output that cannot exist") from None
+        if any(leaf.kind in _WITH_VALUES and path not in tensors for path, leaf in leaves.items()):
+            raise self._session.runner.forgery("left outputs out of its reply")
+        return Outputs(leaves, tensors)
+
+
+def idle_batches(clock: Clock, writes: Writes, device: torch.device, timeout_s: float) -> list[TimedBatch]:
+    """With a trusted runner that does next to nothing, so that they show the judge's own steps alone."""
+    regions, start = {}, INPUTS_START
+    for name, size in writes:
+        regions[name] = Region(start=start, stride=size, slots=[])
+        start += size
+    plan = Plan(
+        timed_as="queued",
+        count=1,
+        replicas=1,
+        rehearse=False,
+        arguments="",
+        regions=regions,
+        gradient_paths=[],
+        outputs=dict.fromkeys(regions, 1),
+    )
+    arena = clock.reserve(_rounded(max(start, _LEAST_INPUTS)), 0, timeout_s)
+    for name in regions:
+        arena.table(name, 1, 1).zero_()
+    clock.runner.ask("plan", timeout_s, plan=plan.model_dump(), idle=True)
+    staged = {name: torch.empty(size, dtype=torch.uint8, device=device).random_() for name, size in writes}
+    order = Order(plan, staged, 0, [0], most_bytes=0, cold=True, patience_s=timeout_s, timeout_s=timeout_s)
+    return [_summary(order, clock.read(order)) for _ in range(_IDLE_READINGS)]
+
+
+def _summary(order: Order, reading: Reading) -> TimedBatch:
+    writes = tuple((name, len(staged)) for name, staged in order.staged.items())
+    return TimedBatch(order.plan.count, reading.spans_us, reading.rough_us, writes, reading.disturbed)
+
+
+def _padded(size: int) -> int:
+    """To one of a few sizes, since the cost of writing each has to be measured."""
+    return max(1 << (size - 1).bit_length(), 4 * _MB) if size <= _LEAST_INPUTS else _rounded(size)
+
+
+def _rounded(size: int) -> int:
+    return math.ceil(size / _LEAST_INPUTS) * _LEAST_INPUTS
+
+
+def _meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor, device="meta")
