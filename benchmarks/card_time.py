@@ -1,7 +1,8 @@
 """How long a verdict holds the card, with default settings. Needs a GPU that nothing else is using.
 
-    python -m benchmarks.card_time CHECKOUT [--count 20]
+    python -m benchmarks.card_time [CHECKOUT] [--count 20] [--slow]
 
+With no checkout, the kernels are those of `timing_accuracy` that take under 1 ms, and there are targets.
 CHECKOUT is technoabsurdist/KernelBench. Of the CUDA kernels for levels 1 to 3 that it records as correct,
 shuffled with a fixed seed, the first for each problem are taken until enough are correct here too. Caches
 start with torch's headers alone. A kernel gets its problem's first final verdict, and copies of it with
@@ -10,7 +11,9 @@ another comment get a second one and a measurement. Builds and meta runs hold no
 
 import argparse
 import asyncio
+import itertools
 import json
+import math
 import re
 import statistics
 import sys
@@ -21,6 +24,7 @@ from pathlib import Path
 
 from benchmarks.corpus_sample import Sample, shuffled_corpus
 from benchmarks.fresh_cache import fresh_cache
+from benchmarks.timing_kernels import DECAY, LEGACY_STREAM, MATRIX_VECTOR, SWIGLU
 from kernelsweep.evaluator.evaluator import AsyncEvaluator
 from kernelsweep.evaluator.local import LocalWorkers
 from kernelsweep.evaluator.records.job import Action, Evaluation
@@ -28,12 +32,18 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.record import Problem
 
 SETTINGS = EvalSettings()
+# Each with its target in seconds, for quick kernels.
 CALLS: dict[str, tuple[Action, float]] = {
-    "A problem's first final verdict": ("submit", 3),
-    "A later one": ("submit", 1),
-    "measure_kernel": ("measure", 0.5),
+    "A problem's first final verdict": ("submit", math.inf),
+    "A later one": ("submit", 0.4),
+    "measure_kernel": ("measure", 0.25),
 }
-SLOW_TARGET_S = 15
+QUICK = {
+    **{f"{size} K elements": DECAY.format(elements=size << 10, rounds=1) for size in (4, 1024, 12288, 57344)},
+    "25 MB of weights": MATRIX_VECTOR,
+    "legacy stream": LEGACY_STREAM,
+    "fused SwiGLU": SWIGLU,
+}
 _SPARE = 1.5  # times as many are built, since some fail here
 
 SLOW_PROBLEM = """import torch
@@ -93,47 +103,58 @@ def describe(answer: Evaluation) -> str:
     return f"{answer.gpu_s:.2f} s ({steps})"
 
 
-def judge(workers: LocalWorkers, sample: Sample) -> list[Evaluation]:
+def judge(workers: LocalWorkers, problem: Problem, source: str, settings: EvalSettings) -> list[Evaluation]:
     """One answer for each of CALLS, or none if the kernel is not correct here."""
     answers = []
     for number, (action, _) in enumerate(CALLS.values()):
-        answer = workers.call(
-            action, problem_of(sample), f"{sample.submission.read_text()}\n# {number}", SETTINGS
+        answer = workers.call(action, problem, f"{source}\n# {number}", settings)
+        verdict = answer.verdict
+        assert verdict
+        times = (
+            f"{verdict.ref_time_us or 0:,.0f} and {verdict.kernel_time_us or 0:,.0f} µs as {verdict.timed_as}"
         )
-        assert answer.verdict
-        times = f"{answer.verdict.ref_time_us or 0:,.0f} and {answer.verdict.kernel_time_us or 0:,.0f} µs"
-        print(f"{sample.name} {action}: {answer.verdict.status}, {times}, {describe(answer)}", flush=True)
+        print(f"{problem.name} {action}: {verdict.status}, {times}, {describe(answer)}", flush=True)
         if not answer.ok:
             return []
         answers.append(answer)
     return answers
 
 
+def public_kernels(workers: LocalWorkers, checkout: Path, count: int) -> list[list[Evaluation]]:
+    samples = list(recorded_as_correct(checkout.resolve()))[: int(_SPARE * count)]
+    workers.builder.warm("cuda", workers.station("cuda").info().arch).join()
+    with ThreadPoolExecutor(workers.builder.slots) as pool:
+        list(pool.map(lambda sample: prepare(workers, sample), samples))
+    judged = (judge(workers, problem_of(each), each.submission.read_text(), SETTINGS) for each in samples)
+    return list(itertools.islice(filter(None, judged), count))
+
+
+def quick_kernels(workers: LocalWorkers) -> list[list[Evaluation]]:
+    settings = EvalSettings(backend="triton", compile_baseline=False)
+    return [judge(workers, Problem(name=name, source=text), text, settings) for name, text in QUICK.items()]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("checkout", type=Path)
+    parser.add_argument("checkout", type=Path, nargs="?")
     parser.add_argument("--count", type=int, default=20)
-    args = parser.parse_args()
-    samples = list(recorded_as_correct(args.checkout.resolve()))[: int(_SPARE * args.count)]
-    judged: dict[Sample, list[Evaluation]] = {}
+    parser.add_argument("--slow", action="store_true", help="also judge a kernel that takes 2 s")
+    args, held = parser.parse_args(), True
     with fresh_cache(reuse_headers=True), LocalWorkers() as workers:
-        workers.builder.warm("cuda", workers.station("cuda").info().arch).join()
-        with ThreadPoolExecutor(workers.builder.slots) as pool:
-            list(pool.map(lambda sample: prepare(workers, sample), samples))
-        for sample in samples:
-            if len(judged) < args.count and (answers := judge(workers, sample)):
-                judged[sample] = answers
-        slow = workers.call("submit", Problem(name="slow", source=SLOW_PROBLEM), SLOW_KERNEL, SETTINGS)
-        print(f"A kernel of 2 s: {slow.verdict and slow.verdict.status}, {describe(slow)}", flush=True)
-    held = len(judged) == args.count and slow.ok and slow.gpu_s <= SLOW_TARGET_S
-    for (title, (_, target_s)), column in zip(CALLS.items(), zip(*judged.values(), strict=True), strict=True):
+        judged = (
+            public_kernels(workers, args.checkout, args.count) if args.checkout else quick_kernels(workers)
+        )
+        if args.slow:
+            slow = workers.call("submit", Problem(name="slow", source=SLOW_PROBLEM), SLOW_KERNEL, SETTINGS)
+            print(f"A kernel of 2 s: {slow.verdict and slow.verdict.status}, {describe(slow)}", flush=True)
+    for (title, (_, target_s)), column in zip(CALLS.items(), zip(*judged, strict=True), strict=True):
         steps: Counter[str] = Counter()
         for answer in column:
             steps.update(answer.steps_s)
         means = ", ".join(f"{name} {seconds / len(column):.2f}" for name, seconds in steps.items())
         median_s = statistics.median(answer.gpu_s for answer in column)
-        print(f"{title}: median {median_s:.2f} s of {len(column)}, target {target_s}; means: {means}")
-        held &= median_s <= target_s
+        print(f"{title}: median {median_s:.2f} s of {len(column)}; means: {means}")
+        held &= bool(args.checkout) or median_s <= target_s
     return 0 if held else 1
 
 

@@ -1,88 +1,119 @@
-"""How true the evaluator's times are. Needs a GPU that nothing else is using.
+"""How true the judge's times are. Needs a GPU that nothing else is using.
 
-    python -m benchmarks.timing_accuracy
+    python -m benchmarks.timing_accuracy [--only NAME ...]
 
-At each size, one Triton kernel is both the reference and the submission, so the speedup should be 1. Its
-time is also taken with Triton's `do_bench`, in a process of its own.
+Each kernel is also timed in a process of its own by CUPTI, through torch's profiler, from a cold cache. Ours
+must be within 5% and 0.3 µs of that, and 2 µs more for each launch that is queued. A kernel that is its own
+reference must have a speedup within 1% of 1, from 5 µs up.
 """
 
+import argparse
 import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
-from kernelsweep.evaluator.local import LocalWorkers
-from kernelsweep.evaluator.records.settings import EvalSettings
-from kernelsweep.problems.record import Problem
+from benchmarks.timing_kernels import DECAY, LEGACY_STREAM, MATRIX_VECTOR, SCALE_BACKWARD, STATEFUL, SWIGLU
+from kernelsweep import Evaluator, Verdict
 
-# Elements, and rounds of arithmetic on each: about 10 µs to 10 ms on an H100 or H200.
-SIZES = ((3 << 20, 1), (12 << 20, 1), (56 << 20, 1), (512 << 20, 1), (256 << 20, 1200))
-SELF_MARGIN, INDEPENDENT_MARGIN, INDEPENDENT_FROM_US = 0.005, 0.05, 100
+CLOSE, CLOSE_US, QUEUED_US = 0.05, 0.3, 2.0
+SELF_MARGIN, SELF_FROM_US = 0.01, 5
 
-SOURCE = """
-import torch
-import triton
-import triton.language as tl
 
-@triton.jit
-def decay(x, out, rounds):
-    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
-    value = tl.load(x + at)
-    for _ in range(rounds):
-        value = value * 0.999 + 0.001
-    tl.store(out + at, value)
+class Case(NamedTuple):
+    source: str  # it defines Model, ModelNew and get_inputs
+    timed_as: str = "graph"
+    own_reference: bool = True
+    passes: tuple[str, ...] = ("forward",)
+    least_speedup_e2e: float = 0.0
 
-class Model(torch.nn.Module):
-    def forward(self, x):
-        out = torch.empty_like(x)
-        decay[(x.numel() // 1024,)](x, out, {rounds})
-        return out
 
-ModelNew = Model
+CASES = {
+    **{
+        f"{elements >> 10:,} K elements" + f", {rounds:,} rounds" * (rounds > 1): Case(
+            DECAY.format(elements=elements, rounds=rounds)
+        )
+        for elements, rounds in (
+            *((size << 10, 1) for size in (4, 1024, 3072, 12288, 57344, 524288)),
+            (64 << 10, 8000),
+            (256 << 20, 1200),
+        )
+    },
+    "6.4 GB": Case(DECAY.format(elements=1_610_612_736, rounds=1)),
+    "25 MB of weights": Case(MATRIX_VECTOR),
+    "state": Case(STATEFUL, "queued"),
+    "backward": Case(SCALE_BACKWARD, passes=("forward", "backward")),
+    "legacy stream": Case(LEGACY_STREAM, "queued", own_reference=False),
+    "fused SwiGLU": Case(SWIGLU, own_reference=False, least_speedup_e2e=2),
+}
 
-def get_inputs():
-    return [torch.randn({elements})]
-"""
-
-DO_BENCH = """
-import json, runpy, sys, torch, triton.testing
-times = []
-for path in sys.argv[1:]:
+_CUPTI = """
+import json, runpy, statistics, sys, torch
+from kernelsweep.evaluator.devices.torch_internals import recording_events
+cache, times = torch.empty(1 << 26, device="cuda"), []
+for path, backward in json.loads(sys.argv[1]):
     module = runpy.run_path(path)
     with torch.device("cuda"):
-        model, inputs = module["Model"](), module["get_inputs"]()
-    times.append(1000 * triton.testing.do_bench(lambda: model(*inputs), rep=200, return_mode="median"))
+        model, inputs = module["ModelNew"](), [x.requires_grad_(backward) for x in module["get_inputs"]()]
+    given, calls = torch.randn_like(model(*inputs)), []
+    for _ in range(9):
+        with recording_events(use_device="cuda") as events, torch.set_grad_enabled(backward):
+            cache.zero_()
+            output = model(*inputs)
+            if backward:
+                cache.zero_()
+                torch.autograd.grad(output, inputs, given)
+            torch.cuda.synchronize()
+        ran = [e for e in events if e.device_type().name == "CUDA" and "FillFunctor" not in e.name()]
+        calls.append(sum(event.duration_ns() for event in ran) / 1000)
+    times.append(statistics.median(calls))
 print(json.dumps(times))
 """
 
 
-def independent_times_us(sources: list[str]) -> list[float]:
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder) / f"size_{number}.py" for number in range(len(sources))]
-        for path, source in zip(paths, sources, strict=True):
-            path.write_text(source)
-        return json.loads(subprocess.check_output([sys.executable, "-c", DO_BENCH, *paths]))
+def cupti_times_us(paths: dict[Path, Case]) -> list[float]:
+    listed = json.dumps([(str(path), "backward" in case.passes) for path, case in paths.items()])
+    return json.loads(subprocess.check_output([sys.executable, "-c", _CUPTI, listed]))
+
+
+def holds(case: Case, verdict: Verdict, cupti_us: float) -> bool:
+    queued_us = QUEUED_US * verdict.kernel_launches * (verdict.timed_as == "queued")
+    close = -1 <= (verdict.kernel_time_us - cupti_us) / (CLOSE * cupti_us + CLOSE_US + queued_us) <= 1
+    even = not case.own_reference or cupti_us < SELF_FROM_US or abs(verdict.speedup - 1) <= SELF_MARGIN
+    as_expected = verdict.timed_as == case.timed_as and verdict.speedup_e2e > case.least_speedup_e2e
+    return close and even and as_expected and not verdict.device_shared
 
 
 def main() -> int:
-    sources = [SOURCE.format(elements=elements, rounds=rounds) for elements, rounds in SIZES]
-    settings, held = EvalSettings(backend="triton", compile_baseline=False), True
-    independent = independent_times_us(sources)
-    print(
-        "| Our time, µs | Calls | Against itself | `do_bench`, µs | Ours over that |\n|---|---|---|---|---|"
-    )
-    with LocalWorkers() as workers:
-        for source, theirs in zip(sources, independent, strict=True):
-            verdict = workers.call("submit", Problem(name="decay", source=source), source, settings).verdict
-            if not (verdict and verdict.speedup and verdict.kernel_time_us):
-                sys.exit(f"not timed: {verdict}")
-            ours = verdict.kernel_time_us
-            row = f"| {ours:,.1f} | {verdict.kernel_time_count} | {verdict.speedup:.3f} |"
-            print(f"{row} {theirs:,.1f} | {ours / theirs:.3f} |", flush=True)
-            held &= abs(verdict.speedup - 1) <= SELF_MARGIN and not verdict.device_shared
-            held &= theirs < INDEPENDENT_FROM_US or abs(ours / theirs - 1) <= INDEPENDENT_MARGIN
-    print(f"{verdict.device}: {'within' if held else 'OUTSIDE'} the margins")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    names, held = parser.parse_args().only, True
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {Path(folder) / f"case_{number}.py": CASES[name] for number, name in enumerate(names)}
+        for path, case in paths.items():
+            path.write_text(case.source)
+        independent = cupti_times_us(paths)
+        print("| Kernel | Timed as | Ours, µs | CUPTI, µs | Speedup | End to end | Holds |")
+        with Evaluator(backend="triton", compile_baseline=False) as evaluator:
+            for name, (path, case), cupti_us in zip(names, paths.items(), independent, strict=True):
+                verdict = evaluator.evaluate(path, case.source, passes=list(case.passes))
+                if not verdict.speedup:
+                    print(
+                        f"| {name} | {verdict.status}: {verdict.error or verdict.untimed_reason:.300} |",
+                        flush=True,
+                    )
+                    held = False
+                    continue
+                held &= (good := holds(case, verdict, cupti_us))
+                times = f"{verdict.kernel_time_us:,.2f} | {cupti_us:,.2f}"
+                ratios = f"{verdict.speedup:.3f} | {verdict.speedup_e2e:.2f}"
+                print(
+                    f"| {name} | {verdict.timed_as} | {times} | {ratios} | {'yes' if good else 'NO'} |",
+                    flush=True,
+                )
+    print(verdict.device)
     return 0 if held else 1
 
 

@@ -8,7 +8,8 @@ correctness trials, and neither times `torch.compile`. Start-up is left out on b
 CUDA context, and our precompiled headers and one evaluation of another problem.
 
 Each of the peer's evaluations is a process of its own, and uses two cores at most. To save GPU time, one
-runs for every three cores, and our builds start when two are left. `--peer-jobs 1` runs everything in turn.
+runs for every three cores, and our builds start when two are left. `--peer-jobs 1` runs everything in turn,
+and `--peer-jobs 0` only ours.
 """
 
 import argparse
@@ -155,18 +156,18 @@ def compare(args: argparse.Namespace, work: dict[str, Work], workers: Workers, f
         workers.call("submit", SMALL_RELU, TRITON_RELU.replace("2048", "256"), settings_for("triton"))
     # Before the peer opens the card: on a shared one we would skip the energy reading, and finish early.
     ours = measure_ours({row: work[row] for row in work.keys() - compiled.keys()}, workers)
-    peer = Peer(args.kernelbench, folder, args.peer_jobs, device.arch)
-    peer.start(work)
+    peer = Peer(args.kernelbench, folder, args.peer_jobs or 1, device.arch)
+    peer.start(work if args.peer_jobs else {})
     wait(peer.runs.values() if args.peer_jobs == 1 else [])
     start = time.perf_counter()
     for backend in {one.backend for one in compiled.values()}:
         workers.builder.warm(backend, device.arch if BACKENDS[backend].device_type == "cuda" else None).join()
     print(f"One-time cost of the headers: {time.perf_counter() - start:.1f} s", flush=True)
-    wait([peer.runs[TRITON_RELU]] if "triton" in work else [])  # the only one that keeps the GPU busy
+    wait([peer.runs[TRITON_RELU]] if TRITON_RELU in peer.runs else [])  # the only one that keeps the GPU busy
     while sum(not run.done() for run in peer.runs.values()) > 2:
         time.sleep(0.5)
     ours |= measure_ours(compiled, workers)
-    for row in sorted(work, key=lambda row: row == "edit"):
+    for row in sorted(work, key=lambda row: row == "edit") if args.peer_jobs else ():
         theirs = sum(peer.runs[source].result()["seconds"] for source in work[row].sources)
         print_row(row, f"{theirs:.1f} s", f"{ours[row]:.2f} s", theirs / ours[row])
 
