@@ -309,7 +309,7 @@ def _own_steps_us(
 def _idle(state: JudgeState, settings: EvalSettings, writes: Writes) -> list[TimedBatch]:
     try:
         clock = state.reference_runner.idle_clock(settings)
-        state.runners.settle()
+        state.watch_neighbours()  # which waits for our own processes to leave the card alone
         return idle_batches(clock, writes, state.device.torch_device, max(settings.timeout_s, 60))
     except RunnerFailed as error:
         state.reference_runner.drop()
