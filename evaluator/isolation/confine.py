@@ -57,7 +57,10 @@ def confine(request: SpawnRequest, start_nested_server: Callable[[], None]) -> s
     if "landlock" in request.layers:
         # Python lists a folder on its path before it imports from it.
         listable = ["/"] if private else [entry for entry in sys.path if os.path.isdir(entry)]
-        landlock.restrict([*readable, "/proc"], writable + devices + _thread_names(request.gpu), listable)
+        # A judge stops its nested runners to time them. Its own process table holds nothing else to signal.
+        may_signal = private and request.nests
+        writable += devices + _thread_names(request.gpu)
+        landlock.restrict([*readable, "/proc"], writable, listable, may_signal)
     filtered = seccomp.restrict(network=private, connect=private or request.profiler)
     if request.nests and not private:
         start_nested_server()  # it inherits these limits, and can only add to them

@@ -15,7 +15,7 @@ _READ = _EXECUTE | _READ_FILE | _READ_DIR
 _FOR_A_FILE = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL | _CONNECT_UNIX
 # How many kinds of file access each version of Landlock knows.
 _RIGHTS_SINCE = {1: 13, 2: 14, 3: 15, 5: 16, 9: 17}
-_SCOPES_SINCE, _SIGNALS_AND_ABSTRACT_SOCKETS = 6, 3
+_SCOPES_SINCE, _ABSTRACT_SOCKETS, _SIGNALS = 6, 1, 2
 
 
 def version() -> int:
@@ -26,10 +26,13 @@ def version() -> int:
         return 0
 
 
-def restrict(readable: Iterable[str], writable: Iterable[str], listable: Iterable[str] = ()) -> None:
+def restrict(
+    readable: Iterable[str], writable: Iterable[str], listable: Iterable[str] = (), may_signal: bool = False
+) -> None:
+    """Unless it `may_signal`, a process can signal only those that it starts from now on."""
     known = version()
     everything = (1 << max(count for since, count in _RIGHTS_SINCE.items() if since <= known)) - 1
-    scopes = _SIGNALS_AND_ABSTRACT_SOCKETS if known >= _SCOPES_SINCE else 0
+    scopes = _ABSTRACT_SOCKETS | (0 if may_signal else _SIGNALS) if known >= _SCOPES_SINCE else 0
     attributes = struct.pack("3Q", everything, 0, scopes)
     ruleset = linux.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
     for paths, rights in ((readable, _READ), (writable, everything), (listable, _READ_DIR)):

@@ -66,7 +66,7 @@ class Freezer:
 
     def _signal(self, number: int) -> None:
         for pid in (-self._pid, *(self._used_s.keys() - {self._pid})):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
     def _has_stopped(self) -> bool:
