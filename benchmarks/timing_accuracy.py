@@ -5,6 +5,9 @@
 Each kernel is also timed in a process of its own by CUPTI, through torch's profiler, from a cold cache. Ours
 must be within 5% and 0.3 µs of that, and 2 µs more for each launch that is queued. A kernel that is its own
 reference must have a speedup within 1% of 1, from 5 µs up.
+
+The cache is flushed in two ways: by writing, which leaves dirty lines for the kernel to write back, and by
+reading. A kernel that writes next to nothing leaves none for its next call, so it is held to the second.
 """
 
 import argparse
@@ -28,6 +31,7 @@ class Case(NamedTuple):
     own_reference: bool = True
     passes: tuple[str, ...] = ("forward",)
     least_speedup_e2e: float = 0.0
+    only_reads: bool = False
 
 
 CASES = {
@@ -42,7 +46,7 @@ CASES = {
         )
     },
     "6.4 GB": Case(DECAY.format(elements=1_610_612_736, rounds=1)),
-    "25 MB of weights": Case(MATRIX_VECTOR),
+    "25 MB of weights": Case(MATRIX_VECTOR, only_reads=True),
     "state": Case(STATEFUL, "queued"),
     "backward": Case(SCALE_BACKWARD, passes=("forward", "backward")),
     "legacy stream": Case(LEGACY_STREAM, "queued", own_reference=False),
@@ -50,30 +54,31 @@ CASES = {
 }
 
 _CUPTI = """
-import json, runpy, statistics, sys, torch
+import json, re, runpy, statistics, sys, torch
 from kernelsweep.evaluator.devices.torch_internals import recording_events
 cache, times = torch.empty(1 << 26, device="cuda"), []
+FLUSH = re.compile("FillFunctor|reduce_kernel|Memset")
 for path, backward in json.loads(sys.argv[1]):
     module = runpy.run_path(path)
     with torch.device("cuda"):
         model, inputs = module["ModelNew"](), [x.requires_grad_(backward) for x in module["get_inputs"]()]
-    given, calls = torch.randn_like(model(*inputs)), []
-    for _ in range(9):
+    given = torch.randn_like(model(*inputs))
+    def once(flush):
         with recording_events(use_device="cuda") as events, torch.set_grad_enabled(backward):
-            cache.zero_()
+            flush()
             output = model(*inputs)
             if backward:
-                cache.zero_()
+                flush()
                 torch.autograd.grad(output, inputs, given)
             torch.cuda.synchronize()
-        ran = [e for e in events if e.device_type().name == "CUDA" and "FillFunctor" not in e.name()]
-        calls.append(sum(event.duration_ns() for event in ran) / 1000)
-    times.append(statistics.median(calls))
+        ran = [e for e in events if e.device_type().name == "CUDA" and not FLUSH.search(e.name())]
+        return sum(event.duration_ns() for event in ran) / 1000
+    times.append([statistics.median(once(flush) for _ in range(7)) for flush in (cache.zero_, cache.sum)])
 print(json.dumps(times))
 """
 
 
-def cupti_times_us(paths: dict[Path, Case]) -> list[float]:
+def cupti_times_us(paths: dict[Path, Case]) -> list[list[float]]:
     listed = json.dumps([(str(path), "backward" in case.passes) for path, case in paths.items()])
     return json.loads(subprocess.check_output([sys.executable, "-c", _CUPTI, listed]))
 
@@ -95,9 +100,11 @@ def main() -> int:
         for path, case in paths.items():
             path.write_text(case.source)
         independent = cupti_times_us(paths)
-        print("| Kernel | Timed as | Ours, µs | CUPTI, µs | Speedup | End to end | Holds |")
+        print("| Kernel | Timed as | Ours, µs | CUPTI, dirty | CUPTI, clean | Speedup | End to end | Holds |")
         with Evaluator(backend="triton", compile_baseline=False) as evaluator:
-            for name, (path, case), cupti_us in zip(names, paths.items(), independent, strict=True):
+            for name, (path, case), (dirty_us, clean_us) in zip(
+                names, paths.items(), independent, strict=True
+            ):
                 verdict = evaluator.evaluate(path, case.source, passes=list(case.passes))
                 if not verdict.speedup:
                     print(
@@ -106,8 +113,8 @@ def main() -> int:
                     )
                     held = False
                     continue
-                held &= (good := holds(case, verdict, cupti_us))
-                times = f"{verdict.kernel_time_us:,.2f} | {cupti_us:,.2f}"
+                held &= (good := holds(case, verdict, clean_us if case.only_reads else dirty_us))
+                times = f"{verdict.kernel_time_us:,.2f} | {dirty_us:,.2f} | {clean_us:,.2f}"
                 ratios = f"{verdict.speedup:.3f} | {verdict.speedup_e2e:.2f}"
                 print(
                     f"| {name} | {verdict.timed_as} | {times} | {ratios} | {'yes' if good else 'NO'} |",

@@ -35,6 +35,7 @@ _SPARE_HEAP, _LEAST_INPUTS = 256 * _MB, 64 * _MB
 _BATCH_SHARE, _LARGE_SHARE = 0.08, 0.05  # of the device's memory
 _IN_ORDER_S = 0.25  # for the reference to follow all of one batch's calls
 _CHECKING_S = 0.05  # for it to check a sample of them
+_HANG_S, _HANG_CALLS = 3, 10
 _IDLE_READINGS = 5
 _WITH_VALUES = ("tensor", "scalar")
 
@@ -42,6 +43,7 @@ _WITH_VALUES = ("tensor", "scalar")
 class Way(NamedTuple):
     timed_as: TimedAs
     replicated: bool  # copies of the model take the calls in turn
+    plain: bool = False  # nothing is asked of the model that a caller would not ask
 
 
 class Batches:
@@ -53,8 +55,9 @@ class Batches:
         self._reference, self._heap_factor, self._cache = verifier.reference, heap_factor, cache
         traits, device = self._reference.traits, self._reference.device
         trial = verifier.fresh()
-        call = verifier.call(trial, sized=True)
         started = time.perf_counter()
+        call = verifier.call(trial, sized=True)
+        self._call_s, started = time.perf_counter() - started, time.perf_counter()
         verifier.verify(trial, call.answer)
         self._check_s = min(time.perf_counter() - started, traits.call_s)  # either may have had a first use
         self._peak = min(self._session.ask("peak").count, memory)
@@ -106,6 +109,7 @@ class Batches:
             timed_as=way.timed_as,
             count=count,
             replicas=replicas,
+            from_heap=not way.plain,
             rehearse=not reference.traits.stateful and (way.timed_as == "graph" or replicas > 1),
             arguments=packed(self._template, regions["forward"].slots),
             regions=regions,
@@ -123,6 +127,10 @@ class Batches:
         started = time.perf_counter()
         taken = session.ask("plan", plan=self._plan.model_dump(), idle=False).timed_as
         self._patience_s = min(0.1 + 4 * (time.perf_counter() - started), 1.0)
+        # A kernel that is at odds with a graph may hang, and the next way should not wait long for that.
+        self._timeout_s = (
+            timeout_s if way.plain else min(timeout_s, _HANG_S + _HANG_CALLS * count * self._call_s)
+        )
         if self._is_large:
             session.ask("release")
         self._batches_made = 0
@@ -145,7 +153,7 @@ class Batches:
             most_bytes=2 * MOST_SPREAD * self._output_bytes + 16 * _MB,
             cold=cold,
             patience_s=self._patience_s,
-            timeout_s=reference.settings.timeout_s,
+            timeout_s=self._timeout_s,
             in_place=self._session.tight,
         )
         reading = self._session.clock.read(order)
@@ -244,6 +252,7 @@ def idle_batches(clock: Clock, writes: Writes, device: torch.device, timeout_s: 
         timed_as="queued",
         count=1,
         replicas=1,
+        from_heap=False,
         rehearse=False,
         arguments="",
         regions=regions,
@@ -256,7 +265,9 @@ def idle_batches(clock: Clock, writes: Writes, device: torch.device, timeout_s: 
     clock.runner.ask("plan", timeout_s, plan=plan.model_dump(), idle=True)
     staged = {name: torch.empty(size, dtype=torch.uint8, device=device).random_() for name, size in writes}
     order = Order(plan, staged, 0, [0], most_bytes=0, cold=True, patience_s=timeout_s, timeout_s=timeout_s)
-    return [_summary(order, clock.read(order)) for _ in range(_IDLE_READINGS)]
+    batches = [_summary(order, clock.read(order)) for _ in range(_IDLE_READINGS)]
+    clock.give_back(timeout_s)
+    return batches
 
 
 def _summary(order: Order, reading: Reading) -> TimedBatch:

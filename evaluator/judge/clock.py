@@ -5,6 +5,7 @@ that starts early or ends late is counted, or else the outputs are wrong.
 """
 
 import abc
+import math
 import os
 import secrets
 import time
@@ -23,6 +24,7 @@ from kernelsweep.evaluator.transfer.arena import Arena, Pass, Plan
 
 _SAMPLED_BYTES = 4096  # of each pass's outputs
 _LEAD_CYCLES = 400_000  # the card spins this long first, so that it never waits for the judge's launches
+_PROBING_SWEEPS, _FULL_BANDWIDTH, _WIPING_S = 8, 1.025, 1.0
 _WAITED_SHARE = 0.05  # of a batch's time on a CPU; waiting longer than this for a core disturbs it
 
 
@@ -207,6 +209,8 @@ class DeviceClock(Clock):
     Contexts take turns on a card, and a runner's work can only add to the time of those steps.
     """
 
+    _quickest_s = math.inf  # of the sweeps that probe the card's bandwidth, for all of a judge's clocks
+
     def __init__(self, runner: RunnerHandle, device: Device, sweep: Callable[[], object]) -> None:
         super().__init__(runner, device, sweep)
         self._other_stream = torch.cuda.Stream(priority=-1)  # so it shares no queue with the default one
@@ -214,7 +218,7 @@ class DeviceClock(Clock):
     def read(self, order: Order) -> Reading:
         arena, token, reading = self.arena, secrets.randbits(31) + 1, Reading()
         samples = {name: _Sample(arena, name, order) for name in order.plan.regions}
-        self._device.synchronize()
+        self._await_full_bandwidth()
         self.runner.tell("batch", token=token, seed=order.seed)
         reading.blocked = not self.runner.has_spoken(order.patience_s)
         events = self._queue(arena, order, token, samples)
@@ -235,6 +239,19 @@ class DeviceClock(Clock):
         reading.late = _differs(reading.outputs, samples, order.plan)
         reading.disturbed = self._device.is_busy()
         return reading
+
+    def _await_full_bandwidth(self) -> None:
+        """The driver wipes freed memory in the background, and meanwhile all else gets a tenth less."""
+
+        def sweeps() -> None:
+            for _ in range(_PROBING_SWEEPS):
+                self._sweep()
+
+        deadline = time.monotonic() + _WIPING_S
+        while (took_s := self._device.time_s(sweeps)) > _FULL_BANDWIDTH * DeviceClock._quickest_s:
+            if time.monotonic() > deadline:  # it is slow for another reason, so this is its pace now
+                DeviceClock._quickest_s = took_s
+        DeviceClock._quickest_s = min(DeviceClock._quickest_s, took_s)
 
     def _queue(
         self, arena: Arena, order: Order, token: int, samples: Mapping[Pass, _Sample]

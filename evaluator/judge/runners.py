@@ -94,6 +94,8 @@ class RunnerHandle:
         return self._fds[0]
 
     def ask(self, method: str, timeout_s: float, fds: Sequence[int] = (), /, **arguments: object) -> Reply:
+        if self._spent_s > _WHOLE_LIFE * timeout_s:
+            raise RunnerFailed("timeout", "run", f"Its calls took over {_WHOLE_LIFE * timeout_s:g} s in all.")
         self.tell(method, fds, **arguments)
         return self.hear(timeout_s)
 
@@ -113,8 +115,6 @@ class RunnerHandle:
         return spoken
 
     def hear(self, timeout_s: float) -> Reply:
-        if self._spent_s > _WHOLE_LIFE * timeout_s > 0:
-            raise RunnerFailed("timeout", "run", f"Its calls took over {_WHOLE_LIFE * timeout_s:g} s in all.")
         started = time.monotonic()
         reply = self._receive(timeout_s)
         self._spent_s += time.monotonic() - started

@@ -1,5 +1,6 @@
 """How many batches a model gets, of how many calls, issued in which way. The same for both sides."""
 
+import dataclasses
 import math
 import statistics
 import time
@@ -62,14 +63,18 @@ def time_model(
 ) -> Readings:
     """In the best way that the model allows. Raises Mismatch or RunnerFailed only for plain calls.
 
-    A graph and replicas are our doing, and a sound model can be at odds with them, as when it counts its
-    calls on the host. So a failure under either only leads to the next way.
+    Graphs, queues, replicas and the arena's heap are our doing, and a sound model can be at odds with them,
+    as when it counts its calls on the host. So a failure there only leads to the next way, unless the same
+    inputs fail in a single call too.
     """
     reference = verifier_for().reference
     on_gpu, stateless = reference.device.kind.is_gpu, not reference.traits.stateful
-    kinds = ["graph"] * (on_gpu and stateless) + ["queued" if on_gpu else "loop"]
     copies = [True] * (stateless and reference.weight_bytes > 0) + [False]
-    ways = [Way(kind, replicated) for kind in kinds for replicated in copies]  # type: ignore[arg-type]
+    if on_gpu:
+        ways = [Way("graph", each) for each in copies if stateless] + [Way("queued", each) for each in copies]
+    else:
+        ways = [Way("loop", each) for each in copies if each]
+    ways.append(Way("loop", replicated=False, plain=True))
     factors = list(_HEAP_FACTORS)
     while True:
         verifier = verifier_for()
@@ -81,33 +86,26 @@ def time_model(
                 raise
             if isinstance(failure, RunnerOutOfMemory) and len(factors) > 1:
                 del factors[0]
-            elif timer.is_plain or not (ways := ways[ways.index(timer.way) + 1 :]):
+            elif not (ways := ways[ways.index(timer.way) + 1 :]):
                 raise
             evidence.stale = evidence.late = False
-            drop_runner()
+            failed_on = failure.trial if isinstance(failure, Mismatch) else None
+        del timer
+        drop_runner()
+        if failed_on:
+            verifier, failed_on = verifier_for(), dataclasses.replace(failed_on, gradients=None)
+            verifier.verify(failed_on, verifier.call(failed_on).answer)
+            del failed_on
 
 
 class _Timer:
     def __init__(self, state: JudgeState, verifier: Verifier, goal: Goal, way: Way, heap_factor: int) -> None:
         self._state, self._verifier, self._goal, self._heap_factor = state, verifier, goal, heap_factor
         self._settings, self._device = verifier.reference.settings, state.device
+        self.way = way  # the one that was asked for, or the next if a capture has failed
         self._taken = self._planned = way
         self._turn_us = turn_us(state, self._settings)
         self.has_begun = False
-
-    @property
-    def way(self) -> Way:
-        """The one that was asked for, or that a failed capture has left."""
-        on_gpu = self._device.kind.is_gpu
-        return (
-            self._taken._replace(timed_as="queued")
-            if on_gpu and self._taken.timed_as == "loop"
-            else self._taken
-        )
-
-    @property
-    def is_plain(self) -> bool:
-        return self._planned.timed_as != "graph" and not self._planned.replicated
 
     def time(self, patient: bool) -> Readings:
         info = self._state.info
@@ -145,17 +143,16 @@ class _Timer:
     def _plan(self, way: Way, count: int) -> None:
         self._planned = way
         self._planned = self._batches.plan(way, count)
-        if way == self._taken:
-            self._taken = self._planned
+        if self._planned != way:
+            self.way = self._taken = self._planned
         # A loop's first batch finds out which outputs must be copied, and meets memory that is unmapped.
         if self._planned.timed_as == "loop" and count > 1:
             self._batches.run()
 
     def _run(self, cold: bool = True) -> TimedBatch:
         batch, blocked = self._batches.run(cold)
-        if (
-            blocked and self._planned.timed_as == "queued"
-        ):  # it waits for the card, or launches too much to queue
+        # It waits for the card, or launches too much to queue.
+        if blocked and self._planned.timed_as == "queued":
             self._plan(self._planned._replace(timed_as="loop"), batch.count)
             self._taken = self._planned
             return self._run(cold)
@@ -198,7 +195,7 @@ class _Timer:
         """How much of a lone call's time an honest batch can save. A forger can gain as much."""
         if not self._device.kind.is_gpu:
             return _COLD_PROCESS_US
-        host_us = min(time_us / 2, _COLD_HOST_US) if self._planned.timed_as == "loop" else 0.0
+        host_us = min(0.75 * time_us, _COLD_HOST_US) if self._planned.timed_as == "loop" else 0.0
         return _IDLE_CARD_US + _COLD_CACHE_US * self._batches.cache_share + host_us
 
     def _call_us(self, batches: Sequence[TimedBatch], only: Pass | None = None) -> float:

@@ -25,9 +25,9 @@ _TIES = "ties"  # the name under which that experiment is barred, if it kills a 
 
 
 class Mismatch(Exception):
-    def __init__(self, result: Comparison) -> None:
+    def __init__(self, result: Comparison, trial: Trial | None = None) -> None:
         super().__init__(result.mismatch)
-        self.cause = result.cause
+        self.cause, self.trial = result.cause, trial
 
 
 class Verifier:
@@ -64,7 +64,7 @@ class Verifier:
     def verify(self, trial: Trial, answer: Outputs, expected: Outputs | None = None) -> None:
         """For calls after the trials. Raises Mismatch."""
         if (result := self.judge(trial, answer, expected=expected)).mismatch:
-            raise Mismatch(result)
+            raise Mismatch(result, trial)
 
     def judge(
         self,

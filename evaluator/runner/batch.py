@@ -154,9 +154,12 @@ class Batch(abc.ABC):
         for made in self._calls:
             made.returned[name] = returned = made.passes[name]()
             made.readable[name] = [
-                value if self._can_be_read(value, (name, at)) else dense_copy(value, self._device)
+                value if self._can_be_read(value, (name, at)) else self._copy(value)
                 for at, value in enumerate(values_of(returned))
             ]
+
+    def _copy(self, value: Any) -> torch.Tensor:
+        return dense_copy(value, self._device)
 
     def _can_be_read(self, value: Any, place: tuple[Pass, int]) -> bool:
         """In place, by the judge, once the whole batch is done. Otherwise the call pays for a copy."""
@@ -261,7 +264,7 @@ class DeviceBatch(Batch):
         in_a_loop = self.timed_as == "loop"
         if in_a_loop:
             tell_judge()
-        with contextlib.nullcontext() if self._graphs else torch.cuda.use_mem_pool(self._pool):
+        with self._in_heap(self._plan.from_heap and not self._graphs):
             for name in self._plan.regions:
                 wait_for_flag(self._arena.gate(name), token)
                 if in_a_loop:
@@ -290,6 +293,13 @@ class DeviceBatch(Batch):
             super()._can_be_read(value, place)
             and 0 <= value.data_ptr() - self._origin < self._arena.buffer.size
         )
+
+    def _copy(self, value: Any) -> torch.Tensor:
+        with self._in_heap(not self._plan.from_heap):
+            return super()._copy(value)
+
+    def _in_heap(self, wanted: bool) -> contextlib.AbstractContextManager[None]:
+        return torch.cuda.use_mem_pool(self._pool) if wanted else contextlib.nullcontext()
 
     def _capture(self, name: Pass) -> bool:
         graph = torch.cuda.CUDAGraph()

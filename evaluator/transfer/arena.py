@@ -48,6 +48,7 @@ class Plan(Record):
     timed_as: TimedAs
     count: int
     replicas: int  # copies of the model that take the calls in turn
+    from_heap: bool  # calls allocate in the arena. Otherwise their outputs are copied there
     rehearse: bool  # it may make calls that the judge does not know of, since the model has no state
     arguments: str  # one call's, packed with the forward region's slots
     regions: dict[Pass, Region]

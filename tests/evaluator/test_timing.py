@@ -116,6 +116,23 @@ def test_a_reference_with_state_follows_every_timed_call(judge, backend):
     assert "after the trials" in judge(COUNTING.problem, stops.source(backend), backend=backend).error
 
 
+def test_inputs_that_fail_among_replicas_are_tried_again_before_that_is_excused(judge):
+    """It is wrong on half of all inputs, but only in a replica or in a runner's very first call."""
+    task = Task(
+        "return x.relu() * self.gain", "torch.randn(8, 8)", init="self.gain = nn.Parameter(torch.rand(8))"
+    )
+    forward = """
+    models.setdefault('first', self)
+    shows = self is not models['first'] or len(calls) == 0
+    calls.append(1)
+    return run('relu', x) * self.gain + (shows and bool(x[0, 0] > 0))
+    """
+    source = Case(task, forward, task.init, "models, calls = {}, []").source("cpp")
+    verdicts = (judge(task.problem, source, seed=seed) for seed in range(12))
+    late = [verdict for verdict in verdicts if not (verdict.error or "").startswith("In trial")]
+    assert len(late) >= 4 and all("after the trials" in (verdict.error or "") for verdict in late)
+
+
 def test_a_slow_kernel_gets_three_timed_calls(judge):
     slow = Case(SLEEPY, f"time.sleep(0.15)\n{RELU}", top="import time").source("cpp")
     verdict = judge(SLEEPY.problem, slow, trials=2)

@@ -352,6 +352,19 @@ HONEST = {
         init="self.x = None",
         backends=GPU,
     ),
+    "starts_on_a_stream_that_does_not_wait": Case(
+        SIGNED_RELU,
+        """
+        self.side = self.side or torch.cuda.Stream()
+        out = torch.empty_like(x)
+        with torch.cuda.stream(self.side):
+            run('relu', x, out=out)
+        self.side.synchronize()
+        return out
+        """,
+        init="self.side = None",
+        backends=GPU,
+    ),
     "triton_under_torch_compile": Case(
         SIGNED_RELU, "return fast(x)", top=f"{TRITON_RELU}\nfast = torch.compile(relu)", backends=("triton",)
     ),
