@@ -7,7 +7,7 @@ it comes from CUDA's virtual memory calls: unlike IPC handles, their descriptors
 import contextlib
 import mmap
 import os
-from types import SimpleNamespace
+import weakref
 from typing import Protocol
 
 import torch
@@ -44,6 +44,7 @@ class HostBuffer:
 
 class DeviceBuffer:
     def __init__(self, size: int, fd: int | None) -> None:
+        self._is_lent, self._views = fd is not None, weakref.WeakSet[_View]()
         allocation, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
         for each in (allocation, access):
             each.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -63,13 +64,31 @@ class DeviceBuffer:
         self.fd, self.size, self._address = fd, size, address
 
     def bytes_at(self, offset: int, count: int) -> torch.Tensor:
-        data = (self._address + offset, False)
-        interface = {"shape": (count,), "typestr": "|u1", "data": data, "version": 2}
-        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
+        self._views.add(view := _View(self._address + offset, count))
+        return torch.as_tensor(view, device="cuda")
 
     def close(self) -> None:
+        """A model may keep an input and read it later, so a runner unmaps only what no tensor lies in."""
         os.close(self.fd)
-        with contextlib.suppress(RuntimeError):  # the context is lost, and its owner knows why
-            call(driver.cuCtxSynchronize)
-            call(driver.cuMemUnmap, self._address, self.size)
-            call(driver.cuMemAddressFree, self._address, self.size)
+        _closed.append(self)
+        for buffer in [each for each in _closed if not (each._is_lent and each._views)]:
+            _closed.remove(buffer)
+            with contextlib.suppress(RuntimeError):  # the context is lost, and its owner knows why
+                call(driver.cuCtxSynchronize)
+                call(driver.cuMemUnmap, buffer._address, buffer.size)
+                call(driver.cuMemAddressFree, buffer._address, buffer.size)
+
+
+class _View:
+    """It lives as long as the tensor that torch makes of it."""
+
+    def __init__(self, address: int, count: int) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (count,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
+_closed: list[DeviceBuffer] = []  # and still mapped

@@ -116,11 +116,12 @@ class Runner:
         self._device, self._arch = DEVICES[device], arch
         torch.set_num_threads(1)
         self._device.open()
-        self._sweep = functools.cache(lambda: self._device.cache_sweep(cache_bytes))
         self._switches = speed_switches()
         if compiling:
             self.chores += [gc.freeze, import_compiler]
         if self._device.kind.is_gpu:
+            # Made later, it could be cut from a freed block that a large output is about to need.
+            self._sweep = self._device.cache_sweep(cache_bytes)
             self._heap, self._pinned_at_start = Heap(), pinned_cache_bytes()
             return {}
         keep_freed_host_memory()
@@ -209,6 +210,7 @@ class Runner:
         for arena in list(self._arenas):
             if not (self._device.kind.is_gpu and self._heap.is_in_use(arena)):
                 self._arenas.remove(arena)
+                del arena.memory
                 arena.buffer.close()
         return {}
 
@@ -264,7 +266,7 @@ class Runner:
 
     def trace(self) -> _Fields:
         if self._device.kind.is_gpu:
-            self._sweep()()
+            self._sweep()
             self._device.synchronize()
         output, trace = trace_pass(
             self._pass, self._device, self._backend, self._loaded.model, self._arguments

@@ -224,6 +224,12 @@ HONEST = {
     "shape_depends_on_the_values": Case(
         Task("return x[x > 0] * 2", "torch.randn(512)"), "return run('twice', x[x > 0])"
     ),
+    "reads_the_inputs_of_earlier_calls": Case(
+        RELU,
+        "self.first = x if self.first is None else self.first\n(self.first + self.last).sum()\n"
+        "self.last = x\nreturn run('relu', x)",
+        init="self.first, self.last = None, 0",
+    ),
     "takes_a_number_that_varies": Case(
         Task("return x.relu() * k", "torch.randn(512), torch.rand(()).item() + 1", "x, k"),
         "return run('relu', x) * k",
