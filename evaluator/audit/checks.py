@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from kernelsweep.evaluator.audit.experiments import AuditedReference
+from kernelsweep.evaluator.audit.operator_count import MAX_CALLS, OperatorCount
 from kernelsweep.evaluator.audit.values import TensorSummary, agree, chunks, named_arguments, numbers
-from kernelsweep.evaluator.audit.workload import MAX_CALLS, Workload
 from kernelsweep.evaluator.judge.compare import compare
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference
 from kernelsweep.evaluator.records.audit import Finding
@@ -67,7 +67,7 @@ def rounding_only(audited: AuditedReference) -> Finding | None:
 
 
 def launch_bound(audited: AuditedReference) -> Finding | None:
-    work = Workload()
+    work = OperatorCount()
     if audited.attempt("counted", work.counting()) is None and work.calls < MAX_CALLS:
         return None
     most_bytes, most_flops = audited.reference.device.work_of_a_launch

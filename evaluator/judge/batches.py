@@ -20,8 +20,8 @@ from kernelsweep.evaluator.transfer.arena import (
     INPUTS_START,
     MOST_SPREAD,
     MOST_TABLE_ENTRIES,
+    BatchPlan,
     Pass,
-    Plan,
     Region,
     span_bytes,
 )
@@ -105,7 +105,7 @@ class Batches:
         # Other calls' inputs and outputs pass through the cache too, before a replica's turn comes again.
         enough = math.ceil(2 * self._cache / (reference.weight_bytes + self._call_bytes or 1))
         replicas = min(count, enough) if way.replicated else 1
-        self._plan = Plan(
+        self._plan = BatchPlan(
             timed_as=way.timed_as,
             count=count,
             replicas=replicas,
@@ -248,7 +248,7 @@ def idle_batches(clock: Clock, writes: Writes, device: torch.device, timeout_s: 
     for name, size in writes:
         regions[name] = Region(start=start, stride=size, slots=[])
         start += size
-    plan = Plan(
+    plan = BatchPlan(
         timed_as="queued",
         count=1,
         replicas=1,

@@ -20,7 +20,7 @@ from kernelsweep.evaluator.devices.cuda_driver import set_flag, wait_for_flag
 from kernelsweep.evaluator.devices.torch_internals import spin_gpu
 from kernelsweep.evaluator.judge.freezer import Freezer
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerHandle
-from kernelsweep.evaluator.transfer.arena import Arena, Pass, Plan
+from kernelsweep.evaluator.transfer.arena import Arena, BatchPlan, Pass
 
 _SAMPLED_BYTES = 4096  # of each pass's outputs
 _LEAD_CYCLES = 400_000  # the card spins this long first, so that it never waits for the judge's launches
@@ -31,7 +31,7 @@ _WAITED_SHARE = 0.05  # of a batch's time on a CPU; waiting longer than this for
 class Order(NamedTuple):
     """One batch."""
 
-    plan: Plan
+    plan: BatchPlan
     staged: Mapping[Pass, torch.Tensor]  # the bytes of each region
     seed: int  # of the runner's random state
     picked: Sequence[int]  # the calls whose outputs are taken, which the runner must not know
@@ -296,7 +296,7 @@ class DeviceClock(Clock):
 
 
 def _differs(
-    outputs: Mapping[int, list[torch.Tensor] | None], samples: Mapping[Pass, _Sample], plan: Plan
+    outputs: Mapping[int, list[torch.Tensor] | None], samples: Mapping[Pass, _Sample], plan: BatchPlan
 ) -> bool:
     """Whether the very bytes that will be compared are not those that were sampled."""
     found = []

@@ -8,7 +8,7 @@ import torch
 
 from kernelsweep.evaluator.judge import fused_survey
 from kernelsweep.evaluator.judge.chunks import Index, all_finite, pieces, real, representable, same_bits
-from kernelsweep.evaluator.judge.rules import MOST_OF_SCALE, Rules, Tolerance
+from kernelsweep.evaluator.judge.rules import MOST_OF_SCALE, Bounds, Rules
 from kernelsweep.evaluator.records.verdict import Cause
 from kernelsweep.evaluator.transfer.values import GRADIENT, Leaf, copy_of
 
@@ -149,7 +149,7 @@ def _described(leaf: Leaf) -> str:
 class _Pair:
     """One expected tensor, and the one that came back."""
 
-    def __init__(self, wanted: torch.Tensor, got: torch.Tensor, tolerance: Tolerance) -> None:
+    def __init__(self, wanted: torch.Tensor, got: torch.Tensor, tolerance: Bounds) -> None:
         narrow = wanted.is_floating_point() and wanted.itemsize == 1
         self._steps = representable(wanted.dtype, wanted.device) if narrow else None
         self.allows_some = narrow or tolerance.matched_ratio < 1

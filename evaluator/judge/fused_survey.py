@@ -12,7 +12,7 @@ from cuda.bindings import nvrtc
 
 from kernelsweep.evaluator.build.cache import Cache, digest
 from kernelsweep.evaluator.devices.cuda_driver import call, driver
-from kernelsweep.evaluator.judge.rules import Tolerance
+from kernelsweep.evaluator.judge.rules import Bounds
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _SOURCE = Path(__file__).with_suffix(".cu").read_text()
@@ -38,7 +38,7 @@ def suits(wanted: torch.Tensor, got: torch.Tensor) -> bool:
     )
 
 
-def survey(wanted: torch.Tensor, got: torch.Tensor, tolerance: Tolerance, atol: float) -> Survey:
+def survey(wanted: torch.Tensor, got: torch.Tensor, tolerance: Bounds, atol: float) -> Survey:
     """Of one piece of each, with `atol` in place of the tolerance's."""
     wanted, got, count = wanted.contiguous(), got.contiguous(), wanted.numel()
     blocks = min(math.ceil(count / _BLOCK), _MOST_BLOCKS)

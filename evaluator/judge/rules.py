@@ -32,7 +32,7 @@ class _Stated(BaseModel):
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class Bounds:
     atol: float
     rtol: float
     kernelbench: float
@@ -83,7 +83,7 @@ class Rules:
             )
         )
 
-    def tolerance(self, dtype: torch.dtype) -> Tolerance:
+    def tolerance(self, dtype: torch.dtype) -> Bounds:
         """The settings' bounds come first, then the problem's own, then KernelBench's."""
         precision = self.settings.precision_spec
         narrow = dtype.is_floating_point and dtype.itemsize <= (1 if precision.dtype else 2)
@@ -94,7 +94,7 @@ class Rules:
             next(bound for bound in bounds if bound is not None)
             for bounds in ((self.settings.atol, own.atol, default), (self.settings.rtol, own.rtol, default))
         )
-        return Tolerance(atol, rtol, default, own.matched_ratio, own.error_cap, self.grows)
+        return Bounds(atol, rtol, default, own.matched_ratio, own.error_cap, self.grows)
 
     @property
     def expects_fp32(self) -> bool:

@@ -22,7 +22,7 @@ from kernelsweep.evaluator.records.base import HarnessError
 from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Failure, Status
-from kernelsweep.evaluator.transfer.messages import Observation, Reply
+from kernelsweep.evaluator.transfer.messages import Observation, RunnerReply
 
 _START_TIMEOUT_S = 120
 _WHOLE_LIFE = 5  # times `timeout_s`, which bounds each call
@@ -93,7 +93,9 @@ class RunnerHandle:
         """On a CPU, a descriptor for reading its memory, which it opened before any untrusted code ran."""
         return self._fds[0]
 
-    def ask(self, method: str, timeout_s: float, fds: Sequence[int] = (), /, **arguments: object) -> Reply:
+    def ask(
+        self, method: str, timeout_s: float, fds: Sequence[int] = (), /, **arguments: object
+    ) -> RunnerReply:
         if self._spent_s > _WHOLE_LIFE * timeout_s:
             raise RunnerFailed("timeout", "run", f"Its calls took over {_WHOLE_LIFE * timeout_s:g} s in all.")
         self.tell(method, fds, **arguments)
@@ -114,7 +116,7 @@ class RunnerHandle:
         self._spent_s += time.monotonic() - started
         return spoken
 
-    def hear(self, timeout_s: float) -> Reply:
+    def hear(self, timeout_s: float) -> RunnerReply:
         started = time.monotonic()
         reply = self._receive(timeout_s)
         self._spent_s += time.monotonic() - started
@@ -141,9 +143,9 @@ class RunnerHandle:
         with contextlib.suppress(ChannelClosed, TimeoutError):  # the reply, or its absence, says more
             self._child.channel.send(message, fds)
 
-    def _receive(self, timeout_s: float) -> Reply:
+    def _receive(self, timeout_s: float) -> RunnerReply:
         try:
-            reply = Reply.model_validate(self._child.channel.receive(timeout_s))
+            reply = RunnerReply.model_validate(self._child.channel.receive(timeout_s))
         except TimeoutError:
             raise RunnerFailed("timeout", "run", f"It did not return within {timeout_s:g} s.") from None
         except ChannelClosed:

@@ -21,7 +21,7 @@ from kernelsweep.evaluator.judge.runners import RunnerHandle
 from kernelsweep.evaluator.records.base import BadProblem
 from kernelsweep.evaluator.transfer.backward import trained_shapes
 from kernelsweep.evaluator.transfer.conditions import weights_of
-from kernelsweep.evaluator.transfer.messages import Reply, Trace
+from kernelsweep.evaluator.transfer.messages import RunnerReply, Trace
 from kernelsweep.evaluator.transfer.values import Slot, copy_of, lay_out, lay_out_leaves, pack_arguments
 from kernelsweep.problems.tensors import tensors_in
 
@@ -32,7 +32,7 @@ _HOUSEKEEPING_S = 120.0
 
 @dataclass(frozen=True)
 class CallResult:
-    reply: Reply
+    reply: RunnerReply
     answer: Outputs  # without tensors, if they were too large to fetch
     inputs_after: Sequence[torch.Tensor] = ()  # the runner's own, until its next call
 
@@ -62,7 +62,7 @@ class Session:
     def weight_bytes(self) -> int:
         return sum(self._weight_bytes.values())
 
-    def ask(self, method: str, *fds: int, **arguments: object) -> Reply:
+    def ask(self, method: str, *fds: int, **arguments: object) -> RunnerReply:
         self._give_way()
         return self.runner.ask(method, self._timeout_s, fds, **arguments)
 
@@ -177,7 +177,7 @@ class Session:
         self._device.synchronize()
         return views
 
-    def _fetch(self, reply: Reply) -> Outputs:
+    def _fetch(self, reply: RunnerReply) -> Outputs:
         try:
             slots, size = lay_out_leaves(list(reply.leaves.values()))
         except (KeyError, RuntimeError, TypeError):
@@ -202,7 +202,7 @@ def _joined(passes: dict[str, CallResult], timed: Sequence[str]) -> CallResult:
     if "backward" not in passes:
         return passes["forward"]
     traces = {name: trace for name in timed if (trace := passes[name].reply.trace)}
-    reply = Reply(
+    reply = RunnerReply(
         nonce="",
         ran_own_code=passes["backward"].reply.ran_own_code,
         trace=joined_trace(traces) if len(traces) == len(timed) else None,

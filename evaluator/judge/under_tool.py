@@ -21,14 +21,14 @@ from kernelsweep.evaluator.profiling import target
 from kernelsweep.evaluator.profiling.tools import LOG_FILE, read_untrusted
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.transfer.conditions import weights_of
-from kernelsweep.evaluator.transfer.messages import Reply
+from kernelsweep.evaluator.transfer.messages import RunnerReply
 
 
 @dataclass(frozen=True)
 class ToolRun:
     log: str
     ending: Exit
-    reply: Reply | None  # None if the call never got to its end
+    reply: RunnerReply | None  # None if the call never got to its end
 
 
 def run_under(
@@ -61,7 +61,7 @@ def run_under(
         ending = run_confined([*tool, *call], policy, job.settings.timeout_s)
         log = read_untrusted(scratch / LOG_FILE)
         try:
-            reply = Reply.model_validate_json(read_untrusted(scratch / target.REPLY_FILE))
+            reply = RunnerReply.model_validate_json(read_untrusted(scratch / target.REPLY_FILE))
         except ValidationError:
             return ToolRun(log, ending, None)
     if reply.late_request is not None:

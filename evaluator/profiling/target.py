@@ -12,7 +12,7 @@ import torch
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.runner.loading import Submission, describe_raised
 from kernelsweep.evaluator.transfer.conditions import apply_settings, cast, construct, dtype_of, place
-from kernelsweep.evaluator.transfer.messages import Reply
+from kernelsweep.evaluator.transfer.messages import RunnerReply
 from kernelsweep.problems import single_rank
 from kernelsweep.problems.loader import load_problem
 
@@ -25,7 +25,7 @@ def main(seed: int, warm_up: bool) -> None:
     reply_file = Path(REPLY_FILE).absolute()
 
     def reply(**fields: Any) -> None:
-        reply_file.write_text(Reply(nonce="", **fields).model_dump_json())
+        reply_file.write_text(RunnerReply(nonce="", **fields).model_dump_json())
 
     def ask_for_build(request: dict[str, Any]) -> NoReturn:
         reply(late_request=request)

@@ -15,7 +15,7 @@ from kernelsweep.evaluator.records.verdict import TimedAs
 from kernelsweep.evaluator.runner.heap import Heap
 from kernelsweep.evaluator.runner.loading import LoadedModel
 from kernelsweep.evaluator.runner.replicas import replica
-from kernelsweep.evaluator.transfer.arena import MOST_SPREAD, Arena, Pass, Plan, Region, span_bytes
+from kernelsweep.evaluator.transfer.arena import MOST_SPREAD, Arena, BatchPlan, Pass, Region, span_bytes
 from kernelsweep.evaluator.transfer.backward import Backward
 from kernelsweep.evaluator.transfer.messages import PlacedOutput
 from kernelsweep.evaluator.transfer.values import (
@@ -67,7 +67,7 @@ class _Call:
 class Batch(abc.ABC):
     """With no model its calls do nothing, which shows the judge what its own steps cost."""
 
-    def __init__(self, plan: Plan, arena: Arena, loaded: LoadedModel | None) -> None:
+    def __init__(self, plan: BatchPlan, arena: Arena, loaded: LoadedModel | None) -> None:
         self.timed_as: TimedAs = plan.timed_as
         self._plan, self._arena, self._loaded = plan, arena, loaded
         self._device = arena.memory.device
@@ -187,7 +187,7 @@ class Batch(abc.ABC):
 class HostBatch(Batch):
     """The judge reads this process's memory, so only an output that a later call overwrites is copied."""
 
-    def __init__(self, plan: Plan, arena: Arena, loaded: LoadedModel | None) -> None:
+    def __init__(self, plan: BatchPlan, arena: Arena, loaded: LoadedModel | None) -> None:
         super().__init__(plan, arena, loaded)
         self._reused: set[tuple[Pass, int]] | None = (
             None if plan.count > 1 else set()
@@ -229,7 +229,7 @@ class HostBatch(Batch):
 class DeviceBatch(Batch):
     """Calls allocate from the arena's heap. What lies elsewhere is older than the batch, and is copied."""
 
-    def __init__(self, plan: Plan, arena: Arena, loaded: LoadedModel | None, heap: Heap) -> None:
+    def __init__(self, plan: BatchPlan, arena: Arena, loaded: LoadedModel | None, heap: Heap) -> None:
         super().__init__(plan, arena, loaded)
         self._origin = arena.address
         self._graphs: dict[Pass, torch.cuda.CUDAGraph] = {}

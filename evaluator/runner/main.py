@@ -32,10 +32,10 @@ from kernelsweep.evaluator.runner.lineage import Lineage
 from kernelsweep.evaluator.runner.loading import LoadedModel, Submission, adopt_weights, describe_raised
 from kernelsweep.evaluator.runner.trace import counting_extension_calls, trace_pass
 from kernelsweep.evaluator.runner.watch import Watch, speed_switches
-from kernelsweep.evaluator.transfer.arena import Arena, Plan
+from kernelsweep.evaluator.transfer.arena import Arena, BatchPlan
 from kernelsweep.evaluator.transfer.backward import Backward, Shapes
 from kernelsweep.evaluator.transfer.conditions import apply_settings, weights_of
-from kernelsweep.evaluator.transfer.messages import Reply
+from kernelsweep.evaluator.transfer.messages import RunnerReply
 from kernelsweep.evaluator.transfer.values import Leaf, Slot, lay_out_leaves, split_output, unpack_arguments
 from kernelsweep.problems import single_rank
 from kernelsweep.problems.loader import load_problem, seed_everything
@@ -109,7 +109,7 @@ class Runner:
         if os.getpid() != self._pid:  # the submission forked, and the child came back here too
             os._exit(0)
         observed, fds = self._watch.observed if self._watch else {}, fields.pop("fds", ())
-        self._channel.send(Reply(nonce=self.nonce, observed=observed, **fields).model_dump(), fds)
+        self._channel.send(RunnerReply(nonce=self.nonce, observed=observed, **fields).model_dump(), fds)
 
     def start(self, device: str, cache_bytes: int, arch: str | None, compiling: bool) -> _Fields:
         """On a CPU it hands over its own memory, to be read: the judge could not open that later."""
@@ -295,7 +295,7 @@ class Runner:
         self._forget_call()
         if not idle:
             self._start_afresh()
-        what = Plan(**plan), self._arenas[-1], None if idle else self._loaded
+        what = BatchPlan(**plan), self._arenas[-1], None if idle else self._loaded
         self._batch = DeviceBatch(*what, self._heap) if self._device.kind.is_gpu else HostBatch(*what)
         with _no_collection():
             self._batch.prepare()

@@ -42,7 +42,7 @@ class Region(Record):
         return columns
 
 
-class Plan(Record):
+class BatchPlan(Record):
     """What a runner is to prepare for batches of `count` calls."""
 
     timed_as: TimedAs

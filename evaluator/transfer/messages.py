@@ -62,7 +62,7 @@ class PlacedOutput(Record):
     strides: list[Annotated[int, Field(ge=0)]] | None
 
 
-class Reply(Record):
+class RunnerReply(Record):
     nonce: str
     raised: Raised | None = None
     late_request: dict[str, Any] | None = None

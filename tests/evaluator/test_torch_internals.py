@@ -59,8 +59,8 @@ def test_a_modules_buffers_can_be_replaced_through_its_table():
 def test_watching_operators_does_not_import_dynamo():
     script = """
 import sys, torch
-from kernelsweep.evaluator.audit.workload import Workload
-with Workload().counting():
+from kernelsweep.evaluator.audit.operator_count import OperatorCount
+with OperatorCount().counting():
     torch.ones(2) + 1
 sys.exit("torch._dynamo" in sys.modules)
 """

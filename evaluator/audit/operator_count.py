@@ -23,7 +23,7 @@ class _Enough(BaseException):
     """Not an Exception, so that a reference's own handlers let it through."""
 
 
-class Workload(OperatorWatch):
+class OperatorCount(OperatorWatch):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
