@@ -134,10 +134,18 @@ def weight_pairs(workers: Workers, checkout: Path) -> Iterator[Pair]:
 
 
 def reference_pairs(workers: Workers, submissions: list[Submission]) -> Iterator[Pair]:
-    for problem, source in submissions:
-        on = workers.call("submit", problem, source, CUDA)
-        if on.verdict and on.verdict.speedup_vs_compile:
-            yield Pair(problem.name, on, workers.call("submit", without_meta_runs(problem), source, CUDA))
+    """Each side has a judge of its own, since Inductor's cache knows a graph whatever its comments."""
+    with Workers() as others:
+        small = Problem(name="relu", source=SMALL_RELU_PROBLEM)
+        for each, problem in ((workers, small), (others, without_meta_runs(small))):
+            each.call("submit", problem, TRITON_RELU, EvalSettings(backend="triton"))  # starts the compiler
+        for problem, source in submissions:
+            sides = ((workers, problem), (others, without_meta_runs(problem)))
+            for each, its_problem in sides:  # so that neither pays for loading it
+                each.call("check", its_problem, source, CUDA)
+            on, off = (each.call("submit", its_problem, source, CUDA) for each, its_problem in sides)
+            if on.verdict and on.verdict.speedup_vs_compile:
+                yield Pair(problem.name, on, off)
 
 
 def report(kind: str, pairs: Iterator[Pair], count: int) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kernelsweep.sweep.api.evaluator import Evaluator, evaluate
     from kernelsweep.sweep.api.runs import resume, run
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Evaluator",
     "HarnessError",
