@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import copy
 import math
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -148,8 +148,8 @@ class LiteLLMModel:
 
 
 async def _completion(request: Json, **options: Any) -> Any:
-    # litellm edits what it is given, and the journal's messages must stay as they are.
-    return await litellm.acompletion(**copy.deepcopy(request) | options)
+    # litellm edits what it is given, and the journal's messages must stay as they are. deepcopy is slower.
+    return await litellm.acompletion(**pickle.loads(pickle.dumps(request)) | options)
 
 
 async def _streamed(request: Json) -> Any:

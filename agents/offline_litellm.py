@@ -1,5 +1,6 @@
 """litellm, set up to contact nothing but a model's endpoint. Import it from here, and late: it is slow."""
 
+import gc
 import logging
 import os
 import sys
@@ -18,11 +19,17 @@ os.environ["REPEATED_STREAMING_CHUNK_LIMIT"] = str(sys.maxsize)
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 
-import httpx
-import litellm
-import openai
-from litellm.caching.llm_caching_handler import LLMClientCache
-from litellm.llms.custom_httpx.http_handler import AsyncHTTPHandler
+# Over a third of its import would go to collections that find nothing.
+_thresholds = gc.get_threshold()
+gc.set_threshold(0)
+try:
+    import httpx
+    import litellm
+    import openai
+    from litellm.caching.llm_caching_handler import LLMClientCache
+    from litellm.llms.custom_httpx.http_handler import AsyncHTTPHandler
+finally:
+    gc.set_threshold(*_thresholds)
 
 litellm.disable_hf_tokenizer_download = True
 litellm.suppress_debug_info = True
@@ -38,7 +45,16 @@ def _stop_config_downloads() -> None:
     litellm.utils._get_max_position_embeddings = lambda model_name: None
 
 
+def _price_finished_replies(response_object: object, **options: Any) -> float | None:
+    """litellm also prices each stream as it opens, with no token in it, which is a tenth of a turn's work."""
+    if isinstance(response_object, litellm.CustomStreamWrapper):
+        return None
+    return _price(response_object=response_object, **options)
+
+
 _stop_config_downloads()
+_price: Callable[..., float] = litellm.response_cost_calculator
+vars(litellm)["response_cost_calculator"] = _price_finished_replies
 
 
 def add_response_hook(hook: Callable[[httpx.Response], Awaitable[None]]) -> None:

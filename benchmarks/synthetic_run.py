@@ -59,6 +59,9 @@ class SyntheticRun:
     def journal_size(self, episode_id):
         return 1
 
+    def redos(self, episode_id):
+        return 0
+
     def planned(self, episode_id):
         rest, model = divmod(int(episode_id[8:], 16), self.models)
         rest, variant = divmod(rest, len(VARIANTS))

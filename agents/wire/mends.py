@@ -199,7 +199,7 @@ def _add_to_blocks(blocks: list[Json], piece: Json, streamed: bool) -> None:
 
 def irregular_calls(answer: ProviderAnswer) -> None:
     """Some servers leave out a call's number, id, name or arguments, or repeat one call's in the next."""
-    calls: list[Json] = []  # the first piece of each
+    calls: list[Json] = []  # each whole, where its first piece was
     latest: dict[str, Json] = {}  # by the server's number
     for message in _messages(answer):
         for piece in as_objects(message.pop("tool_calls", None)):
@@ -212,21 +212,15 @@ def irregular_calls(answer: ProviderAnswer) -> None:
             text = arguments if answer.streamed and isinstance(arguments, str) else arguments_text(arguments)
             call = latest.get(str(index)) if answer.streamed else None
             if call is None or (name and call["function"]["name"] and _is_another(call_id, index, call)):
-                mended = latest[str(index)] = {
-                    **piece,
-                    "id": call_id,
-                    "type": "function",
-                    "index": len(calls),
-                }
-                mended["function"] = given | {"name": name, "arguments": text}
-                calls.append(mended)
+                call = latest[str(index)] = {**piece, "id": call_id, "type": "function", "index": len(calls)}
+                call["function"] = given | {"name": name, "arguments": text}
+                calls.append(call)
+                message.setdefault("tool_calls", []).append(call)
             else:
-                call["id"] = call["id"] or call_id
+                call.update(present(piece) | call | {"id": call["id"] or call_id})
                 if name != call["function"]["name"]:
                     call["function"]["name"] += name
-                mended = {**piece, "id": None, "type": "function", "index": call["index"]}
-                mended["function"] = {"arguments": text}
-            message.setdefault("tool_calls", []).append(mended)
+                call["function"]["arguments"] += text
     for call in calls:
         call["id"] = call["id"] or new_call_id()
 
@@ -287,6 +281,14 @@ def early_ending(answer: ProviderAnswer) -> None:
         choices[-1]["finish_reason"] = reasons[-1]
     if usages:
         [event for event in answer.events if event.get("choices")][-1]["usage"] = usages[-1]
+    answer.events = [event for event in answer.events if _says_anything(event)]
+
+
+def _says_anything(event: Json) -> bool:
+    """litellm spends as long on an empty event as on a full one."""
+    choice = next(iter(as_objects(event.get("choices"))), {})
+    fields = choice | as_object(choice.get("delta")) | {"delta": None, "role": None}
+    return "usage" in event or any(fields.values())
 
 
 # OpenAI's Responses API

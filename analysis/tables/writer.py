@@ -42,6 +42,8 @@ class EpisodeSource(Protocol):
 
     def journal_size(self, episode_id: str) -> int: ...
 
+    def redos(self, episode_id: str) -> int: ...
+
 
 class _StoredRow(NamedTuple):
     position: int
@@ -122,7 +124,7 @@ class TableWriter:
         return (
             key in self._positions
             and journal_size == self._source.journal_size(key)
-            and row["redos"] == self._source.planned(key).redos
+            and row["redos"] == self._source.redos(key)
             and review_columns(row, self._reviews.get(key)).items() <= row.items()
         )
 

@@ -8,6 +8,7 @@ do nothing more. Ray has no call from an actor to its driver, which is why the d
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -64,6 +65,8 @@ class EpisodeActor:
             os.environ[variable] = key
             self._settings[name] = dataclasses.replace(models[name], api_key_env=variable)
         self._models = {name: create_model(settings) for name, settings in self._settings.items()}
+        gc.freeze()  # litellm's objects live for good, and each full collection would spend 0.3 s on them
+        gc.set_threshold(20_000)  # so that most of a request's objects are gone before they are walked
 
     async def probe(self, model: str) -> tuple[str, str] | None:
         error: ProviderError | None = await probe(self._settings[model])

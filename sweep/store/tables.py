@@ -55,7 +55,7 @@ class Tables:
             factors=factors,
             base_model=of_model.base,
             base_variant=of_variant.base,
-            redos=self._run.plan.redos.get(episode_id, 0),
+            redos=self.redos(episode_id),
             device=self._run.device(settings.device_type),
             audit=self._run.audit(episode),
         )
@@ -65,3 +65,6 @@ class Tables:
 
     def journal_size(self, episode_id: str) -> int:
         return self._run.journals.size(episode_id)
+
+    def redos(self, episode_id: str) -> int:
+        return self._run.plan.redos.get(episode_id, 0)

@@ -168,6 +168,13 @@ def test_litellm_still_guesses_the_reasoning_tokens_that_a_stream_leaves_out(mon
     assert reply_to(thinks).tokens_reasoning, "litellm has caught up: delete client._drop_guessed_tokens"
 
 
+def test_litellm_still_prices_a_stream_as_it_opens(monkeypatch):
+    priced = []
+    monkeypatch.setattr(litellm, "response_cost_calculator", lambda **options: priced.append(options))
+    reply_to(say("OK"))
+    assert isinstance(priced[0]["response_object"], litellm.CustomStreamWrapper)
+
+
 def test_litellm_joins_a_long_stream_once_and_from_few_events(monkeypatch):
     joined, join = [], litellm.stream_chunk_builder
 

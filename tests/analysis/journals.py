@@ -107,6 +107,9 @@ class Journals:
     def journal_size(self, episode_id):
         return len(self.journals[episode_id])
 
+    def redos(self, episode_id):
+        return self.plan[episode_id].redos
+
     def write(self, run_dir):
         run_dir.mkdir(parents=True, exist_ok=True)
         writer = TableWriter(run_dir, self)
