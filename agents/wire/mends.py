@@ -217,7 +217,8 @@ def irregular_calls(answer: ProviderAnswer) -> None:
                 calls.append(call)
                 message.setdefault("tool_calls", []).append(call)
             else:
-                call.update(present(piece) | call | {"id": call["id"] or call_id})
+                call.update({key: value for key, value in piece.items() if call.get(key) is None})
+                call["id"] = call["id"] or call_id
                 if name != call["function"]["name"]:
                     call["function"]["name"] += name
                 call["function"]["arguments"] += text

@@ -9,6 +9,7 @@ from kernelsweep.agents import client
 from kernelsweep.agents.offline_litellm import litellm
 from kernelsweep.agents.protocols import ProviderError
 from kernelsweep.agents.wire import exchange, mends
+from kernelsweep.agents.wire.answer import ProviderAnswer
 from tests.agents.provider import Raw, call, chunks, completion, say, stream
 from tests.agents.test_replies import (
     CLAUDE,
@@ -201,6 +202,17 @@ def test_code_whose_brackets_run_deep_within_one_piece_is_not_cut():
     rest = {"index": 0, "function": {"arguments": code + '"}'}}
     (made,) = reply_to(deltas({"tool_calls": [first]}, {"tool_calls": [rest]})).calls
     assert json.loads(made.arguments) == {"code": code}
+
+
+def test_a_signature_in_a_later_piece_of_a_call_is_kept():
+    first = {"index": 0, "id": "a", "function": {"name": "f", "arguments": "{"}, "extra_content": None}
+    signed = {"google": {"thought_signature": "c2ln"}}
+    rest = {"index": 0, "function": {"arguments": "}"}, "extra_content": signed}
+    answer = ProviderAnswer({}, 200, streamed=True)
+    answer.events = [{"choices": [{"delta": {"tool_calls": [piece]}}]} for piece in (first, rest)]
+    mends.irregular_calls(answer)
+    (whole,) = answer.events[0]["choices"][0]["delta"]["tool_calls"]
+    assert (whole["function"]["arguments"], whole["extra_content"]) == ("{}", signed)
 
 
 def test_httpx_is_left_as_it_is():
