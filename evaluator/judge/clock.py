@@ -6,7 +6,6 @@ that starts early or ends late is counted, or else the outputs are wrong.
 
 import abc
 import math
-import os
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -190,14 +189,7 @@ class HostClock(Clock):
 
     def _read_memory(self, address: int, size: int) -> torch.Tensor:
         taken = torch.empty(size, dtype=torch.uint8)
-        rest = taken.numpy().data
-        try:
-            while rest:
-                if not (count := os.preadv(self.runner.memory, [rest], address + size - len(rest))):
-                    raise OSError
-                rest = rest[count:]
-        except (OSError, OverflowError):
-            raise self.runner.forgery(IMPOSSIBLE_OUTPUT) from None
+        self.runner.read_memory(address, taken.numpy().data)
         return taken
 
 

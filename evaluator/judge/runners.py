@@ -93,10 +93,16 @@ class RunnerHandle:
     def pid(self) -> int:
         return self._child.pid
 
-    @property
-    def memory(self) -> int:
-        """On a CPU, a descriptor for reading its memory, which it opened before any untrusted code ran."""
-        return self._fds[0]
+    def read_memory(self, address: int, into: memoryview) -> None:
+        """On a CPU, through a descriptor that it opened before any untrusted code ran."""
+        while into:
+            try:
+                count = os.preadv(self._fds[0], [into], address)
+            except (OSError, OverflowError):
+                raise self.forgery(IMPOSSIBLE_OUTPUT) from None
+            if not count:  # a bad address is an error, and only a dead process has nothing to read
+                raise self.death()
+            address, into = address + count, into[count:]
 
     def ask(
         self, method: str, timeout_s: float, fds: Sequence[int] = (), /, **arguments: object

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import math
 import os
@@ -8,6 +9,7 @@ import sys
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -174,6 +176,33 @@ def test_a_kill_from_outside_is_not_the_models_fault(judge, workers, victim, kil
     verdict = judge(RELU.problem, sleeper.source("cpp"), "check", trials=2)
     assert len(killed) == kills
     assert verdict.status == "correct"
+
+
+def test_a_kill_while_the_judge_reads_its_outputs_is_not_the_models_fault(judge, workers):
+    """The judge keeps a runner stopped then. Each call names its process, so a stop that follows is seen."""
+    noting = Case(RELU, "open('called', 'w').close()\nreturn run('relu', x)")
+    folder, killed, over = workers.station("cpu")._judge._process._folder, [], threading.Event()
+
+    def kill():
+        while not over.is_set() and len(killed) < 3:
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error, OSError):
+                    note = Path(f"/proc/{process.pid}/cwd/called")
+                    if note.exists() and process.cwd().startswith(folder):
+                        while process.status() != psutil.STATUS_STOPPED:
+                            pass
+                        note.unlink()
+                        while not (note.exists() and process.status() == psutil.STATUS_STOPPED):
+                            process.status()
+                        process.kill()
+                        killed.append(process.pid)
+                        process.wait()
+
+    threading.Thread(target=kill, daemon=True).start()
+    verdict = judge(RELU.problem, noting.source("cpp"))
+    over.set()
+    assert killed
+    assert (verdict.status, verdict.error) == ("correct", None)
 
 
 def test_a_repeated_call_is_free_and_an_oversized_one_refused(workers):
