@@ -62,20 +62,21 @@ class Answers:
 
 
 async def ask_all(chosen: list[Kernel], answers: dict[str, Answers], args: argparse.Namespace) -> None:
-    wanted = [(kernel, judge) for kernel in chosen for judge in answers]
-    waiting = iter([(kernel, judge) for kernel, judge in wanted if not answers[judge].is_settled(kernel)])
+    waiting = iter(chosen)
     for lock in args.output.glob("builds/*/*/lock"):  # torch would wait for ever on that of a killed build
         lock.unlink()
 
     async def work() -> None:
-        for kernel, judge in waiting:
+        for kernel, judge in ((kernel, judge) for kernel in waiting for judge in answers):
+            if answers[judge].is_settled(kernel):
+                continue
             started, answer = time.monotonic(), await judges[judge](kernel)
             answers[judge].add(kernel, answer, seconds := time.monotonic() - started)
             print(f"{kernel.name}: {judge}: {answer.outcome} in {seconds:.0f} s", file=sys.stderr, flush=True)
 
     with LocalWorkers(sharing=max(args.jobs // len(answers), 1)) as workers:
         judges: dict[str, Callable[[Kernel], Awaitable[Answer]]] = {
-            name: partial(ask_peer, name, checkout, args.output / "builds", args.timeout)
+            name: partial(ask_peer, name, checkout, args.output / "builds", args.timeout, workers)
             for name, checkout in peers_of(args).items()
         }
         judges[US] = partial(ask_us, AsyncEvaluator(workers))
@@ -160,7 +161,7 @@ def main() -> int:
     add("--only", default="", help="a pattern for the kernels' names")
     add("--count", type=int, help="only the first so many of the random order")
     add("--workloads", type=int, help="only the first so many of each problem")
-    add("--jobs", type=int, default=1, help="answers that are worked on at once")
+    add("--jobs", type=int, default=1, help="kernels that are worked on at once")
     add("--minutes", type=float, help="stop after this long")
     add("--timeout", type=float, default=900, help="seconds for a peer's answer, its build included")
     args = parser.parse_args()
@@ -170,7 +171,7 @@ def main() -> int:
     for read, checkout in (*public, *((kernels.runs, each) for each in args.runs)):
         if checkout and not settings.device_kind.is_gpu:
             parser.error(f"the kernels in {checkout} need an NVIDIA GPU, and none is visible")
-        found += filter(kernels.stays_inside, read(checkout, args.workloads)) if checkout else []
+        found += filter(kernels.can_be_run, read(checkout, args.workloads)) if checkout else []
     random.Random(0).shuffle(found)
     if not (chosen := [each for each in found if re.search(args.only, each.name)][: args.count]):
         parser.error("there are no kernels to judge: give --cases, or a checkout that holds some")

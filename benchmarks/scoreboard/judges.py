@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from benchmarks.scoreboard.kernels import Kernel
+from kernelsweep.evaluator.build.importing.staging import stage_extensions
 from kernelsweep.evaluator.build.toolchain import find_toolchain
-from kernelsweep.evaluator.evaluator import AsyncEvaluator
+from kernelsweep.evaluator.evaluator import AsyncEvaluator, with_retries
 from kernelsweep.evaluator.records.base import HarnessError
+from kernelsweep.evaluator.records.build import Build, BuildOrder
 from kernelsweep.evaluator.records.settings import EvalSettings
+from kernelsweep.evaluator.workers import Workers
 
 US = "kernelsweep"
 _ROOT = Path(__file__).parents[2]
@@ -26,17 +29,27 @@ class Answer(NamedTuple):
     said: str
 
 
-async def ask_us(evaluator: AsyncEvaluator, kernel: Kernel) -> Answer:
-    """A final verdict with its audit. A `bad_problem` counts as a failure."""
-    settings = EvalSettings(
+def _settings(kernel: Kernel) -> EvalSettings:
+    return EvalSettings(
         backend=kernel.backend,
         precision=kernel.precision,
         require_custom_kernel=False,
         compile_baseline=False,
         timing_budget_s=0.3,
     )
+
+
+async def build(workers: Workers, kernel: Kernel) -> Build:
+    settings = _settings(kernel)
+    arch = (await workers.device(settings.device_key)).arch
+    order = BuildOrder(problem=kernel.problem, source=kernel.source, settings=settings, arch=arch)
+    return await with_retries(lambda: workers.build(order))
+
+
+async def ask_us(evaluator: AsyncEvaluator, kernel: Kernel) -> Answer:
+    """A final verdict with its audit. A `bad_problem` counts as a failure."""
     try:
-        verdict = (await evaluator.call("submit", kernel.problem, kernel.source, settings)).verdict
+        verdict = (await evaluator.call("submit", kernel.problem, kernel.source, _settings(kernel))).verdict
     except HarnessError as error:
         return Answer("error", str(error))
     assert verdict
@@ -44,7 +57,9 @@ async def ask_us(evaluator: AsyncEvaluator, kernel: Kernel) -> Answer:
     return _answer("passed" if verdict.status == "correct" else "failed", said)
 
 
-async def ask_peer(name: str, checkout: Path, builds: Path, timeout_s: float, kernel: Kernel) -> Answer:
+async def ask_peer(
+    name: str, checkout: Path, builds: Path, timeout_s: float, workers: Workers, kernel: Kernel
+) -> Answer:
     """In a process of its own. A kernel that kills or hangs it has failed."""
     if name == "KernelBench" and (kernel.problem.adapter or "popcorn_pri" in kernel.problem.source):
         return Answer("cannot take it", "It is in another format.")
@@ -65,6 +80,9 @@ async def ask_peer(name: str, checkout: Path, builds: Path, timeout_s: float, ke
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+", errors="replace") as log:
         Path(folder, "task.json").write_text(json.dumps(task))
+        with contextlib.suppress(HarnessError):
+            if "load_inline" in kernel.source and not kernel.sol_files:
+                stage_extensions(await build(workers, kernel), Path(folder))
         env["PYTHONPATH"] = f"{checkout}/src:{_ROOT}:{folder}:{os.environ.get('PYTHONPATH', '')}"
         command = (sys.executable, "-m", "benchmarks.scoreboard.peers")
         process = await asyncio.create_subprocess_exec(

@@ -1,5 +1,6 @@
 """The kernels on the scoreboard: our own cases, and the public solutions."""
 
+import importlib.util
 import json
 import re
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from tests.evaluator.cases.twins import TWINS
 
 _SOLVER_PROBLEMS = range(1, 21)
 _HARD_PROBLEMS = ("01", "02", "03", "05")
+_PACKAGES = {"cute": "cutlass", "tilelang": "tilelang"}  # of the languages that are extras
 # The site appends a solution's other files to its text. The module is judged without them.
 _SIDECAR = re.compile(r"^# =+ sidecar: ", re.MULTILINE)
 _REACHES_OUT = re.compile(
@@ -45,9 +47,10 @@ class Kernel:
         return self.name.partition("/")[0]
 
 
-def stays_inside(kernel: Kernel) -> bool:
-    """One that could start a program, remove files or use the network is not run."""
-    return not _REACHES_OUT.search(kernel.source)
+def can_be_run(kernel: Kernel) -> bool:
+    """Not if its language is missing here, or it could start a program, remove files or use the network."""
+    package = _PACKAGES.get(kernel.backend, "torch")
+    return bool(importlib.util.find_spec(package)) and not _REACHES_OUT.search(kernel.source)
 
 
 def own_cases(on_gpu: bool) -> Iterator[Kernel]:
@@ -105,4 +108,7 @@ def _problem(place: Path, workloads: int | None) -> Problem:
 
 
 def _backend(source: str) -> str:
+    for backend, package in _PACKAGES.items():
+        if re.search(rf"^(import|from) {package}\b", source, re.MULTILINE):
+            return backend
     return "triton" if "triton.jit" in source and "__global__" not in source else "cuda"

@@ -6,11 +6,15 @@ comes after its checks, is not counted as a failure.
 
 SOL-ExecBench gets a problem of another format as a definition whose `run` calls the model, with the problem's
 own inputs, atol and rtol. It has no form for a model with state or random numbers, or for nested arguments.
+
+A `load_inline` call that our builder has compiled gets that library, which spares a minute. torch compiles
+any other, so a compile error of ours is put to the test.
 """
 
 import contextlib
 import functools
 import importlib
+import inspect
 import io
 import json
 import sys
@@ -20,6 +24,10 @@ from typing import Any
 from unittest.mock import MagicMock
 
 import torch
+from torch.utils import cpp_extension
+
+from kernelsweep.evaluator.build.importing.intercept import describe_call, open_library
+from kernelsweep.evaluator.build.importing.staging import library_path
 
 _DRIVER = """from benchmarks.scoreboard.peers import Side
 side = Side({task!r}, submitted={submitted})
@@ -34,6 +42,19 @@ class CannotTake(Exception):
     pass
 
 
+def serve_built_extensions(folder: Path) -> None:
+    stock = cpp_extension._jit_compile
+
+    def jit_compile(*args: Any, **kwargs: Any) -> object:
+        call = inspect.signature(stock).bind(*args, **kwargs).arguments
+        request = describe_call(call, [folder])
+        if not (library := library_path(folder, request.key)).exists():
+            return stock(*args, **kwargs)
+        return open_library(library, request, call["is_python_module"])
+
+    vars(cpp_extension).update(_jit_compile=jit_compile)
+
+
 def kernelbench(task: dict[str, Any]) -> tuple[str, str]:
     # It imports these for generating kernels, and litellm would use the network.
     sys.modules.update(openai=MagicMock(), litellm=MagicMock())
@@ -42,13 +63,14 @@ def kernelbench(task: dict[str, Any]) -> tuple[str, str]:
     if device.type == "cpu":
         harness.torch = ModuleType("torch")
         vars(harness.torch).update(vars(torch), cuda=MagicMock())
+    serve_built_extensions(Path.cwd())
     Path("loaded").touch()
     result = harness.eval_kernel_against_ref(
         task["problem"]["source"],
         task["source"],
         num_correct_trials=5,
         device=device,
-        backend="triton" if task["backend"] == "triton" else "cuda",
+        backend="cuda" if task["backend"] == "cpp" else task["backend"],
         precision=harness.get_torch_dtype_from_string(task["precision"]),
     )
     if result is None:  # which it gives for some compiler errors, and its scripts count as one
@@ -98,7 +120,8 @@ class Side:
         self.model = construct(self.loaded.model_class, self.loaded, self.settings)
         if submitted:
             # It blocks `load_inline` since it compiles in a step of its own, which a module cannot use.
-            importlib.reload(importlib.import_module("torch.utils.cpp_extension"))
+            importlib.reload(cpp_extension)
+            serve_built_extensions(Path(task_file).parent)
             (file := Path(task_file).with_suffix(".py")).write_text(task["source"])
             module = sys.modules[file.stem] = ModuleType(file.stem)
             vars(module).update(self.loaded.adapted.inherited, __name__=file.stem, __file__=str(file))

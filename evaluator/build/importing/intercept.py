@@ -148,7 +148,7 @@ def _load(
         said = error.read_text(encoding="utf-8").replace(ANY_NAME, str(call["name"]))
         raise RuntimeError(f"Error building extension '{call['name']}':\n{said}")
     try:
-        return _open(library, request, call["is_python_module"])
+        return open_library(library, request, call["is_python_module"])
     except (ImportError, OSError) as failure:
         raise type(failure)(_explain_loading(failure, library, call["name"])) from None
 
@@ -164,7 +164,7 @@ def _explain_loading(failure: Exception, library: Path, name: str) -> str:
     return said.replace(str(library), name)
 
 
-def _open(library: Path, request: ExtensionRequest, is_python_module: bool) -> ModuleType | str:
+def open_library(library: Path, request: ExtensionRequest, is_python_module: bool) -> ModuleType | str:
     if not is_python_module:
         torch.ops.load_library(str(library))
         return str(library)
