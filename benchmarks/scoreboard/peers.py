@@ -17,6 +17,7 @@ import importlib
 import inspect
 import io
 import json
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -26,7 +27,7 @@ from unittest.mock import MagicMock
 import torch
 from torch.utils import cpp_extension
 
-from kernelsweep.evaluator.build.importing.intercept import describe_call, open_library
+from kernelsweep.evaluator.build.importing.intercept import NATIVE_ARCH, describe_call, open_library
 from kernelsweep.evaluator.build.importing.staging import library_path
 
 _DRIVER = """from benchmarks.scoreboard.peers import Side
@@ -44,6 +45,7 @@ class CannotTake(Exception):
 
 def serve_built_extensions(folder: Path) -> None:
     stock = cpp_extension._jit_compile
+    os.environ["TORCH_CUDA_ARCH_LIST"] = NATIVE_ARCH  # as in our runners, whatever the machine has set
 
     def jit_compile(*args: Any, **kwargs: Any) -> object:
         call = inspect.signature(stock).bind(*args, **kwargs).arguments
@@ -89,6 +91,10 @@ def sol_execbench(task: dict[str, Any]) -> tuple[str, str]:
     cli = importlib.import_module("sol_execbench.cli").cli
     Path("loaded").touch()
     for number, files in enumerate([task["sol_files"]] if task["sol_files"] else _translations(task)):
+        try:
+            importlib.import_module("sol_execbench.core").Solution(**json.loads(files["solution.json"]))
+        except ValueError as error:
+            raise CannotTake(str(error)) from error
         (folder := Path(f"problem{number}")).mkdir()
         for name, text in (files | {"config.json": '{"benchmark_reference": false}'}).items():
             (folder / name).write_text(text)
