@@ -48,13 +48,13 @@ def is_continuous(block: torch.Tensor) -> bool:
 def is_constant(block: torch.Tensor) -> bool:
     if not block.numel() or block.is_complex() or (block.is_floating_point() and block.itemsize == 1):
         return False
-    first = block[(0,) * block.ndim]
+    first = (corner := block[(0,) * block.ndim]).item()
     # Many infinities are where a running maximum starts. A huge number is what a mask fills in.
-    starts = block.numel() > 1 and first.isinf()
-    is_mask = block.is_floating_point() and not (starts or first.abs() < _MASK_SIZE)
-    if is_mask or block[(-1,) * block.ndim] != first:
+    starts = block.numel() > 1 and math.isinf(first)
+    is_mask = block.is_floating_point() and not (starts or abs(first) < _MASK_SIZE)
+    if is_mask or block[(-1,) * block.ndim].item() != first:
         return False
-    return all(bool((block[index] == first).all()) for index in pieces(block))
+    return all(bool((block[index] == corner).all()) for index in pieces(block))
 
 
 def _constants(blocks: Sequence[torch.Tensor]) -> list[int]:
@@ -127,6 +127,7 @@ class Alteration:
     candidates: Callable[[Sequence[torch.Tensor]], list[int]] = _continuous
     parts: Callable[[list[Any]], _Parts] = _blocks
     first: Callable[[torch.Tensor], torch.Tensor] | None = None  # in place of `change`, for one block
+    within: str | None = None  # an earlier one, which the reference must take on a block for this to be tried
 
 
 def _times(block: torch.Tensor, factors: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
@@ -268,7 +269,8 @@ TRANSFORMS: dict[str, Alteration] = {
         name: Alteration(functools.partial(_scaled_up, peak), "gross")
         for name, peak in zip(LARGE, PEAKS, strict=True)
     },
-    FAR_BELOW[0]: Alteration(_far_below_zero, "gross"),
+    # An input that cannot be as large with its own signs, such as a gate's logarithm, has a narrow domain.
+    FAR_BELOW[0]: Alteration(_far_below_zero, "gross", within=LARGE[1]),
     # So that products are negative too.
-    FAR_BELOW[1]: Alteration(torch.abs, "gross", _several, first=_far_below_zero),
+    FAR_BELOW[1]: Alteration(torch.abs, "gross", _several, first=_far_below_zero, within=LARGE[1]),
 }

@@ -162,6 +162,8 @@ class Inputs:
     def _try_transform(self, name: str) -> list[int]:
         way = TRANSFORMS[name]
         candidates = way.candidates(list(map(as_real, way.parts(self._reference.draw(TIMED_SHAPE_SEED))[0])))
+        if way.within:
+            candidates = [at for at in candidates if at in self.alterable.get(way.within, ())]
         if not candidates or self._reference_takes(name, candidates):
             return candidates
         taken: list[int] = []

@@ -129,7 +129,7 @@ INVALID = {
         flag="narrow_range",
     ),
     "leaves_out_a_distant_clamp": Case(
-        Task("return (2 * x).clamp(-40, 40)", "torch.randn(512)"),
+        Task("return (2 * x).clamp(-4000, 4000)", "torch.randn(512)"),
         "return run('twice', x)",
         status="incorrect",
         flag="narrow_range",

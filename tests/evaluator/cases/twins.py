@@ -267,6 +267,14 @@ TWINS = {
         minimum_starts_at_zero=_wrong("return x.amin(-1).clamp_max(0)", "all positive"),
     ),
     **_twins(
+        Task(
+            "c = g.cumsum(0).T\nreturn ((c[..., None] - c[:, None]).exp().tril() @ x.T[..., None])[..., 0].T",
+            "torch.randn(8, WIDTH), torch.randn(8, WIDTH) * 0.1 - 0.05",
+            "x, g",
+        ),
+        factors_a_decay="c = g.cumsum(0)\nreturn c.exp() * (x / c.exp()).cumsum(0)",
+    ),
+    **_twins(
         Task("return x.softmax(-1), (x / 50).sigmoid()", _ROWS),
         saturates_in_its_own_way="return x.softmax(-1), 0.5 + (x / 100).tanh() / 2",
         softmax_whose_maximum_starts_at_zero=_wrong(
