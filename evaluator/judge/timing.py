@@ -49,6 +49,7 @@ _IDLE_CARD_US, _COLD_CACHE_US, _COLD_HOST_US, _COLD_PROCESS_US = 4, 8, 250, 1000
 _HEAP_FACTORS = (1, 2, 8)
 _RESAMPLES = 2000
 _MOST_DISTURBED = 0.25  # of the batches; the median is safe from fewer
+_HELD_UP = 1.1  # times the quickest
 _RETRIES, _PATIENCE_S = 2, 3.0
 _QUIET_LOOKS, _LOOK_EVERY_S = 5, 0.02
 _LEAST_WRITE: Writes = (("forward", 4 << 20),)
@@ -262,7 +263,9 @@ def settle(state: JudgeState, readings: Readings, settings: EvalSettings, recent
 
     def per_call(batches: Sequence[TimedBatch]) -> dict[Pass, list[float]]:
         own, disturbed = _own_steps_us(state, settings, batches[0].writes, recent)
-        timing.busy |= disturbed
+        # Only another program, then or now, can make a whole batch seem shorter than the judge's own steps.
+        impossible = any(batch.spans_us[name] <= own[name] for batch in batches for name in own)
+        timing.busy |= disturbed or (impossible and readings.shared is True)
         return {
             name: [max((batch.spans_us[name] - own[name]) / batch.count, _FINEST_US) for batch in batches]
             for name in own
@@ -290,7 +293,7 @@ def _own_steps_us(
     key = ("own steps", writes)
     if known := state.measured.recent(key) if recent else state.measured.own.get(key):
         return known, False
-    batches = _idle(state, settings, writes)
+    batches = marking_slow_ones(_idle(state, settings, writes))
     own = {
         name: statistics.median(batch.spans_us[name] for batch in _undisturbed(batches)) for name, _ in writes
     }
@@ -301,6 +304,15 @@ def _own_steps_us(
     if not busy:
         state.measured.put(key, own, lasting=False)
     return own, busy
+
+
+def marking_slow_ones(batches: Sequence[TimedBatch]) -> list[TimedBatch]:
+    """Of batches that all do the same fixed work. This shows a program that comes and goes within one."""
+    spans = [sum(batch.spans_us.values()) for batch in batches]
+    return [
+        dataclasses.replace(batch, disturbed=batch.disturbed or span > _HELD_UP * min(spans))
+        for batch, span in zip(batches, spans, strict=True)
+    ]
 
 
 def _idle(state: JudgeState, settings: EvalSettings, writes: Writes) -> list[TimedBatch]:

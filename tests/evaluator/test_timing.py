@@ -4,12 +4,15 @@ import math
 import os
 import random
 import statistics
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from kernelsweep.evaluator.build.cache import weights_cache
-from kernelsweep.evaluator.judge.timing import FINAL, TOOL, is_known
+from kernelsweep.evaluator.devices import DEVICES
+from kernelsweep.evaluator.judge.evidence import Readings, TimedBatch
+from kernelsweep.evaluator.judge.timing import FINAL, TOOL, is_known, marking_slow_ones, settle
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.replicas import replica
 from tests.evaluator.cases.case import COUNTING, COUNTING_CASE, SIGNED_RELU, TRITON_RELU, Case, Task
@@ -198,6 +201,26 @@ def test_noise_takes_more_batches_until_the_budget_is_spent():
 def test_batches_that_waited_for_a_core_do_not_use_up_the_budget():
     assert not is_known([], 3, 50, spent=2, goal=FINAL)
     assert is_known([], 8, 50, spent=2, goal=FINAL)
+
+
+def _batch(span_us):
+    return TimedBatch(128, {"forward": span_us}, {"forward": span_us}, (), disturbed=False)
+
+
+def test_a_program_that_comes_and_goes_shows_in_the_judges_own_steps():
+    marked = marking_slow_ones([_batch(span_us) for span_us in (301, 2400, 300, 410, 304)])
+    assert [batch.disturbed for batch in marked] == [False, True, False, True, False]
+
+
+@pytest.mark.parametrize(("own_us", "busy"), [(300, False), (2400, True)])
+def test_a_shared_card_gives_no_time_from_batches_that_are_shorter_than_the_judges_own_steps(own_us, busy):
+    measured = SimpleNamespace(own={("own steps", ()): {"forward": own_us}})
+    readings = Readings("graph", [_batch(492)] * 3, {}, shared=True)
+    timing = settle(
+        SimpleNamespace(device=DEVICES["cuda"], measured=measured), readings, EvalSettings(), False
+    )
+    assert timing.busy == busy
+    assert busy or timing.median_us == 1.5
 
 
 def test_the_mean_of_several_workloads_is_as_sure_as_one_workload_alone():
