@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.workers import Workers
 
 US = "kernelsweep"
+_NO_MEMORY = re.compile("CUDA (error: )?out of memory")
 _ROOT = Path(__file__).parents[2]
 
 
@@ -105,4 +107,4 @@ async def ask_peer(
 
 def _answer(outcome: Literal["passed", "failed", "cannot take it", "error"], said: str) -> Answer:
     """Kernels are judged side by side, so the memory may have gone to another."""
-    return Answer("error" if outcome != "passed" and "CUDA out of memory" in said else outcome, said[:2000])
+    return Answer("error" if outcome != "passed" and _NO_MEMORY.search(said) else outcome, said[:2000])
