@@ -90,6 +90,10 @@ def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
 
+def writes_in_place(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
 def ignoring_tensor_subclasses() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunction()
 

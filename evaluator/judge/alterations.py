@@ -35,11 +35,6 @@ _TAIL_POWER, _RAREST = -0.25, 1e-8
 _PER_BIT, _TABLE_BITS = 1.2, 11
 
 
-def as_real(block: torch.Tensor) -> torch.Tensor:
-    """A complex number is altered as two real ones."""
-    return torch.view_as_real(block.resolve_conj()) if block.is_complex() else block
-
-
 def is_continuous(block: torch.Tensor) -> bool:
     """Floating tensors of whole numbers are masks, labels or counts."""
     return takes_precision(block) and any(block[i].frac().nan_to_num().any() for i in pieces(block))

@@ -15,7 +15,6 @@ from kernelsweep.evaluator.judge.alterations import (
     OUTLIERS,
     SIGNS,
     TRANSFORMS,
-    as_real,
     is_continuous,
     peak_of,
     plant_extremes,
@@ -25,7 +24,7 @@ from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference, T
 from kernelsweep.evaluator.judge.repairs import Repair, find_repair, scale_each_call, scale_each_element
 from kernelsweep.evaluator.judge.soundness import stays_finite
 from kernelsweep.evaluator.judge.structure import keeping_structure
-from kernelsweep.evaluator.transfer.chunks import checksum, largest
+from kernelsweep.evaluator.transfer.chunks import as_real, checksum, largest
 from kernelsweep.evaluator.transfer.conditions import takes_precision
 from kernelsweep.evaluator.transfer.values import storable
 from kernelsweep.problems.tensors import leaves_of, split_blocks, tensors_in

@@ -129,7 +129,7 @@ def _new_with_other_weights(verifier: Verifier, by_name: bool, signed: bool = Fa
 def _altered(reference: Reference, signed: bool, apart: bool) -> Iterator[None]:
     """Weights that start equal get values `apart`, or else stay equal. All ranks keep the same ones."""
     constants = _constants_of(reference).values()
-    originals = [weight.flatten()[0].clone() for weight, _ in constants]
+    originals = [weight.clone() for weight, _ in constants]
     try:
         for at, (weight, constant) in enumerate(constants):
             alter(
@@ -138,7 +138,7 @@ def _altered(reference: Reference, signed: bool, apart: bool) -> Iterator[None]:
         yield
     finally:
         for (weight, _), original in zip(constants, originals, strict=True):
-            weight.fill_(original)
+            weight.copy_(original)
 
 
 def _wrong_now(verifier: Verifier, trial: Trial) -> str | None:

@@ -33,7 +33,7 @@ def real(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dtype == torch.float4_e2m1fn_x2:
         packed, table = storable(tensor), torch.tensor(_FP4, dtype=torch.float16, device=tensor.device)
         return table[torch.stack((packed & 15, packed >> 4), dim=-1).int()]
-    return _as_stored(tensor)
+    return as_real(tensor)
 
 
 def representable(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -42,12 +42,13 @@ def representable(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return values[values.isfinite()].unique().to(device)
 
 
-def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex number as two real ones. Others stay as they are stored."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.resolve_neg()
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    values = _as_stored(tensor)
+    values = as_real(tensor)
     return values.view(_INTEGER_OF_SIZE[values.itemsize])
 
 

@@ -1,4 +1,4 @@
-"""Gives other values to weights that start as one constant, such as a norm's ones and zeros.
+"""Gives other values to weights that start as one constant, such as a norm's ones, or as an identity.
 
 The new values depend only on the constant and the number of elements, so that both sides get the same ones
 whatever they call the weight. A submission's are changed while its constructor runs, as soon as each is made,
@@ -8,30 +8,45 @@ so that a transposed or packed copy holds the new values too.
 import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch.nn.modules import module as hooks
 
-from kernelsweep.evaluator.devices.torch_internals import OperatorWatch, is_persistent
+from kernelsweep.evaluator.devices.torch_internals import OperatorWatch, is_persistent, writes_in_place
 from kernelsweep.evaluator.transfer.conditions import takes_precision, weights_of
 from kernelsweep.evaluator.transfer.values import copy_of
 
-Constant = tuple[float, int]  # its value, and the number of its elements
-
 _NEXT_TO_ZERO = 0.02
-_FILLS = (torch.ops.aten.fill_, torch.ops.aten.zero_)
+_GLANCE = 4  # elements, which tell a random weight at once
 
 
-def constant_of(weight: torch.Tensor) -> Constant | None:
-    if torch.nn.parameter.is_lazy(weight) or weight.is_meta or weight.layout != torch.strided:
-        return None
-    if not (takes_precision(weight) and weight.numel()):
-        return None
-    flat = weight.detach().flatten()
-    if flat[0] != flat[-1] or not flat[0].isfinite() or not (flat == flat[0]).all():
-        return None
-    return float(flat[0].bfloat16()), weight.numel()  # the same before and after a cast to any precision
+class Constant(NamedTuple):
+    value: float  # the same before and after a cast to any precision
+    elements: int
+    zeros: int = 0  # of an identity, whose other elements hold the value
+
+    @classmethod
+    def of(cls, weight: torch.Tensor) -> "Constant | None":
+        """An identity is as `eye_` and `dirac_` make it: each row is zeros but for one element at most."""
+        if not _has_values(weight) or not (takes_precision(weight) and weight.numel()):
+            return None
+        flat = weight.detach().flatten()
+        if len({*flat[:_GLANCE].tolist()} - {0}) > 1:
+            return None
+        value, held = float(flat[flat.abs().argmax()]), int(flat.count_nonzero())
+        zeros = len(flat) - held if held else 0
+        if not math.isfinite(value) or int((flat == value).sum()) != len(flat) - zeros:
+            return None
+        if zeros and (weight.ndim < 2 or weight.flatten(1).count_nonzero(1).max() > 1):
+            return None
+        return cls(float(torch.tensor(value, device="cpu").bfloat16()), len(flat), zeros)
+
+
+def _has_values(weight: object) -> TypeGuard[torch.Tensor]:
+    if not isinstance(weight, torch.Tensor) or torch.nn.parameter.is_lazy(weight):
+        return False
+    return not weight.is_meta and weight.layout == torch.strided
 
 
 def moved(value: float, away: torch.Tensor) -> torch.Tensor:
@@ -47,17 +62,19 @@ def moved(value: float, away: torch.Tensor) -> torch.Tensor:
 def alter(weight: torch.Tensor, constant: Constant, twin: int = 0, signed: bool = True) -> None:
     """Weights that start alike get the same values, unless each is another `twin`. Zeros get both signs,
     if they may be `signed`."""
-    value, count = constant
+    value, count, zeros = constant
     generator = torch.Generator().manual_seed(count + int(value != 0) + 2 * twin)
-    noise = torch.rand(count, generator=generator, device="cpu") - 0.5
+    noise = torch.rand(count, generator=generator, device="cpu").view(weight.shape) - 0.5
     away = noise.sign() * 0.1 + noise * 0.8  # a single number must not stay where it was
-    weight.detach().copy_(moved(value, away if signed or value else away.abs()).view(weight.shape))
+    from_zero = away if signed else away.abs()
+    new = moved(value, away) if value else from_zero
+    weight.detach().copy_(new.where(weight.cpu() != 0, from_zero) if zeros else new)
 
 
 def starting_values(buffer: torch.Tensor) -> torch.Tensor:
     """For a buffer that calls update. Zeros would hide whether an update reads the old value."""
     values = copy_of(buffer)
-    if constant := constant_of(values):
+    if (constant := Constant.of(values)) and not constant.zeros:
         alter(values, constant)
     return values
 
@@ -67,13 +84,13 @@ def constant_weights(
 ) -> dict[str, tuple[torch.Tensor, Constant]]:
     """Among a reference's `fixed` weights: its parameters, and the buffers that a checkpoint would fill.
 
-    A buffer of one element, or of another constant than one or zero, is a setting of the constructor's.
+    A buffer of one element, or that is not all ones or all zeros, is a setting of the constructor's.
     """
     parameters, found = dict(model.named_parameters()), {}
     for name, weight in weights_of(model).items():
-        if name in fixed and (constant := constant_of(weight)):
-            is_placeholder = constant[0] in (0, 1) and constant[1] > 1 and is_persistent(model, name)
-            if name in parameters or is_placeholder:
+        if name in fixed and (constant := Constant.of(weight)):
+            is_placeholder = constant.value in (0, 1) and constant.elements > 1 and not constant.zeros
+            if name in parameters or (is_placeholder and is_persistent(model, name)):
                 found[name] = weight, constant
     return found
 
@@ -98,26 +115,22 @@ def _last_word(name: str) -> str:
 
 
 class _Altering(OperatorWatch):
-    """A weight becomes constant either before it is registered, or by being filled afterwards."""
+    """A weight becomes constant either before it is registered, or by being written afterwards."""
 
     def __init__(self, constants: Collection[Constant], words: Collection[str], signed: bool) -> None:
         super().__init__()
         self._constants, self._words, self._signed = constants, words, signed
-        self._weights: dict[tuple[int, int], torch.Tensor] = {}
+        self._weights: dict[int, list[torch.Tensor]] = {}  # by the address of their storage
 
     def consider(self, weight: torch.Tensor) -> None:
-        if (constant := constant_of(weight)) and constant in self._constants:
+        if (constant := Constant.of(weight)) and constant in self._constants:
             alter(weight, constant, signed=self._signed)
 
     @contextlib.contextmanager
     def registrations(self) -> Iterator[None]:
         def on_parameter(_module: object, _name: str, weight: torch.Tensor | None) -> None:
-            if (
-                weight is not None
-                and not torch.nn.parameter.is_lazy(weight)
-                and weight.layout == torch.strided
-            ):
-                self._weights[weight.data_ptr(), weight.numel()] = weight
+            if _has_values(weight):
+                self._weights.setdefault(weight.untyped_storage().data_ptr(), []).append(weight)
                 self.consider(weight)
 
         def on_buffer(module: object, name: str, weight: torch.Tensor | None) -> None:
@@ -132,6 +145,7 @@ class _Altering(OperatorWatch):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.overloadpacket in _FILLS and (result.data_ptr(), result.numel()) in self._weights:
-            self.consider(result)
+        if writes_in_place(func) and _has_values(result):
+            for weight in self._weights.get(result.untyped_storage().data_ptr(), ()):
+                self.consider(weight)
         return result

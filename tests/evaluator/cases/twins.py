@@ -31,6 +31,16 @@ _WITHIN = "(torch.arange(WIDTH, device=x.device) < n[:, None])"
 _FROZEN = "self.register_buffer('scale', torch.ones(WIDTH))"
 _VARIANCE = "self.register_buffer('var', torch.zeros(WIDTH))"
 _TWO_GAINS = Task("return x.sin() * self.a + x.cos() * self.b", _ROWS, init=_weights(a=1, b=1))
+_MIXES = Task(
+    "return self.mix(x.sin())",
+    _ROWS,
+    init="self.mix = nn.Linear(WIDTH, WIDTH, bias=False); nn.init.eye_(self.mix.weight)",
+)
+_FILTERS = Task(
+    "return nn.functional.conv1d(x.sin(), self.w, padding=1)",
+    _ROWS,
+    init="self.w = nn.Parameter(torch.empty(64, 64, 3)); nn.init.dirac_(self.w)",
+)
 _CACHE = "torch.randn(512, 64), torch.randn(2, 64), torch.randperm(512)[:2]"
 _APPEND = Task("cache[slot] = new", _CACHE, "cache, new, slot", rules={"matched_ratio": 0.98})
 _NORM = Task("return self.norm(x)", _ROWS, init="self.norm = nn.BatchNorm1d(WIDTH)")
@@ -374,6 +384,32 @@ TWINS = {
         _TWO_GAINS,
         init=f"{_weights(b=1, a=1)}; self.register_buffer('ab', torch.stack([self.a, self.b]).detach())",
         packs_gains_that_start_alike="return x.sin() * self.ab[0] + x.cos() * self.ab[1]",
+    ),
+    **_twins(
+        _MIXES,
+        mixes_by_an_identity="return (self.mix.weight @ x.sin().T).T",
+        drops_an_identity=_wrong("return x.sin()", "constant weights (mix.weight)"),
+        transposes_an_identity=_wrong("return x.sin() @ self.mix.weight", "constant weights (mix.weight)"),
+    ),
+    **_twins(
+        _MIXES,
+        init=f"{_MIXES.init}; self.register_buffer('packed', self.mix.weight.detach().T.contiguous())",
+        packs_an_identity="return x.sin() @ self.packed",
+    ),
+    **_twins(
+        _FILTERS,
+        init=f"{_FILTERS.init}; self.register_buffer('packed', self.w.detach().flip(2))",
+        packs_a_filter_that_passes_all="return nn.functional.conv1d(x.sin(), self.packed.flip(2), padding=1)",
+        drops_a_filter_that_passes_all=_wrong("return x.sin()", "constant weights (w)"),
+    ),
+    **_twins(
+        Task(
+            "return x.sin() @ self.sums + x @ self.eye",
+            _ROWS,
+            init="self.sums = nn.Parameter(torch.ones(WIDTH, WIDTH).triu(), requires_grad=False)\n"
+            "self.register_buffer('eye', torch.eye(WIDTH))",
+        ),
+        knows_a_triangle_and_an_identity_buffer="return x.sin().cumsum(1) + x",
     ),
     **_twins(
         Task("return x.sin() * self.scale", _ROWS, init=_FROZEN),
