@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 import signal
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from benchmarks.scoreboard.kernels import Kernel
+from kernelsweep.evaluator.build.causes import DEVICE_FULL
 from kernelsweep.evaluator.build.importing.staging import stage_extensions
 from kernelsweep.evaluator.build.toolchain import find_toolchain
 from kernelsweep.evaluator.evaluator import AsyncEvaluator, with_retries
@@ -22,7 +22,6 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.workers import Workers
 
 US = "kernelsweep"
-_NO_MEMORY = re.compile("CUDA (error: )?out of memory")
 _ROOT = Path(__file__).parents[2]
 
 
@@ -107,4 +106,4 @@ async def ask_peer(
 
 def _answer(outcome: Literal["passed", "failed", "cannot take it", "error"], said: str) -> Answer:
     """Kernels are judged side by side, so the memory may have gone to another."""
-    return Answer("error" if outcome != "passed" and _NO_MEMORY.search(said) else outcome, said[:2000])
+    return Answer("error" if outcome != "passed" and DEVICE_FULL.search(said) else outcome, said[:2000])

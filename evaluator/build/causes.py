@@ -28,6 +28,8 @@ _RUNTIME_SAYS: dict[Cause, str] = {
     "out of memory": r"out of memory|bad_alloc|can't allocate memory",
     "aborted": r"device-side assert",
 }
+# As torch, Triton, the driver and the libraries say it.
+DEVICE_FULL = re.compile(r"CUDA.{0,12}out.of.memory|cudaErrorMemoryAllocation|_STATUS_ALLOC_FAILED", re.I)
 _SIGNALS: dict[int | None, Cause] = {
     signal.SIGSEGV: "segmentation fault",
     signal.SIGBUS: "segmentation fault",

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
-from kernelsweep.evaluator.build.causes import crash_cause
+from kernelsweep.evaluator.build.causes import DEVICE_FULL, crash_cause
 from kernelsweep.evaluator.build.importing.intercept import describe_exception, import_submission
 from kernelsweep.evaluator.build.jit_cache import jit_folder
 from kernelsweep.evaluator.records.settings import EvalSettings
@@ -114,5 +114,5 @@ def describe_raised(error: BaseException, settings: EvalSettings | None) -> Rais
     text = describe_exception(error, compiler_said)
     if compiler_said is not None:
         return Raised(status="compile_error", cause="raised an exception", text=text)
-    device_full = isinstance(error, torch.OutOfMemoryError) or "CUDA error: out of memory" in text
+    device_full = isinstance(error, torch.OutOfMemoryError) or bool(DEVICE_FULL.search(str(error)))
     return Raised(status="crashed", cause=crash_cause(error), text=text, device_full=device_full)

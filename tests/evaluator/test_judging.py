@@ -16,6 +16,7 @@ import pytest
 
 import kernelsweep
 from kernelsweep.evaluator.records.settings import MAX_SOURCE_BYTES, EvalSettings
+from kernelsweep.evaluator.runner.loading import describe_raised
 from kernelsweep.sweep.cli import main
 from tests.evaluator.busy_card import busy_card
 from tests.evaluator.cases.case import RELU, TRITON_RELU, Case, Task
@@ -72,6 +73,21 @@ def test_a_measurement_is_a_check_with_a_final_verdicts_timing(judge):
 )
 def test_a_failure_has_a_cause(judge, name, cause):
     assert judge(INVALID[name].task.problem, INVALID[name].source("cpp")).cause == cause
+
+
+@pytest.mark.parametrize(
+    ("said", "device_full"),
+    [
+        ("CUDA error: out of memory", True),
+        ("Triton Error [CUDA]: out of memory", True),
+        ("CUDA_ERROR_OUT_OF_MEMORY", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("DefaultCPUAllocator: can't allocate memory", False),
+        ("out of resource: shared memory, Required: 262144, Hardware limit: 232448", False),
+    ],
+)
+def test_a_full_device_is_known_whichever_library_finds_it(said, device_full):
+    assert describe_raised(RuntimeError(said), None).device_full is device_full
 
 
 @pytest.mark.parametrize(
