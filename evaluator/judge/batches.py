@@ -126,6 +126,7 @@ class Batches:
         on_gpu, timeout_s = reference.device.kind.is_gpu, reference.settings.timeout_s
         arena = session.clock.reserve(_rounded(max(start, _LEAST_INPUTS)), heap * on_gpu, timeout_s)
         if self._plan.rehearse:
+            self._verifier.evidence.calls += replicas + count * (way.timed_as == "graph")
             columns = regions["forward"].columns(arena.memory[INPUTS_START:], replicas)
             for column, tensor in zip(columns, split_blocks(self._verifier.fresh().inputs)[1], strict=True):
                 storable(column).copy_(storable(tensor))
@@ -168,6 +169,7 @@ class Batches:
             if ahead
             else (),
         )
+        self._verifier.evidence.calls += plan.count
         reading = self._session.clock.read(order)
         self._batches_made += 1
         if checked:

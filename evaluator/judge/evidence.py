@@ -79,6 +79,7 @@ class Evidence:
     fp32_only: bool = False  # the problem is all in fp32, and allows no more than fp32's usual error
     trials: int = 0
     right_trials: int = 0  # before the first wrong one
+    calls: int = 0  # single and timed ones
     errors: Errors = field(default_factory=Errors)
     needs_own_kernel: bool = True  # since no workload that is scored has one that does work
     source_correct: bool | None = None

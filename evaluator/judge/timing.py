@@ -12,6 +12,7 @@ import numpy as np
 from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.judge.batches import Batches, Way, idle_batches
 from kernelsweep.evaluator.judge.evidence import Readings, TimedBatch, Timing, Writes
+from kernelsweep.evaluator.judge.reference import Trial
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.state import JudgeState
 from kernelsweep.evaluator.judge.verifier import Mismatch, Verifier
@@ -65,8 +66,8 @@ def time_model(
     """In the best way that the model allows. Raises Mismatch or RunnerFailed only for plain calls.
 
     Graphs, queues, replicas and the arena's heap are our doing, and a sound model can be at odds with them,
-    as when it counts its calls on the host. So a failure there only leads to the next way, unless the same
-    inputs fail in a single call too.
+    as when it counts its calls on the host. So a failure there only leads to the next way, unless it comes
+    again in single calls.
     """
     reference = verifier_for().reference
     on_gpu, stateless = reference.device.kind.is_gpu, not reference.traits.stateful
@@ -93,10 +94,17 @@ def time_model(
             failed_on = failure.trial if isinstance(failure, Mismatch) else None
         del timer
         drop_runner()
-        if failed_on:
-            verifier, failed_on = verifier_for(), dataclasses.replace(failed_on, gradients=None)
-            verifier.verify(failed_on, verifier.call(failed_on).answer)
-            del failed_on
+        calls, evidence.calls = evidence.calls, 0
+        _call_singly(verifier_for(), calls, failed_on)
+        del failed_on
+
+
+def _call_singly(verifier: Verifier, calls: int, last: Trial | None) -> None:
+    """Takes a new runner as far as the old one came, since a fault may need that many calls to show."""
+    for number in range(1, calls + 1):
+        trial = dataclasses.replace(last, gradients=None) if last and number == calls else verifier.fresh()
+        verifier.verify(trial, verifier.call(trial).answer)
+        del trial
 
 
 class _Timer:

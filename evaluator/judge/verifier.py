@@ -59,6 +59,7 @@ class Verifier:
         return self.prepared.inputs.timed(self.fresh_seed())
 
     def call(self, trial: Trial, method: str = "call", sized: bool = False) -> CallResult:
+        self.evidence.calls += 1
         call = self.session.call(trial, method, sized)
         self.ran_own_code |= call.reply.ran_own_code
         layout, blocks = split_blocks(trial.inputs)

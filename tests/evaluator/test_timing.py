@@ -237,3 +237,24 @@ def test_the_mean_of_several_workloads_is_as_sure_as_one_workload_alone():
 
 def test_no_interval_is_asked_to_be_finer_than_the_clock():
     assert len(batches_until_known(0.01, call_us=1)) == 5 < len(batches_until_known(0.01))
+
+
+@pytest.mark.parametrize(
+    ("later", "status"),
+    [("run('zero', x)", "incorrect"), ("self.last", "rejected"), ("os.abort()", "crashed")],
+)
+def test_a_new_runner_does_not_hide_a_fault_that_comes_with_the_number_of_calls(judge, later, status):
+    """With weights, the first way to time it is by replicas. A slow kernel has few calls in the next."""
+    gated = Task("return x.relu() * self.w", init="self.w = nn.Parameter(torch.randn(WIDTH))")
+
+    def verdict(sound_calls):
+        forward = (
+            f"time.sleep(0.11)\nif next(CALLS) >= {sound_calls}:\n    return {later}\n"
+            "self.last = run('relu', x) * self.w\nreturn self.last"
+        )
+        case = Case(gated, forward, gated.init, "import itertools, os, time\nCALLS = itertools.count()")
+        return judge(gated.problem, case.source("cpp"), seed=1)
+
+    sound = verdict(math.factorial(9))
+    assert sound.status == "correct"
+    assert verdict(sound.trials + 5).status == status  # a call of the second batch
