@@ -99,10 +99,11 @@ def time_model(
         del failed_on
 
 
-def _call_singly(verifier: Verifier, calls: int, last: Trial | None) -> None:
+def _call_singly(verifier: Verifier, calls: int, failed_on: Trial | None) -> None:
     """Takes a new runner as far as the old one came, since a fault may need that many calls to show."""
     for number in range(1, calls + 1):
-        trial = dataclasses.replace(last, gradients=None) if last and number == calls else verifier.fresh()
+        again = failed_on if number in (1, calls) else None
+        trial = dataclasses.replace(again, gradients=None) if again else verifier.fresh()
         verifier.verify(trial, verifier.call(trial).answer)
         del trial
 
