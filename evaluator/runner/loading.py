@@ -114,5 +114,5 @@ def describe_raised(error: BaseException, settings: EvalSettings | None) -> Rais
     text = describe_exception(error, compiler_said)
     if compiler_said is not None:
         return Raised(status="compile_error", cause="raised an exception", text=text)
-    device_full = isinstance(error, torch.OutOfMemoryError) or bool(DEVICE_FULL.search(str(error)))
+    device_full = isinstance(error, torch.OutOfMemoryError) or bool(DEVICE_FULL.search(text))
     return Raised(status="crashed", cause=crash_cause(error), text=text, device_full=device_full)

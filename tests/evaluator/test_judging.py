@@ -88,6 +88,9 @@ def test_a_failure_has_a_cause(judge, name, cause):
 )
 def test_a_full_device_is_known_whichever_library_finds_it(said, device_full):
     assert describe_raised(RuntimeError(said), None).device_full is device_full
+    wrapped = ValueError("the launch failed")
+    wrapped.__cause__ = RuntimeError(said)
+    assert describe_raised(wrapped, None).device_full is device_full
 
 
 @pytest.mark.parametrize(
