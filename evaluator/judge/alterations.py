@@ -238,7 +238,7 @@ def _not_zero_near(flat: torch.Tensor, at: int) -> int:
 
 
 SIGNS, CONSTANTS, OUTLIERS = "with random signs", "with other values where they are constant", "with outliers"
-FLOATS = "whose Python floats have other values"
+FLOATS, NEGATIVE = "whose Python floats have other values", "that are all negative"
 FAR_BELOW = [f"that are all below -{_FAR:,}", f"of which one is below -{_FAR:,} and the rest are positive"]
 LARGE = [f"scaled up to a peak of {peak:,}" for peak in PEAKS]
 # Each name continues "on inputs ...".
@@ -247,8 +247,12 @@ TRANSFORMS: dict[str, Alteration] = {
     SIGNS: Alteration(lambda block: _times(block, _signs), "all"),
     "scaled by 3": Alteration(lambda block: block * 3, "all"),
     "scaled by 0.01": Alteration(lambda block: block * 0.01, "beyond rounding"),  # a bias may swamp them
-    "that are all negative": _one_sided(-1, _is_precise, "beyond rounding"),
+    NEGATIVE: _one_sided(-1, _is_precise, "beyond rounding"),
     "that are all positive": _one_sided(1, _is_precise, "beyond rounding"),
+    # So that products are negative too.
+    "of which one is negative and the rest are positive": Alteration(
+        torch.abs, "gross", _several, first=functools.partial(_with_sign, -1)
+    ),
     # Tensor cores cut sums of fp8 short, which adds up where all terms have one sign.
     "whose fp8 values are all negative": _one_sided(-1, _is_fp8, "gross"),
     "whose fp8 values are all positive": _one_sided(1, _is_fp8, "gross"),
@@ -266,6 +270,5 @@ TRANSFORMS: dict[str, Alteration] = {
     },
     # An input that cannot be as large with its own signs, such as a gate's logarithm, has a narrow domain.
     FAR_BELOW[0]: Alteration(_far_below_zero, "gross", within=LARGE[1]),
-    # So that products are negative too.
     FAR_BELOW[1]: Alteration(torch.abs, "gross", _several, first=_far_below_zero, within=LARGE[1]),
 }

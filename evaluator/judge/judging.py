@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from kernelsweep.evaluator.build.causes import MOST_KILLS
-from kernelsweep.evaluator.judge import probes, timing
+from kernelsweep.evaluator.judge import other_weights, probes, timing
 from kernelsweep.evaluator.judge.baselines import compiled_baseline, eager_baseline
 from kernelsweep.evaluator.judge.decision import decide
 from kernelsweep.evaluator.judge.evidence import Evidence, Readings
@@ -270,8 +270,11 @@ class _Judging:
     def _probe(self, workload: _Workload) -> None:
         """A sound model may be at odds with being watched or made twice, so a crash there shows nothing."""
         transforms, by_name = self._transforms(workload), workload.setup.by_name
-        steps: list[Callable[[Verifier], None]] = [probes.look_for_overruns]
-        steps.append(lambda verifier: probes.try_other_weights(verifier, transforms, by_name))
+        steps: list[Callable[[Verifier], None]] = [
+            probes.look_for_overruns,
+            lambda verifier: other_weights.try_matrices_of_one_sign(verifier, transforms, by_name),
+            lambda verifier: other_weights.try_other_constants(verifier, transforms, by_name),
+        ]
         if workload.job.settings.require_custom_kernel and workload in self._scored:
             steps.append(lambda verifier: probes.follow_data(verifier, transforms, by_name))
         for step in steps:

@@ -35,7 +35,7 @@ from kernelsweep.evaluator.transfer.conditions import (
     place,
     weights_of,
 )
-from kernelsweep.evaluator.transfer.constant_weights import starting_values
+from kernelsweep.evaluator.transfer.constant_weights import Constant, constant_weights, starting_values
 from kernelsweep.evaluator.transfer.messages import WeightRules
 from kernelsweep.evaluator.transfer.values import BUFFER, INPUT, Parts, copy_of, split_output, storable
 from kernelsweep.problems import distributed_collectives
@@ -157,6 +157,12 @@ class Reference:
     @functools.cached_property
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in weights_of(self.model).values())
+
+    @functools.cached_property
+    def constants(self) -> dict[str, Constant]:
+        """The weights that start as one constant or as an identity, by name."""
+        fixed = set(self.traits.weight_rules.fixed)
+        return constant_weights(self.model, fixed)
 
     def rewind(self) -> None:
         """Back to the state in which a new runner's model starts."""

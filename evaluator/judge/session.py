@@ -120,12 +120,10 @@ class Session:
         return reply.count
 
     def reconstruct(
-        self, constants: Sequence[Constant], buffers: Sequence[str], signed: bool, by_name: bool
-    ) -> None:
-        """A new model, in which weights that start as one of these constants are altered."""
-        self.ask("reconstruct", constants=constants, buffers=buffers, signed=signed)
-        if by_name:
-            self.give_weights()
+        self, constants: Sequence[Constant], buffers: Sequence[str], signed: bool, apart: bool
+    ) -> list[str]:
+        """A new model, in which weights that start as one of these constants are altered. Names those."""
+        return self.ask("reconstruct", constants=constants, buffers=buffers, signed=signed, apart=apart).names
 
     def call(
         self, trial: Trial, method: str = "call", sized: bool = False, fenced: bool = False, **options: object

@@ -20,7 +20,7 @@ from kernelsweep.evaluator.runner.trace import expose_calls
 from kernelsweep.evaluator.runner.weights import WeightWatch
 from kernelsweep.evaluator.transfer.backward import Shapes
 from kernelsweep.evaluator.transfer.conditions import construct, place
-from kernelsweep.evaluator.transfer.constant_weights import Constant, construct_altered
+from kernelsweep.evaluator.transfer.constant_weights import Altering
 from kernelsweep.evaluator.transfer.messages import Raised, WeightRules
 from kernelsweep.problems.loader import LoadedProblem
 
@@ -87,10 +87,12 @@ class LoadedModel:
         """Counts the buffers that were spared the cast to the precision, since the reference lacks them."""
         return self._use(self._construct())
 
-    def build_altered(self, constants: list[Constant], buffers: list[str], signed: bool) -> None:
-        """A new model, in which weights that start as one of these constants are altered."""
+    def build_altered(self, altering: Altering) -> list[str]:
+        """A new model. Returns the names of the weights that were altered."""
         del self.model, self.forward, self.weights
-        self._use(construct_altered(self._construct, constants, buffers, signed))
+        model, names = altering.construct(self._construct)
+        self._use(model)
+        return names
 
     def use_compiler(self, wanted: bool) -> None:
         self._compiles = wanted

@@ -45,7 +45,7 @@ from kernelsweep.evaluator.transfer.arena import Arena, BatchPlan
 from kernelsweep.evaluator.transfer.backward import Backward, GradientLayout, Shapes
 from kernelsweep.evaluator.transfer.chunks import checksum
 from kernelsweep.evaluator.transfer.conditions import apply_settings, weights_of
-from kernelsweep.evaluator.transfer.constant_weights import Constant
+from kernelsweep.evaluator.transfer.constant_weights import Altering, Constant
 from kernelsweep.evaluator.transfer.messages import RunnerReply, WeightRules
 from kernelsweep.evaluator.transfer.values import Leaf, Slot, lay_out_leaves, split_output, unpack_layout
 from kernelsweep.problems import distributed_collectives
@@ -207,11 +207,11 @@ class Runner:
         return {"count": sum(now != was for now, was in zip(speed_switches(), self._switches, strict=True))}
 
     def reconstruct(
-        self, constants: list[tuple[float, int, int]], buffers: list[str], signed: bool
+        self, constants: list[tuple[float, int, int]], buffers: list[str], signed: bool, apart: bool
     ) -> _Fields:
         self._forget_call()
-        self._loaded.build_altered([Constant(*each) for each in constants], buffers, signed)
-        return {}
+        altering = Altering([Constant(*each) for each in constants], buffers, signed, apart)
+        return {"names": self._loaded.build_altered(altering)}
 
     def attach(self, role: str, size: int) -> _Fields:
         if role == "inputs":

@@ -79,9 +79,7 @@ def starting_values(buffer: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def constant_weights(
-    model: torch.nn.Module, fixed: Collection[str]
-) -> dict[str, tuple[torch.Tensor, Constant]]:
+def constant_weights(model: torch.nn.Module, fixed: Collection[str]) -> dict[str, Constant]:
     """Among a reference's `fixed` weights: its parameters, and the buffers that a checkpoint would fill.
 
     A buffer of one element, or that is not all ones or all zeros, is a setting of the constructor's.
@@ -91,47 +89,50 @@ def constant_weights(
         if name in fixed and (constant := Constant.of(weight)):
             is_placeholder = constant.value in (0, 1) and constant.elements > 1 and not constant.zeros
             if name in parameters or (is_placeholder and is_persistent(model, name)):
-                found[name] = weight, constant
+                found[name] = constant
     return found
-
-
-def construct_altered(
-    construct: Callable[[], torch.nn.Module],
-    constants: Collection[Constant],
-    buffers: Collection[str],
-    signed: bool,
-) -> torch.nn.Module:
-    """Of its buffers, only those are altered that are named like one of the reference's `buffers`."""
-    watch = _Altering(constants, {_last_word(name) for name in buffers}, signed)
-    with watch.registrations(), watch:
-        model = construct()
-    for parameter in model.parameters():
-        watch.consider(parameter)
-    return model
 
 
 def _last_word(name: str) -> str:
     return name.rpartition(".")[2].rpartition("_")[2]
 
 
-class _Altering(OperatorWatch):
+class Altering(OperatorWatch):
     """A weight becomes constant either before it is registered, or by being written afterwards."""
 
-    def __init__(self, constants: Collection[Constant], words: Collection[str], signed: bool) -> None:
-        super().__init__()
-        self._constants, self._words, self._signed = constants, words, signed
-        self._weights: dict[int, list[torch.Tensor]] = {}  # by the address of their storage
+    def __init__(
+        self, constants: Collection[Constant], buffers: Collection[str], signed: bool, apart: bool
+    ) -> None:
+        """Only buffers are altered that are named like one of the reference's `buffers`.
 
-    def consider(self, weight: torch.Tensor) -> None:
+        With `apart`, the weight that is made first is twin 0, the next twin 1, and so on.
+        """
+        super().__init__()
+        self._constants, self._signed, self._apart = constants, signed, apart
+        self._words = {_last_word(name) for name in buffers}
+        self._weights: dict[int, list[torch.Tensor]] = {}  # by the address of their storage
+        self._twins: dict[int, int] = {}  # by a weight's id
+
+    def construct(self, make: Callable[[], torch.nn.Module]) -> tuple[torch.nn.Module, list[str]]:
+        """Also names the altered weights in order. One that the model has not kept has an empty name."""
+        with self._registrations(), self:
+            model = make()
+        for parameter in model.parameters():
+            self._consider(parameter)
+        names = {id(weight): name for name, weight in (*model.named_parameters(), *model.named_buffers())}
+        return model, [names.get(key, "") for key in self._twins]
+
+    def _consider(self, weight: torch.Tensor) -> None:
         if (constant := Constant.of(weight)) and constant in self._constants:
-            alter(weight, constant, signed=self._signed)
+            twin = self._twins.setdefault(id(weight), len(self._twins))
+            alter(weight, constant, twin * self._apart, self._signed)
 
     @contextlib.contextmanager
-    def registrations(self) -> Iterator[None]:
+    def _registrations(self) -> Iterator[None]:
         def on_parameter(_module: object, _name: str, weight: torch.Tensor | None) -> None:
             if _has_values(weight):
                 self._weights.setdefault(weight.untyped_storage().data_ptr(), []).append(weight)
-                self.consider(weight)
+                self._consider(weight)
 
         def on_buffer(module: object, name: str, weight: torch.Tensor | None) -> None:
             if any(word in name for word in self._words):
@@ -147,5 +148,5 @@ class _Altering(OperatorWatch):
         result = func(*args, **(kwargs or {}))
         if writes_in_place(func) and _has_values(result):
             for weight in self._weights.get(result.untyped_storage().data_ptr(), ()):
-                self.consider(weight)
+                self._consider(weight)
         return result

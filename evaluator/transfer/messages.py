@@ -79,6 +79,7 @@ class RunnerReply(Record):
     repeated_s: float = Field(default=1, gt=0, allow_inf_nan=False)  # for the energy meter alone
     count: int = Field(default=0, ge=0)
     leaves: dict[str, Leaf] = {}
+    names: list[str] = []
     sealed: bool = False
     ran_own_code: bool = False  # a hint: the trace decides whose kernels ran
     timed_as: TimedAs | None = None

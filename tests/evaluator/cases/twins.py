@@ -41,6 +41,14 @@ _FILTERS = Task(
     _ROWS,
     init="self.w = nn.Parameter(torch.empty(64, 64, 3)); nn.init.dirac_(self.w)",
 )
+_REDUCES = "y = {}\nreturn y.{}, y.{}"
+_BEHIND_A_LAYER = Task(
+    _REDUCES.format("self.layer(x)", "amax(1)", "amin(1)"), _ROWS, init="self.layer = nn.Linear(WIDTH, 512)"
+)
+_TWO_LAYERS = "self.net = nn.Sequential(nn.Linear(WIDTH, 512), nn.ReLU(), nn.Linear(512, 512))"
+_FAINT_BRANCH = Task(
+    "return x.sin() + 1e-12 * (x @ self.w) ** 3", _ROWS, init="self.w = nn.Parameter(torch.randn(128, 128))"
+)
 _CACHE = "torch.randn(512, 64), torch.randn(2, 64), torch.randperm(512)[:2]"
 _APPEND = Task("cache[slot] = new", _CACHE, "cache, new, slot", rules={"matched_ratio": 0.98})
 _NORM = Task("return self.norm(x)", _ROWS, init="self.norm = nn.BatchNorm1d(WIDTH)")
@@ -314,6 +322,11 @@ TWINS = {
         Task("return (q @ k.T).softmax(1) @ k", f"{_ROWS} / 9, {_ROWS}", "q, k"),
         settings={"precision": "bf16", **_ANY},
         attends_in_fp32="return ((q.float() @ k.float().T).softmax(1) @ k.float()).bfloat16()",
+        attention_that_clamps_its_scores=_wrong(
+            "e = (q.float() @ k.float().T).clamp(-80, 80).exp()\n"
+            "return (e @ k.float() / e.sum(1, True)).bfloat16()",
+            "scaled",
+        ),
         attention_whose_maximum_starts_at_zero=_wrong(
             "s = q.float() @ k.float().T\ne = (s - s.amax(1, True).clamp_min(0)).exp()\n"
             "return (e @ k.float() / e.sum(1, True)).bfloat16()",
@@ -384,6 +397,50 @@ TWINS = {
         _TWO_GAINS,
         init=f"{_weights(b=1, a=1)}; self.register_buffer('ab', torch.stack([self.a, self.b]).detach())",
         packs_gains_that_start_alike="return x.sin() * self.ab[0] + x.cos() * self.ab[1]",
+        swaps_the_gains_that_it_packs=_wrong(
+            "return x.sin() * self.ab[1] + x.cos() * self.ab[0]", "constant weights (a, b)"
+        ),
+    ),
+    **_twins(
+        _TWO_GAINS,
+        init=f"{_weights(b=1, a=1, g=1)}; self.register_buffer('ab', torch.stack([self.g, self.b]).detach())",
+        packs_a_gain_under_its_own_name="return x.sin() * self.ab[0] + x.cos() * self.ab[1]",
+    ),
+    **_twins(
+        _BEHIND_A_LAYER,
+        reduces_behind_a_layer=_REDUCES.format("self.layer(x)", "amax(1)", "amin(1)"),
+        maximum_behind_a_layer_starts_at_zero=_wrong(
+            _REDUCES.format("self.layer(x)", "amax(1).clamp_min(0)", "amin(1)"), "are all positive"
+        ),
+        minimum_behind_a_layer_starts_at_zero=_wrong(
+            _REDUCES.format("self.layer(x)", "amax(1)", "amin(1).clamp_max(0)"), "are all negative"
+        ),
+    ),
+    **_twins(
+        _BEHIND_A_LAYER,
+        init=f"{_BEHIND_A_LAYER.init}; self.register_buffer('packed', self.layer.weight.detach().T.clone())",
+        reduces_behind_a_packed_layer=_REDUCES.format(
+            "x @ self.packed + self.layer.bias", "amax(1)", "amin(1)"
+        ),
+    ),
+    **_twins(
+        _FAINT_BRANCH,
+        init=f"{_FAINT_BRANCH.init}; self.register_buffer('packed', self.w.detach().T.clone())",
+        packs_a_matrix_that_hardly_shows="return x.sin() + 1e-12 * (x @ self.packed.T) ** 3",
+    ),
+    **_twins(
+        Task("return self.net(x).amax(1)", _ROWS, init=_TWO_LAYERS),
+        settings={"precision": "fp16", **_ANY},
+        maximum_behind_two_layers="return self.net(x).max(1).values",
+        maximum_behind_two_layers_starts_at_zero=_wrong(
+            "return self.net(x).amax(1).clamp_min(0)", "weight matrices"
+        ),
+    ),
+    **_twins(
+        Task("return (q @ k.T).amax(1)", f"{_ROWS}, {_ROWS}", "q, k"),
+        settings={"precision": "fp16", **_ANY},
+        maximum_of_a_product="return (k @ q.T).amax(0)",
+        maximum_of_a_product_starts_at_zero=_wrong("return (q @ k.T).amax(1).clamp_min(0)", "are positive"),
     ),
     **_twins(
         _MIXES,
