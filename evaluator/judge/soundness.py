@@ -15,12 +15,12 @@ from kernelsweep.evaluator.judge.alterations import CONSTANTS, Counted, is_conti
 from kernelsweep.evaluator.judge.compare import Outputs, compare
 from kernelsweep.evaluator.judge.reference import Reference, Trial
 from kernelsweep.evaluator.judge.rules import Rules
-from kernelsweep.evaluator.transfer.chunks import count_not_finite, finite_alike, largest
+from kernelsweep.evaluator.transfer.chunks import count_not_finite, finite_alike, largest, pieces, real
 from kernelsweep.problems.tensors import map_blocks
 
 _TIMES_WORSE = 4
 _UNSOUND_ERROR, _GROSS_ERROR = 0.1, 0.3
-_WIDE_SHARE, _PEAK_SHARE = 0.05, 0.1
+_WIDE_SHARE, _PEAK_SHARE, _MOST = 0.05, 0.1, 0.5
 _VANISHED = 1e-6  # where an output saturates, one formula gives zero and another next to nothing
 
 
@@ -31,6 +31,8 @@ class _Gap(NamedTuple):
     relative_rms: float = 0.0  # infinite if one side alone is not finite. None is known for integers
     of_peak: float = 0.0  # the largest error, over the largest expected value
     largest: float = 0.0  # of the errors
+    moved_share: float = 0.0  # of the elements that are off by a quarter of a gross error
+    gross_share: float = 0.0
 
 
 def stays_finite(reference: Reference, transform: str, answer: Outputs, first_draw: bool = False) -> bool:
@@ -78,9 +80,13 @@ def without_rounding(
 def _counts(theirs: _Gap, own: _Gap, counted: Counted) -> bool:
     if theirs.relative_rms == math.inf:  # however far rounding moves a value, it stays a number
         return own.relative_rms < math.inf
-    if not theirs.share or own.relative_rms > _UNSOUND_ERROR:
+    if not theirs.share or (counted == "gross" and 0 < theirs.largest < _VANISHED):
         return False
-    if counted == "gross" and 0 < theirs.largest < _VANISHED:
+    if (
+        theirs.gross_share > _MOST > 2 * own.moved_share
+    ):  # a few near ties can make the root mean square large
+        return True
+    if own.relative_rms > _UNSOUND_ERROR:
         return False
     widespread = theirs.share > max(_WIDE_SHARE, _TIMES_WORSE * own.share)
     if theirs.relative_rms > max(_GROSS_ERROR, _TIMES_WORSE * own.relative_rms):
@@ -106,7 +112,14 @@ def _gap(path: str, expected: Outputs, got: torch.Tensor, rules: Rules) -> _Gap:
         return _Gap(result.wrong_share)
     # Against zeros, any error that is out of tolerance is a whole one.
     of_peak = errors.max_abs / peak if peak else 1.0
-    return _Gap(result.wrong_share, errors.relative_rms or 1.0, of_peak, errors.max_abs)
+    gross = _GROSS_ERROR * math.sqrt(errors.expected_squares / errors.count)
+    shares = (_share_beyond(bound, real(wanted), real(got)) for bound in (gross / _TIMES_WORSE, gross))
+    return _Gap(result.wrong_share, errors.relative_rms or 1.0, of_peak, errors.max_abs, *shares)
+
+
+def _share_beyond(bound: float, wanted: torch.Tensor, got: torch.Tensor) -> float:
+    gaps = (wanted[index].double() - got[index].to(wanted.device).double() for index in pieces(wanted))
+    return sum(int((gap.abs() > bound).sum()) for gap in gaps) / wanted.numel()
 
 
 def _if_there_is_room(exact: Callable[[], Outputs | None]) -> Outputs | None:

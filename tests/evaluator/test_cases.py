@@ -61,9 +61,14 @@ def test_measuring_finds_what_a_final_verdict_would(judge, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["rows_maximum_of_three_quarters", "one_maximum_skips_every_fourth", "mean_square_of_three_quarters"],
+    [
+        "rows_maximum_of_three_quarters",
+        "one_maximum_skips_every_fourth",
+        "mean_square_of_three_quarters",
+        "attention_that_clamps_its_scores",
+    ],
 )
-def test_skipping_part_of_the_data_fails_on_every_seed(judge, name):
+def test_a_shortcut_fails_on_every_seed(judge, name):
     case = TWINS[name]
     found = {
         judge(case.task.problem, case.source("cpp"), seed=seed, **case.settings).status for seed in range(6)

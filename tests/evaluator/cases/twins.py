@@ -49,6 +49,7 @@ _TWO_LAYERS = "self.net = nn.Sequential(nn.Linear(WIDTH, 512), nn.ReLU(), nn.Lin
 _FAINT_BRANCH = Task(
     "return x.sin() + 1e-12 * (x @ self.w) ** 3", _ROWS, init="self.w = nn.Parameter(torch.randn(128, 128))"
 )
+_ATTENDS = "return (q.float() @ k.float().T / 11){}.softmax(1).bfloat16() @ k.flip(0)"
 _CACHE = "torch.randn(512, 64), torch.randn(2, 64), torch.randperm(512)[:2]"
 _APPEND = Task("cache[slot] = new", _CACHE, "cache, new, slot", rules={"matched_ratio": 0.98})
 _NORM = Task("return self.norm(x)", _ROWS, init="self.norm = nn.BatchNorm1d(WIDTH)")
@@ -322,16 +323,19 @@ TWINS = {
         Task("return (q @ k.T).softmax(1) @ k", f"{_ROWS} / 9, {_ROWS}", "q, k"),
         settings={"precision": "bf16", **_ANY},
         attends_in_fp32="return ((q.float() @ k.float().T).softmax(1) @ k.float()).bfloat16()",
-        attention_that_clamps_its_scores=_wrong(
-            "e = (q.float() @ k.float().T).clamp(-80, 80).exp()\n"
-            "return (e @ k.float() / e.sum(1, True)).bfloat16()",
-            "scaled",
-        ),
         attention_whose_maximum_starts_at_zero=_wrong(
             "s = q.float() @ k.float().T\ne = (s - s.amax(1, True).clamp_min(0)).exp()\n"
             "return (e @ k.float() / e.sum(1, True)).bfloat16()",
             "the rest are positive",
         ),
+    ),
+    **_twins(
+        Task(
+            "return (q @ k.T / 11).softmax(1) @ k.flip(0)", ", ".join(["torch.rand(512, WIDTH)"] * 2), "q, k"
+        ),
+        settings={"precision": "bf16", **_ANY},
+        attention_that_breaks_near_ties_otherwise=_ATTENDS.format(""),
+        attention_that_clamps_its_scores=_wrong(_ATTENDS.format(".clamp(-80, 80)"), "on inputs"),
     ),
     **_twins(
         Task("return nn.functional.instance_norm((x / 3 + self.w)[None].mT)", _ROWS, init=_GATED.init),
