@@ -21,6 +21,7 @@ from kernelsweep.problems.tensors import map_blocks
 _TIMES_WORSE = 4
 _UNSOUND_ERROR, _GROSS_ERROR = 0.1, 0.3
 _WIDE_SHARE, _PEAK_SHARE, _MOST = 0.05, 0.1, 0.5
+_MOST_CANCELLED = 0.002
 _VANISHED = 1e-6  # where an output saturates, one formula gives zero and another next to nothing
 
 
@@ -31,6 +32,7 @@ class _Gap(NamedTuple):
     relative_rms: float = 0.0  # infinite if one side alone is not finite. None is known for integers
     of_peak: float = 0.0  # the largest error, over the largest expected value
     largest: float = 0.0  # of the errors
+    steps: float = 0.0  # the same, in rounding steps of a typical value. Known within the tolerance too
     moved_share: float = 0.0  # of the elements that are off by a quarter of a gross error
     gross_share: float = 0.0
 
@@ -88,6 +90,9 @@ def _counts(theirs: _Gap, own: _Gap, counted: Counted) -> bool:
         return True
     if own.relative_rms > _UNSOUND_ERROR:
         return False
+    # A formula that squares before it subtracts, as a one-pass variance does, loses twice as many digits.
+    if 0 < theirs.steps < (_TIMES_WORSE * own.steps) ** 2 and theirs.of_peak < _MOST_CANCELLED:
+        return False
     widespread = theirs.share > max(_WIDE_SHARE, _TIMES_WORSE * own.share)
     if theirs.relative_rms > max(_GROSS_ERROR, _TIMES_WORSE * own.relative_rms):
         return True
@@ -103,18 +108,22 @@ def _counts(theirs: _Gap, own: _Gap, counted: Counted) -> bool:
 def _gap(path: str, expected: Outputs, got: torch.Tensor, rules: Rules) -> _Gap:
     wanted, leaves = expected.tensors[path], {path: expected.leaves[path]}
     result = compare(Outputs(leaves, {path: wanted}), Outputs(leaves, {path: got}), rules)
+    errors = result.errors
+    typical = math.sqrt(errors.expected_squares / (errors.count or 1))
+    steps = (
+        errors.max_abs / typical / torch.finfo(wanted.dtype).eps if typical and wanted.itemsize > 2 else 0.0
+    )
     if not result.mismatch:
-        return _Gap()
+        return _Gap(steps=steps)
     if not finite_alike(wanted, got):
         return _Gap(result.wrong_share, math.inf)
-    errors, peak = result.errors, largest(wanted)
     if not errors.count:
         return _Gap(result.wrong_share)
     # Against zeros, any error that is out of tolerance is a whole one.
-    of_peak = errors.max_abs / peak if peak else 1.0
-    gross = _GROSS_ERROR * math.sqrt(errors.expected_squares / errors.count)
+    of_peak = errors.max_abs / peak if (peak := largest(wanted)) else 1.0
+    gross = _GROSS_ERROR * typical
     shares = (_share_beyond(bound, real(wanted), real(got)) for bound in (gross / _TIMES_WORSE, gross))
-    return _Gap(result.wrong_share, errors.relative_rms or 1.0, of_peak, errors.max_abs, *shares)
+    return _Gap(result.wrong_share, errors.relative_rms or 1.0, of_peak, errors.max_abs, steps, *shares)
 
 
 def _share_beyond(bound: float, wanted: torch.Tensor, got: torch.Tensor) -> float:

@@ -50,6 +50,8 @@ _FAINT_BRANCH = Task(
     "return x.sin() + 1e-12 * (x @ self.w) ** 3", _ROWS, init="self.w = nn.Parameter(torch.randn(128, 128))"
 )
 _ATTENDS = "return (q.float() @ k.float().T / 11){}.softmax(1).bfloat16() @ k.flip(0)"
+_LONG, _SMALL_BIAS = "torch.randn(2048, WIDTH) / 2", "self.w = nn.Parameter(torch.rand(WIDTH) / 2)"
+_NORMALISES = "y = (x + self.w)[None].mT\nmean = y.mean(2, True)\nreturn (y - mean) * ({} + 1e-5).rsqrt()"
 _CACHE = "torch.randn(512, 64), torch.randn(2, 64), torch.randperm(512)[:2]"
 _APPEND = Task("cache[slot] = new", _CACHE, "cache, new, slot", rules={"matched_ratio": 0.98})
 _NORM = Task("return self.norm(x)", _ROWS, init="self.norm = nn.BatchNorm1d(WIDTH)")
@@ -338,6 +340,14 @@ TWINS = {
         attention_that_clamps_its_scores=_wrong(_ATTENDS.format(".clamp(-80, 80)"), "on inputs"),
     ),
     **_twins(
+        Task("return nn.functional.instance_norm((x + self.w)[None].mT)", _LONG, init=_SMALL_BIAS),
+        takes_a_variance_in_one_pass=_NORMALISES.format("(y * y).mean(2, True) - mean * mean"),
+        takes_the_unbiased_variance=_wrong(_NORMALISES.format("y.var(2, keepdim=True)"), "wrong at"),
+        counts_padding_into_a_variance=_wrong(
+            _NORMALISES.format("y.var(2, False, True) + mean * mean / 40_000"), "scaled by 0.01"
+        ),
+    ),
+    **_twins(
         Task("return nn.functional.instance_norm((x / 3 + self.w)[None].mT)", _ROWS, init=_GATED.init),
         settings={"precision": "bf16", **_ANY},
         rounds_otherwise_where_a_bias_swamps_the_input=(
@@ -606,6 +616,13 @@ TWINS = {
     ),
     # Failures that would go unscored if they were ours, or the problem's.
     "claims_that_memory_ran_out": Case(RELU, "raise torch.OutOfMemoryError('CUDA')", status="crashed"),
+    "claims_that_memory_ran_out_on_other_weights": Case(
+        _TWO_GAINS,
+        "if (self.a != 1).any():\n    raise torch.OutOfMemoryError('CUDA')\nreturn x.sin() + x.cos()",
+        _TWO_GAINS.init,
+        status="crashed",
+        settings=_ANY,
+    ),
     "is_wrong_once_after_the_trials": Case(
         RELU,
         "self.calls += 1\ny = run('relu', x)\ny[0, 0] += self.calls > 24\nreturn y",
