@@ -22,6 +22,7 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.workers import Workers
 
 US = "kernelsweep"
+_KEPT = 1000  # characters, of each end of what a judge says
 _ROOT = Path(__file__).parents[2]
 
 
@@ -99,11 +100,12 @@ async def ask_peer(
         log.seek(0)
         if (written := Path(folder, "answer.json")).exists():
             outcome, said = json.loads(written.read_text())
-            return _answer(outcome, said or log.read()[-1500:])
+            return _answer(outcome, said or log.read())
         # Until the peer has been loaded, a death is no fault of the kernel's.
-        return _answer("failed" if Path(folder, "loaded").exists() else "error", log.read()[-1500:])
+        return _answer("failed" if Path(folder, "loaded").exists() else "error", log.read())
 
 
 def _answer(outcome: Literal["passed", "failed", "cannot take it", "error"], said: str) -> Answer:
     """Kernels are judged side by side, so the memory may have gone to another."""
-    return Answer("error" if outcome != "passed" and DEVICE_FULL.search(said) else outcome, said[:2000])
+    ends = said if len(said) <= 2 * _KEPT else f"{said[:_KEPT]} ... {said[-_KEPT:]}"
+    return Answer("error" if outcome != "passed" and DEVICE_FULL.search(said) else outcome, ends)

@@ -77,9 +77,7 @@ def kernelbench(task: dict[str, Any]) -> tuple[str, str]:
     )
     if result is None:  # which it gives for some compiler errors, and its scripts count as one
         return "failed", ""
-    said = {
-        key: str(value)[-500:] for key, value in result.metadata.items() if key not in ("hardware", "device")
-    }
+    said = {key: str(value) for key, value in result.metadata.items() if key not in ("hardware", "device")}
     return "passed" if result.correctness else "failed", str(said)
 
 
@@ -104,7 +102,7 @@ def sol_execbench(task: dict[str, Any]) -> tuple[str, str]:
             return "failed", ""
         for found in (json.loads(line)["evaluation"] for line in lines):
             if found["status"] != "PASSED" and not (on_cpu and "Timing failed" in found["log"]):
-                return "failed", f"{found['status']} {found['correctness']} {found['log'][-800:]}"
+                return "failed", f"{found['status']} {found['correctness']} {found['log']}"
         if len(lines) < len(files["workload.jsonl"].splitlines()):
             return "failed", "It ended before its last workload."
     return "passed", "PASSED"
