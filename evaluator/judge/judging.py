@@ -1,6 +1,7 @@
 """The judge's check, measure and submit. It takes all workloads through one phase before the next."""
 
 import copy
+import functools
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -150,10 +151,14 @@ class _Judging:
         return all(_stands(each.evidence) for each in self._workloads)
 
     def _attempt(self, workload: _Workload, step: Callable[[_Workload], None]) -> None:
-        """Records the step's failure. A runner that was killed may have been killed from outside."""
+        """Records the step's failure. It must recur if it could have come from outside.
+
+        That is a kill, or a lack of memory that another program has given back by the time we look.
+        """
         before = workload.evidence
         for _ in range(MOST_KILLS):
             workload.evidence = evidence = copy.copy(before)
+            killed = False
             try:
                 step(workload)
             except Mismatch as mismatch:
@@ -166,8 +171,8 @@ class _Judging:
                 if isinstance(failure, RunnerOutOfMemory) and not self._had_room(workload):
                     raise torch.OutOfMemoryError(str(failure)) from failure
                 evidence.failure = evidence.failure or failure.failure
-                if isinstance(failure, RunnerKilled):
-                    self._runner.was_killed = True
+                self._runner.was_killed |= (killed := isinstance(failure, RunnerKilled))
+                if killed or (isinstance(failure, RunnerOutOfMemory) and self._state.is_shared()):
                     continue
             except torch.OutOfMemoryError:  # in the judge, while the submission was alive
                 held = self._drop_and_weigh()
@@ -177,10 +182,12 @@ class _Judging:
                     f"It holds {held / 2**30:.0f} GiB between calls, which leaves no room for the reference."
                 )
                 evidence.failure = evidence.failure or Failure("crashed", "out of memory", said)
+                if self._state.is_shared():
+                    continue
             finally:
                 evidence.containment = self._runner.containment
             return
-        if self._runner.sealed:
+        if killed and self._runner.sealed:
             raise HarnessError(
                 f"the runner was killed from outside {MOST_KILLS} times, perhaps for want of memory"
             )
@@ -268,22 +275,30 @@ class _Judging:
         verifier.session.ask("look")
 
     def _probe(self, workload: _Workload) -> None:
-        """A sound model may be at odds with being watched or made twice, so a crash there shows nothing."""
+        """A sound model may be at odds with being watched or made twice, so a crash there shows nothing.
+
+        Nor does a lack of memory, in those probes that need more than a trial.
+        """
         transforms, by_name = self._transforms(workload), workload.setup.by_name
-        steps: list[Callable[[Verifier], None]] = [
-            probes.look_for_overruns,
-            lambda verifier: other_weights.try_matrices_of_one_sign(verifier, transforms, by_name),
-            lambda verifier: other_weights.try_other_constants(verifier, transforms, by_name),
-        ]
+        matrices, constants, follow = (
+            functools.partial(probe, transforms=transforms, by_name=by_name)
+            for probe in (
+                other_weights.try_matrices_of_one_sign,
+                other_weights.try_other_constants,
+                probes.follow_data,
+            )
+        )
+        steps: list[Callable[[Verifier], None]] = [probes.look_for_overruns, matrices, constants]
         if workload.job.settings.require_custom_kernel and workload in self._scored:
-            steps.append(lambda verifier: probes.follow_data(verifier, transforms, by_name))
+            steps.append(follow)
         for step in steps:
             try:
                 if not workload.evidence.failure:
                     step(self._verifier(workload))
-            except RunnerKilled:
-                raise
-            except (RunnerFailed, torch.OutOfMemoryError):
+            except (RunnerFailed, torch.OutOfMemoryError) as error:
+                lacks_memory = isinstance(error, RunnerOutOfMemory | torch.OutOfMemoryError)
+                if isinstance(error, RunnerKilled) or (lacks_memory and step is constants):
+                    raise
                 self._runner.drop()
 
     def _add_baselines(self, workload: _Workload) -> None:

@@ -8,8 +8,8 @@ _CHURN = "import torch; x = torch.ones(8192, 8192, device='cuda'); print(flush=T
 
 
 @contextlib.contextmanager
-def busy_card():
-    with subprocess.Popen([sys.executable, "-c", _CHURN], stdout=subprocess.PIPE) as other:
+def busy_card(program=_CHURN):
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as other:
         try:
             other.stdout.readline()
             yield

@@ -282,6 +282,18 @@ def test_a_card_that_stays_busy_gives_no_speedup_and_leaves_no_baseline(judge):
     assert later.ref_time_us < 500
 
 
+_IDLES = "import time, torch; torch.ones(1, device='cuda'); print(flush=True); time.sleep(600)"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_submission_that_wants_more_than_the_card_fails_even_beside_another_program(judge, shared):
+    case = replace(HONEST["triton"], forward="x.new_empty(1 << 40)\nreturn relu(x)")
+    with busy_card(_IDLES) if shared else contextlib.nullcontext():
+        verdict = judge(case.task.problem, case.source("triton"), "check", backend="triton")
+    assert (verdict.status, verdict.cause) == ("crashed", "out of memory"), verdict.error
+
+
 @pytest.mark.gpu
 def test_an_input_and_an_output_of_a_fifth_of_the_card_each_fit(judge, workers):
     """That is 16 GiB each on a card of 80 GB."""
