@@ -56,7 +56,7 @@ async def ask_us(evaluator: AsyncEvaluator, kernel: Kernel) -> Answer:
         return Answer("error", str(error))
     assert verdict
     said = f"{verdict.status} {verdict.flags} {verdict.error or ''}"
-    return _answer("passed" if verdict.status == "correct" else "failed", said)
+    return Answer("passed" if verdict.status == "correct" else "failed", said[: 2 * _KEPT])
 
 
 async def ask_peer(
@@ -100,12 +100,12 @@ async def ask_peer(
         log.seek(0)
         if (written := Path(folder, "answer.json")).exists():
             outcome, said = json.loads(written.read_text())
-            return _answer(outcome, said or log.read())
+            return _peer_answer(outcome, said or log.read())
         # Until the peer has been loaded, a death is no fault of the kernel's.
-        return _answer("failed" if Path(folder, "loaded").exists() else "error", log.read())
+        return _peer_answer("failed" if Path(folder, "loaded").exists() else "error", log.read())
 
 
-def _answer(outcome: Literal["passed", "failed", "cannot take it", "error"], said: str) -> Answer:
-    """Kernels are judged side by side, so the memory may have gone to another."""
+def _peer_answer(outcome: Literal["passed", "failed", "cannot take it", "error"], said: str) -> Answer:
+    """Kernels are judged side by side, so the memory may have gone to another. A peer cannot tell."""
     ends = said if len(said) <= 2 * _KEPT else f"{said[:_KEPT]} ... {said[-_KEPT:]}"
     return Answer("error" if outcome != "passed" and DEVICE_FULL.search(said) else outcome, ends)
