@@ -105,8 +105,8 @@ class Repair:
 
     def changed(self, inputs: list[Any], seed: int) -> list[Any]:
         if self.name == _NUMBERS:
-            factors = random.Random(seed)
-            return list(map_leaves(lambda number: number * factors.uniform(0.5, 1), inputs, float))
+            factors = random.Random(seed)  # never so near one that the problem's own number would do
+            return list(map_leaves(lambda number: number * factors.uniform(0.5, 0.9), inputs, float))
         layout, blocks = split_blocks(inputs)
         blocks = [copy_of(block) if at in self.blocks else block for at, block in enumerate(blocks)]
         self.change_columns([block[None] for block in blocks], seed)
