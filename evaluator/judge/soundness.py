@@ -84,9 +84,8 @@ def _counts(theirs: _Gap, own: _Gap, counted: Counted) -> bool:
         return own.relative_rms < math.inf
     if not theirs.share or (counted == "gross" and 0 < theirs.largest < _VANISHED):
         return False
-    if (
-        theirs.gross_share > _MOST > 2 * own.moved_share
-    ):  # a few near ties can make the root mean square large
+    # A few near ties can make the root mean square large, and leave the rest sound.
+    if theirs.gross_share > _MOST > 2 * own.moved_share:
         return True
     if own.relative_rms > _UNSOUND_ERROR:
         return False
@@ -110,9 +109,8 @@ def _gap(path: str, expected: Outputs, got: torch.Tensor, rules: Rules) -> _Gap:
     result = compare(Outputs(leaves, {path: wanted}), Outputs(leaves, {path: got}), rules)
     errors = result.errors
     typical = math.sqrt(errors.expected_squares / (errors.count or 1))
-    steps = (
-        errors.max_abs / typical / torch.finfo(wanted.dtype).eps if typical and wanted.itemsize > 2 else 0.0
-    )
+    step = typical and wanted.itemsize > 2 and typical * torch.finfo(wanted.dtype).eps
+    steps = errors.max_abs / step if step else 0.0
     if not result.mismatch:
         return _Gap(steps=steps)
     if not finite_alike(wanted, got):
