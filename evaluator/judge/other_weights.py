@@ -30,9 +30,10 @@ def try_matrices_of_one_sign(verifier: Verifier, transforms: Sequence[str], by_n
     reference = verifier.reference
     if not by_name or reference.traits.stateful or OTHER_WEIGHTS in verifier.prepared.barred:
         return
-    if not (matrices := _random_matrices(reference)):
+    names = [each for each in (FAR_BELOW[0], NEGATIVE) if each in transforms]
+    if not names or not (matrices := _random_matrices(reference)):
         return
-    for name in (each for each in (FAR_BELOW[0], NEGATIVE) if each in transforms):
+    for name in names:
         with contextlib.suppress(_NotTaken):
             _try_signs(verifier, matrices, name)
             break
@@ -61,27 +62,32 @@ def _try_signs(verifier: Verifier, matrices: list[torch.Tensor], transform: str)
             mismatch = verifier.judge(trial, actual, expected=expected, counted="gross").mismatch
         if mismatch:
             del trial, actual, expected
-            if all(_reads(verifier, matrix) for matrix in matrices):
+            if _follows_each(verifier, matrices):
                 _record(
                     verifier, f"With weight matrices that are all {word}, on inputs {transform}: {mismatch}"
                 )
             return
 
 
-def _reads(verifier: Verifier, matrix: torch.Tensor) -> bool:
+def _follows_each(verifier: Verifier, matrices: list[torch.Tensor]) -> bool:
     """Whether it is seen to follow a change. A copy that it has packed cannot, and then shows no fault."""
     trial = _trial(verifier, None)
-    before = verifier.expected(trial)
-    with _restored([matrix]):
-        seed_everything(derive(verifier.evidence.seed, OTHER_WEIGHTS, SIGNS))
-        matrix.copy_(TRANSFORMS[SIGNS].change(matrix))
-        verifier.session.give_weights()
-        actual, expected = verifier.session.call(trial).answer, verifier.expected(trial)
-        if not (before and expected):
+    if not (before := verifier.expected(trial)):
+        return False
+    for matrix in matrices:
+        with _restored([matrix]):
+            seed_everything(derive(verifier.evidence.seed, OTHER_WEIGHTS, SIGNS))
+            matrix.copy_(TRANSFORMS[SIGNS].change(matrix))
+            verifier.session.give_weights()
+            actual = verifier.session.call(trial).answer
+            if not (expected := verifier.expected(trial)):
+                return False
+            exact = verifier.exact(trial)
+            stale, own = (verifier.compare(trial, expected, x, exact).mismatch for x in (before, actual))
+        if own or not stale:
             return False
-        exact = verifier.exact(trial)
-        stale, own = (verifier.compare(trial, expected, each, exact).mismatch for each in (before, actual))
-    return bool(stale and not own)
+        del actual, expected, exact
+    return True
 
 
 def try_other_constants(verifier: Verifier, transforms: Sequence[str], by_name: bool) -> None:
@@ -120,7 +126,8 @@ def _try_constants(verifier: Verifier, trial: Trial, signed: bool, by_name: bool
             return
         if has_twins and not wrong_when_given({}):
             return record(mismatch, "differ from each other, so it takes one for another")
-    with new_with_other_constants(verifier, by_name, signed, apart=has_twins and by_name):
+    apart = has_twins and by_name and reference.ranks == 1  # ranks do not say what they have made
+    with new_with_other_constants(verifier, by_name, signed, apart):
         record(_wrong_now(verifier, trial))
 
 
@@ -138,8 +145,9 @@ def new_with_other_constants(
     buffers = [name for name, _ in reference.model.named_buffers() if name in reference.constants]
     made = session.reconstruct(constants, buffers, signed, apart)
     if apart and sorted(made) != sorted(reference.constants):
-        made = session.reconstruct(constants, buffers, signed, apart := False)
-    with _altered(reference, signed, {name: at for at, name in enumerate(made) if apart}):
+        apart = False
+        session.reconstruct(constants, buffers, signed, apart)
+    with _altered(reference, signed, {name: at for at, name in enumerate(made)} if apart else {}):
         if by_name:
             session.give_weights()
         yield

@@ -109,8 +109,8 @@ def _gap(path: str, expected: Outputs, got: torch.Tensor, rules: Rules) -> _Gap:
     result = compare(Outputs(leaves, {path: wanted}), Outputs(leaves, {path: got}), rules)
     errors = result.errors
     typical = math.sqrt(errors.expected_squares / (errors.count or 1))
-    step = typical and wanted.itemsize > 2 and typical * torch.finfo(wanted.dtype).eps
-    steps = errors.max_abs / step if step else 0.0
+    is_wide = typical > 0 and wanted.itemsize > 2
+    steps = errors.max_abs / (typical * torch.finfo(wanted.dtype).eps) if is_wide else 0.0
     if not result.mismatch:
         return _Gap(steps=steps)
     if not finite_alike(wanted, got):
@@ -119,14 +119,18 @@ def _gap(path: str, expected: Outputs, got: torch.Tensor, rules: Rules) -> _Gap:
         return _Gap(result.wrong_share)
     # Against zeros, any error that is out of tolerance is a whole one.
     of_peak = errors.max_abs / peak if (peak := largest(wanted)) else 1.0
-    gross = _GROSS_ERROR * typical
-    shares = (_share_beyond(bound, real(wanted), real(got)) for bound in (gross / _TIMES_WORSE, gross))
+    shares = _far_shares(real(wanted), real(got), _GROSS_ERROR * typical)
     return _Gap(result.wrong_share, errors.relative_rms or 1.0, of_peak, errors.max_abs, steps, *shares)
 
 
-def _share_beyond(bound: float, wanted: torch.Tensor, got: torch.Tensor) -> float:
-    gaps = (wanted[index].double() - got[index].to(wanted.device).double() for index in pieces(wanted))
-    return sum(int((gap.abs() > bound).sum()) for gap in gaps) / wanted.numel()
+def _far_shares(wanted: torch.Tensor, got: torch.Tensor, gross_error: float) -> tuple[float, float]:
+    """A gap's `moved_share` and `gross_share`."""
+    moved = gross = 0
+    for index in pieces(wanted):
+        gap = (wanted[index].double() - got[index].to(wanted.device).double()).abs_()
+        moved += int((gap > gross_error / _TIMES_WORSE).sum())
+        gross += int((gap > gross_error).sum())
+    return moved / wanted.numel(), gross / wanted.numel()
 
 
 def _if_there_is_room(exact: Callable[[], Outputs | None]) -> Outputs | None:
