@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from benchmarks.scoreboard.kernels import Kernel
+from kernelsweep.agents.kernels import clip
 from kernelsweep.evaluator.build.causes import DEVICE_FULL
 from kernelsweep.evaluator.build.importing.staging import stage_extensions
 from kernelsweep.evaluator.build.toolchain import find_toolchain
@@ -22,7 +23,6 @@ from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.workers import Workers
 
 US = "kernelsweep"
-_KEPT = 1000  # characters, of each end of what a judge says
 _ROOT = Path(__file__).parents[2]
 
 
@@ -56,7 +56,7 @@ async def ask_us(evaluator: AsyncEvaluator, kernel: Kernel) -> Answer:
         return Answer("error", str(error))
     assert verdict
     said = f"{verdict.status} {verdict.flags} {verdict.error or ''}"
-    return Answer("passed" if verdict.status == "correct" else "failed", said[: 2 * _KEPT])
+    return Answer("passed" if verdict.status == "correct" else "failed", clip(said))
 
 
 async def ask_peer(
@@ -107,5 +107,4 @@ async def ask_peer(
 
 def _peer_answer(outcome: Literal["passed", "failed", "cannot take it", "error"], said: str) -> Answer:
     """Kernels are judged side by side, so the memory may have gone to another. A peer cannot tell."""
-    ends = said if len(said) <= 2 * _KEPT else f"{said[:_KEPT]} ... {said[-_KEPT:]}"
-    return Answer("error" if outcome != "passed" and DEVICE_FULL.search(said) else outcome, ends)
+    return Answer("error" if outcome != "passed" and DEVICE_FULL.search(said) else outcome, clip(said))

@@ -1,4 +1,4 @@
-"""Another program, which keeps the card busy."""
+"""Another program on the card, which by default keeps it busy."""
 
 import contextlib
 import subprocess

@@ -4,8 +4,6 @@ import json
 import math
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from dataclasses import replace
@@ -26,6 +24,7 @@ from tests.evaluator.cases.invalid import INVALID
 BACKENDS = ["cpp", pytest.param("cuda", marks=pytest.mark.gpu)]
 FUSED = Case(Task("return torch.relu(x.neg().neg())", "torch.randn(64, WIDTH)"), "return run('relu', x)")
 SOURCE = HONEST["relu"].source("cpp")
+_IDLES = "import time, torch; torch.ones(1, device='cuda'); print(flush=True); time.sleep(600)"
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -257,15 +256,10 @@ def test_bad_usage(capsys, words, says):
 
 @pytest.mark.gpu
 def test_another_program_on_the_card_is_noticed(judge, workers):
-    hold = "import torch; torch.ones(1, device='cuda'); print(flush=True); input()"
     case = HONEST["triton"]
-    with subprocess.Popen(
-        [sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as other:
-        other.stdout.readline()
+    with busy_card(_IDLES):
         verdict = judge(case.task.problem, case.source("triton"), backend="triton")
         looked = workers.call("profile", case.task.problem, case.source("triton"), EvalSettings("triton"))
-        other.communicate(b"\n")
     assert "Another program" in looked.report
     assert verdict.device_shared
     assert "device_shared" in verdict.flags
@@ -280,9 +274,6 @@ def test_a_card_that_stays_busy_gives_no_speedup_and_leaves_no_baseline(judge):
     assert "busy" in busy.untimed_reason
     later = judge(case.task.problem, case.source("triton"), backend="triton")
     assert later.ref_time_us < 500
-
-
-_IDLES = "import time, torch; torch.ones(1, device='cuda'); print(flush=True); time.sleep(600)"
 
 
 @pytest.mark.gpu
