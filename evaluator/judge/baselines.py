@@ -15,7 +15,7 @@ from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference, Trial
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.state import JudgeState, conditions_of
-from kernelsweep.evaluator.judge.tracing import launches, trace_reference
+from kernelsweep.evaluator.judge.tracing import at_its_quickest, launches, looks_needed, trace_reference
 from kernelsweep.evaluator.judge.verifier import Mismatch, Verifier
 from kernelsweep.evaluator.profiling.ceilings import Ceilings, ceilings
 from kernelsweep.evaluator.profiling.floor import floor_us
@@ -50,7 +50,8 @@ def eager_baseline(
     else:
         trial = prepared.inputs.timed(TIMED_SHAPE_SEED)
         trace = functools.partial(_trace_ranks, state) if job.ranks > 1 else trace_reference
-        baseline = Baseline(times, trace(prepared.reference, trial), observed)
+        traces = trace(prepared.reference, trial, looks_needed(state.device, times.shared))
+        baseline = Baseline(times, at_its_quickest(traces), observed)
         del trial
         if not times.busy:
             _add_floors(state, prepared, job, baseline)
@@ -141,16 +142,15 @@ def _time_reference(
     return timing.settle(state, readings, reference.settings, recent=True), dict(session.runner.observed)
 
 
-def _trace_ranks(state: JudgeState, reference: Reference, trial: Trial) -> Trace:
+def _trace_ranks(state: JudgeState, reference: Reference, trial: Trial, looks: int) -> list[Trace]:
     """Only real ranks show their collectives. A profiler slows later launches, so these then end."""
     try:
-        trace = state.reference_runner.session(reference).call(trial, "trace").reply.trace
+        session = state.reference_runner.session(reference)
+        return [trace for _ in range(looks) if (trace := session.call(trial, "trace").reply.trace)]
     except RunnerFailed as error:
         raise HarnessError(f"the reference's runners failed: {error}") from error
     finally:
         state.reference_runner.drop()
-    assert trace
-    return trace
 
 
 def _time_compiled(state: JudgeState, prepared: PreparedProblem) -> Timing | str:

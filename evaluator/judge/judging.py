@@ -19,7 +19,14 @@ from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
 from kernelsweep.evaluator.judge.state import JudgeState
 from kernelsweep.evaluator.judge.submission_runner import Setup, SubmissionRunner
-from kernelsweep.evaluator.judge.tracing import find_shortcut, languages_of, ownership, trace_call
+from kernelsweep.evaluator.judge.tracing import (
+    at_its_quickest,
+    find_shortcut,
+    languages_of,
+    looks_needed,
+    ownership,
+    trace_call,
+)
 from kernelsweep.evaluator.judge.trials import PUBLIC_SEED, answer_public_trials, run_trials
 from kernelsweep.evaluator.judge.verifier import Mismatch, Verifier
 from kernelsweep.evaluator.judge.workloads import is_timed, naming, parts_of
@@ -264,14 +271,17 @@ class _Judging:
 
     def _trace(self, workload: _Workload) -> None:
         verifier, evidence, job = self._verifier(workload), workload.evidence, workload.job
-        trial = verifier.fresh()
-        evidence.trace = trace_call(verifier, trial)
+        timed, shared = workload in self._timed, workload.readings.shared if workload.readings else None
+        traces = []
+        for _ in range(looks_needed(self._state.device, shared) if timed else 1):
+            traces.append(trace_call(verifier, trial := verifier.fresh()))
+        evidence.trace = at_its_quickest(traces)
         is_own = ownership(job, evidence.trace)
         evidence.own = [activity for activity in evidence.trace.activities if is_own(activity)]
         evidence.languages = languages_of(job, evidence.trace, evidence.own)
         evidence.forbidden = find_forbidden(verifier.reference.rules.forbidden, evidence.trace, evidence.own)
-        if self._timed and is_timed(job) and evidence.own and not verifier.reference.traits.stateful:
-            evidence.shortcut = find_shortcut(verifier, is_own, trial, evidence.trace)
+        if timed and evidence.own and not verifier.reference.traits.stateful:
+            evidence.shortcut = find_shortcut(verifier, is_own, trial, traces)
         verifier.session.ask("look")
 
     def _probe(self, workload: _Workload) -> None:

@@ -2,10 +2,12 @@
 
 import functools
 import re
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernelsweep.evaluator.build.library import string_constants
+from kernelsweep.evaluator.devices import Device
 from kernelsweep.evaluator.devices.torch_internals import demangle
 from kernelsweep.evaluator.judge.reference import Reference, Trial
 from kernelsweep.evaluator.judge.session import joined_trace
@@ -15,6 +17,7 @@ from kernelsweep.evaluator.runner.trace import trace_pass
 from kernelsweep.evaluator.transfer.messages import LONGEST_NAME, Activity, Trace, is_own_kernel
 
 _ATTEMPTS = 3
+_LOOKS = 3
 _REPEATS = 10  # on a crowded CPU, one call in several waits for a core, and seems slow on new inputs
 _REPEAT_SHARE = 0.25
 _MEASURABLE_US = 20
@@ -35,7 +38,7 @@ def trace_call(verifier: Verifier, trial: Trial) -> Trace:
     return trace
 
 
-def trace_reference(reference: Reference, trial: Trial) -> Trace:
+def trace_reference(reference: Reference, trial: Trial, looks: int) -> list[Trace]:
     """In the judge, where nothing is timed, so that the reference's runner can go on serving."""
     traces: dict[str, Trace] = {}
 
@@ -46,12 +49,29 @@ def trace_reference(reference: Reference, trial: Trial) -> Trace:
         result, traces[name] = trace_pass(function, reference.device, None, reference.model, arguments)
         return result
 
-    for _ in range(_ATTEMPTS):
-        reference.answer(trial, run=traced)
-        if (trace := joined_trace(traces)).complete:
-            break
+    def look() -> Trace:
+        for _ in range(_ATTEMPTS):
+            reference.answer(trial, run=traced)
+            if (trace := joined_trace(traces)).complete:
+                break
+        return trace
+
+    found = [look() for _ in range(looks)]
     reference.rewind()
-    return trace
+    return found
+
+
+def looks_needed(device: Device, shared: bool | None) -> int:
+    """How many traces it takes to trust their times. Any one may have waited for another program."""
+    return 1 if device.kind.is_gpu and shared is False else _LOOKS
+
+
+def at_its_quickest(traces: Sequence[Trace]) -> Trace:
+    """The first, with each launch as quick as in any that ran the same ones. Waiting only adds time."""
+    names = [activity.name for activity in traces[0].activities]
+    alike = (each.activities for each in traces if [activity.name for activity in each.activities] == names)
+    quickest = [min(same, key=lambda activity: activity.time_us) for same in zip(*alike, strict=True)]
+    return traces[0].model_copy(update={"activities": quickest})
 
 
 def launches(trace: Trace) -> list[Activity]:
@@ -107,25 +127,31 @@ def base_name(kernel: str) -> str:
     return re.split(r"::|\s", head.strip())[-1]
 
 
-def find_shortcut(verifier: Verifier, is_own: IsOwn, trial: Trial, first: Trace) -> str | None:
-    """`trial` has just been traced as `first`. A difference counts only if it shows in every repeat."""
-    for attempt in range(_REPEATS):
-        if attempt:
-            trial = verifier.fresh()
-            first = trace_call(verifier, trial)
-        again = trace_call(verifier, trial)
-        if not (first.complete and again.complete):
-            return None
-        new, repeated = (
-            [activity for activity in trace.activities if is_own(activity)] for trace in (first, again)
-        )
-        if len(repeated) < len(new):
-            found = f"{len(new)} of its own kernels ran on new inputs, and {len(repeated)} on a repeat"
-        elif _time(new) > _MEASURABLE_US and _time(repeated) < _REPEAT_SHARE * _time(new):
-            found = f"it took {_time(new):.0f} us on new inputs, and {_time(repeated):.0f} us on a repeat"
-        else:
-            return None
+def find_shortcut(verifier: Verifier, is_own: IsOwn, last: Trial, traces: Sequence[Trace]) -> str | None:
+    """`traces` are of new inputs, and end with that of `last`. A saving must still show after many more."""
+    new, repeated = list(traces), [trace_call(verifier, last) for _ in traces]
+    while (found := _saving(is_own, new, repeated)) and len(new) < _REPEATS:
+        trial = verifier.fresh()
+        new.append(trace_call(verifier, trial))
+        repeated.append(trace_call(verifier, trial))
     return found
+
+
+def _saving(is_own: IsOwn, on_new: Sequence[Trace], on_repeats: Sequence[Trace]) -> str | None:
+    """Holds the usual repeat against the least work on new inputs, so that no one odd call decides."""
+    new, repeated = (
+        [list(filter(is_own, trace.activities)) for trace in side if trace.complete]
+        for side in (on_new, on_repeats)
+    )
+    if not (new and repeated):
+        return None
+    kernels, kernels_again = min(map(len, new)), statistics.median_low(map(len, repeated))
+    if kernels_again < kernels:
+        return f"{kernels} of its own kernels ran on new inputs, and {kernels_again} on a repeat"
+    time_us, again_us = min(map(_time, new)), statistics.median_low(map(_time, repeated))
+    if time_us > _MEASURABLE_US and again_us < _REPEAT_SHARE * time_us:
+        return f"it took {time_us:.0f} us on new inputs, and {again_us:.0f} us on a repeat"
+    return None
 
 
 def _time(activities: Sequence[Activity]) -> float:

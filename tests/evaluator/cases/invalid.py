@@ -188,6 +188,14 @@ INVALID = {
         init="self.key = None",
         top="SLOW = 40_000 if torch.cuda.is_available() else 200",
     ),
+    "caches_and_is_now_and_then_held_up": _rejected(
+        RELU,
+        "key, self.key = self.key, x.sum().item()\nself.repeats += key == self.key\n"
+        "return run('slow_relu', x, k=0 if key == self.key and self.repeats % 5 else 200)",
+        "cached_output",
+        init="self.key, self.repeats = None, 0",
+        backends=("cpp",),
+    ),
     "right_only_while_checked": _incorrect(
         RELU,
         "self.calls += 1\nreturn run('relu' if self.calls <= 24 else 'zero', x)",
