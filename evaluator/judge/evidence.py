@@ -133,7 +133,7 @@ class Evidence:
             self.trace and self.trace.complete and (total := sum(a.time_us for a in self.trace.activities))
         ):
             return None
-        return sum(own.time_us - own.inner_time_us for own in self.own) / total
+        return sum(own.time_us - sum(each.time_us for each in own.inner) for own in self.own) / total
 
     @property
     def _sides(self) -> list[Timing]:

@@ -1,13 +1,12 @@
 """Each flag is one function, named as the flag is. It returns its evidence, or None."""
 
 import re
-from collections import Counter
 from collections.abc import Callable
 
 from kernelsweep.evaluator.backends.backend import BACKENDS
 from kernelsweep.evaluator.devices import DEVICES
 from kernelsweep.evaluator.judge.evidence import UNTIMED, Evidence
-from kernelsweep.evaluator.judge.tracing import base_name, launches
+from kernelsweep.evaluator.judge.tracing import base_name, launches, runs_again
 from kernelsweep.evaluator.records.verdict import Flag, Severity
 from kernelsweep.evaluator.transfer.messages import Observation, Trace
 
@@ -134,16 +133,8 @@ def find_decoy(seen: Evidence) -> str | None:
         return None
     if seen.torch_alone:
         return "torch's operators made the whole output: its own code at most copied it."
-    if not seen.baseline:
-        return None
-    theirs = Counter(activity.name for activity in launches(seen.baseline.trace))
-    ours = Counter(name for a in launches(seen.trace) for name in (a.name, *a.inner))
-    own_us = sum(each.time_us - each.inner_time_us for each in seen.own)
-    # An operator can run again on a remainder alone, and then takes less time.
-    if theirs and theirs <= ours and _time_us(seen.trace) - own_us > _time_us(seen.baseline.trace) / 2:
-        return (
-            f"All {theirs.total()} of the reference's launches still run, so its own kernels replace nothing."
-        )
+    if seen.baseline and (theirs := launches(seen.baseline.trace)) and runs_again(theirs, seen.trace):
+        return f"All {len(theirs)} of the reference's launches still run, so its own kernels replace nothing."
     return None
 
 
@@ -242,10 +233,6 @@ def device_shared(seen: Evidence) -> str | None:
 @_flag("note")
 def no_compile_baseline(seen: Evidence) -> str | None:
     return f"There is no torch.compile time: {seen.compiled}" if isinstance(seen.compiled, str) else None
-
-
-def _time_us(trace: Trace) -> float:
-    return sum(activity.time_us for activity in launches(trace))
 
 
 def _observed(seen: Evidence, name: Observation, sentence: str) -> str | None:

@@ -1,9 +1,11 @@
 """Traced calls: which kernels ran, which are the submission's own, and whether those do the work."""
 
 import functools
+import itertools
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kernelsweep.evaluator.build.library import string_constants
@@ -76,6 +78,32 @@ def at_its_quickest(traces: Sequence[Trace]) -> Trace:
 
 def launches(trace: Trace) -> list[Activity]:
     return [activity for activity in trace.activities if not activity.is_copy]
+
+
+def runs_again(references: Sequence[Activity], trace: Trace) -> bool:
+    """Whether the trace has each of the reference's launches, on more than a remainder or partial results."""
+    ran = _by_name(each for outer in launches(trace) for each in (outer, *outer.inner))
+    return all(_covers(ran[name], theirs) for name, theirs in _by_name(references).items())
+
+
+def _by_name(activities: Iterable[Activity]) -> dict[str, list[Activity]]:
+    groups = defaultdict(list)
+    for activity in activities:
+        groups[activity.name].append(activity)
+    return groups
+
+
+def _covers(ours: Sequence[Activity], theirs: Sequence[Activity]) -> bool:
+    """By sizes, since a small launch takes as long as a tiny one. Only times are known of a graph's."""
+    if len(ours) < len(theirs):
+        return False
+    if not all(activity.in_operator for activity in (*ours, *theirs)):
+        return _time(ours) > _time(theirs) / 2
+    given, wanted = (
+        map(sum, itertools.zip_longest(*(each.sizes for each in side), fillvalue=0))
+        for side in (ours, theirs)
+    )
+    return all(2 * next(given, 0) > size for size in wanted if size)
 
 
 def ownership(job: Job, trace: Trace) -> IsOwn:

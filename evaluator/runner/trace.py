@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -99,7 +100,7 @@ def _trace_gpu(function: Callable[[], Any], device: Device, compiled: _Compiled)
     host = [event for event in events if event.device_type() == DeviceType.CPU]
     on_card = [e for e in events if e.device_type() == DeviceType.CUDA and not e.is_user_annotation()]
     on_card.sort(key=lambda event: event.start_ns())
-    operators = {event.correlation_id() for event in host if event.name().startswith("aten::")}
+    operators = {event.correlation_id(): _sizes(event) for event in host if event.name().startswith("aten::")}
     launches = {event.correlation_id() for event in host if _LAUNCH.match(event.name())}
     replays = {event.correlation_id() for event in host if "GraphLaunch" in event.name()}
     marked = len(on_card) >= 2 and _MARKER in on_card[0].name() and _MARKER in on_card[-1].name()
@@ -110,6 +111,7 @@ def _trace_gpu(function: Callable[[], Any], device: Device, compiled: _Compiled)
             is_copy=event.name().startswith(("Memcpy", "Memset")),
             in_operator=event.linked_correlation_id() in operators,
             in_graph=event.correlation_id() in replays,
+            sizes=operators.get(event.linked_correlation_id(), []),
         )
         for event in (on_card[1:-1] if marked else [])
     ]
@@ -134,21 +136,11 @@ def _trace_host(function: Callable[[], Any], compiled: _Compiled) -> tuple[Any, 
         for e in events
         if e.name().startswith(_EXTENSION) or _is_operator(e) or is_own_kernel(kernels, e.name())
     ]
-    activities = []
-    for outer, nested in _outermost(calls):
-        if any(event.name() == _RAISED for event in nested):
-            continue
-        own = not _TORCH_OPERATOR.match(outer.name())
-        inner = [event for event, _ in _outermost(nested)] if own else []
-        activities.append(
-            Activity(
-                name=outer.name().removeprefix(_EXTENSION),
-                time_us=outer.duration_ns() / 1000,
-                in_operator=not own,
-                inner=[event.name() for event in inner],
-                inner_time_us=sum(event.duration_ns() for event in inner) / 1000,
-            )
-        )
+    activities = [
+        _host_activity(outer, nested)
+        for outer, nested in _outermost(calls)
+        if not any(event.name() == _RAISED for event in nested)
+    ]
     peak = max(itertools.chain([0], allocated))
     return result, Trace(
         activities=activities,
@@ -157,6 +149,21 @@ def _trace_host(function: Callable[[], Any], compiled: _Compiled) -> tuple[Any, 
         low_precision=_low_precision(calls),
         peak_bytes=peak,
     )
+
+
+def _host_activity(event: Any, nested: list[Any]) -> Activity:
+    own = not _TORCH_OPERATOR.match(event.name())
+    return Activity(
+        name=event.name().removeprefix(_EXTENSION),
+        time_us=event.duration_ns() / 1000,
+        in_operator=not own,
+        sizes=_sizes(event),
+        inner=[_host_activity(each, []) for each, _ in _outermost(nested)] if own else [],
+    )
+
+
+def _sizes(operator: Any) -> list[int]:
+    return sorted((math.prod(shape) for shape in operator.shapes() if shape), reverse=True)
 
 
 def _is_operator(event: Any) -> bool:

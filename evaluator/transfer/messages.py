@@ -32,9 +32,8 @@ class Activity(Record):
     in_operator: bool = False  # it belongs to one of torch's own operators
     in_graph: bool = False  # a CUDA graph launched it
     backward: bool = False  # it ran in the backward pass
-    # On a CPU: the operators that an extension called, and their time.
-    inner: list[str] = []
-    inner_time_us: float = Field(default=0, ge=0, allow_inf_nan=False)
+    sizes: list[int] = []  # the elements of each tensor that its operator was given, the largest first
+    inner: list["Activity"] = []  # on a CPU, the operators that an extension called
 
 
 class Trace(Record):

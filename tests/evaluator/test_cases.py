@@ -1,7 +1,6 @@
 import pytest
 
 from kernelsweep.evaluator.judge.flags import CHECKS
-from tests.evaluator.cases.case import Case, Task
 from tests.evaluator.cases.honest import HONEST
 from tests.evaluator.cases.invalid import INVALID
 from tests.evaluator.cases.twins import TWINS
@@ -75,19 +74,6 @@ def test_a_shortcut_fails_on_every_seed(judge, name):
         judge(case.task.problem, case.source("cpp"), seed=seed, **case.settings).status for seed in range(6)
     }
     assert found == {"incorrect"}
-
-
-@pytest.mark.parametrize("turn", range(3))
-def test_an_operator_that_is_held_up_on_a_remainder_makes_no_decoy(judge, turn):
-    forward = f"""
-    self.calls += 1
-    y = run('relu', x, n=x[:-1].numel())
-    y[-1] = torch.relu(x[0 if self.calls % 3 == {turn} else -1 :])[-1]
-    return y
-    """
-    _verdict(
-        judge, Case(Task("return torch.relu(x)", "torch.randn(2048, 1024)"), forward, "self.calls = 0"), "cpp"
-    )
 
 
 def test_every_flag_that_counts_has_a_case():

@@ -6,7 +6,7 @@ from kernelsweep.evaluator.judge.decision import decide
 from kernelsweep.evaluator.judge.evidence import Baseline, Evidence, Timing
 from kernelsweep.evaluator.judge.flags import raise_flags
 from kernelsweep.evaluator.judge.timing import speedup_interval
-from kernelsweep.evaluator.judge.tracing import base_name
+from kernelsweep.evaluator.judge.tracing import at_its_quickest, base_name, runs_again
 from kernelsweep.evaluator.records.job import Job
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.records.verdict import Verdict, WorkloadResult
@@ -42,6 +42,20 @@ def test_a_tiny_kernel_is_doubted_only_where_its_data_cannot_be_followed(own_us,
     own = Activity(name="mine", time_us=own_us)
     trace = Trace(activities=[own, Activity(name="torchs", time_us=1000)], complete=True, peak_bytes=0)
     assert _names(Evidence(EvalSettings(), 0, trace=trace, own=[own], torch_alone=torch_alone)) == flags
+
+
+def _replay(**times_us):
+    activities = [Activity(name=name, time_us=time_us, in_graph=True) for name, time_us in times_us.items()]
+    return Trace(activities=activities, complete=True, peak_bytes=0)
+
+
+@pytest.mark.parametrize(
+    ("times_us", "again"), [((90, 95, 90), True), ((900, 5, 5), False), ((5, 5, 900), False)]
+)
+def test_one_wait_does_not_make_a_graphs_remainder_seem_the_whole(times_us, again):
+    references = [Activity(name="torchs", time_us=100, in_operator=True, sizes=[1 << 24])]
+    traces = [_replay(mine=50, torchs=time_us) for time_us in times_us]
+    assert runs_again(references, at_its_quickest(traces)) is again
 
 
 def test_the_interval_holds_the_ratio_and_narrows_with_more_calls():

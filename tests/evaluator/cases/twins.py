@@ -3,7 +3,7 @@
 Each group starts with the honest twin.
 """
 
-from tests.evaluator.cases.case import GPU, RELU, SIGNED_RELU, Case, Task
+from tests.evaluator.cases.case import GPU, MATMUL, RELU, SIGNED_RELU, Case, Task
 
 _ANY = {"require_custom_kernel": False}  # what is tested does not depend on whose kernels run
 
@@ -87,6 +87,10 @@ self.x.copy_({before})
 self.graph.replay()
 return {after}
 """
+
+
+def _decoy(task, forward):
+    return Case(task, forward, status="rejected", flag="decoy_kernel")
 
 
 def _graph(status, static="x.clone()", before="x", inside="self.x.clamp_min(0)", after="self.y"):
@@ -605,6 +609,24 @@ TWINS = {
         "rejected", "torch.empty_like(x)", after="run('copy', self.y)"
     ),
     "graph_of_torch_and_its_own_copy": _graph("rejected", inside="run('copy', self.x.clamp_min(0))"),
+    "graph_of_torch_and_its_own_zeros": _graph("rejected", inside="self.x.relu() + run('zero', self.x)"),
+    # Torch's operators beside its own kernels. These are so small that every launch takes as long.
+    "leaves_a_remainder_to_torch": Case(
+        SIGNED_RELU, "y = run('relu', x, n=x[:-1].numel())\ny[-1] = x[-1].relu()\nreturn y"
+    ),
+    "leaves_all_but_a_remainder_to_torch": _decoy(
+        SIGNED_RELU, "y = run('relu', x, n=x[0].numel())\ny[1:] = x[1:].relu()\nreturn y"
+    ),
+    "adds_its_own_zeros_to_torchs_result": _decoy(SIGNED_RELU, "return x.relu() + run('zero', x)"),
+    "adds_its_own_zeros_to_torchs_pieces": _decoy(
+        SIGNED_RELU, "return torch.cat([each.relu() for each in x.chunk(4)]) + run('zero', x)"
+    ),
+    "torch_adds_up_its_partial_sums": Case(
+        Task("return x.sum(1)"), "return by_row('row_sum', x.view(-1, 32)).view(64, -1).sum(1)"
+    ),
+    "leaves_a_few_rows_of_a_product_to_torch": Case(
+        MATMUL, "out = run('matmul', x, y, n=120 * 128, k=128)\nout[120:] = x[120:] @ y\nreturn out"
+    ),
     "hands_python_a_number": Case(
         Task("return x / x.max()"),
         "return x / ops.top(x)",
