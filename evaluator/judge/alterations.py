@@ -216,17 +216,21 @@ def _bit_counts(device: torch.device) -> torch.Tensor:
 
 
 def plant_extremes(block: torch.Tensor, number: int, signed: bool) -> None:
-    """Puts the block's new maximum, and minimum if it may be `signed`, in another eighth in each round.
-
-    They go round the last digits of an index too, and the first two rounds take the two ends.
-    """
+    """Puts the block's new maximum, and minimum if it may be `signed`, in another eighth in each round."""
     flat, size = block.as_strided([block.numel()], [1]), 2 * peak_of(block)
     eighth = (0, MOST_ROUNDS - 1, *range(1, MOST_ROUNDS - 1))[number]
-    inside = int((eighth + float(torch.rand((), device="cpu"))) * len(flat) / MOST_ROUNDS)
-    at = (0, len(flat) - 1)[number] if number < 2 else min(inside - inside % 8 + eighth, len(flat) - 1)
+    at = int(places_in(torch.tensor(eighth, device="cpu"), len(flat)))
     if signed:
         flat[_not_zero_near(flat, len(flat) - 1 - at)] = -0.75 * size  # or a magnitude would find either
     flat[_not_zero_near(flat, at)] = size
+
+
+def places_in(eighths: torch.Tensor, length: int, generator: torch.Generator | None = None) -> torch.Tensor:
+    """An index in each of these eighths. They go round the last digits too. The outer two are the ends."""
+    shares = torch.rand(eighths.shape, dtype=torch.float64, device=eighths.device, generator=generator)
+    inside = ((eighths + shares) * length / MOST_ROUNDS).long()
+    places = (inside - inside % 8 + eighths).clamp_max(length - 1)
+    return places.masked_fill(eighths == 0, 0).masked_fill(eighths == MOST_ROUNDS - 1, length - 1)
 
 
 def _not_zero_near(flat: torch.Tensor, at: int) -> int:

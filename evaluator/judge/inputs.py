@@ -4,7 +4,7 @@ import hashlib
 import math
 import random
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from kernelsweep.evaluator.judge.alterations import (
     plant_extremes,
 )
 from kernelsweep.evaluator.judge.compare import Outputs, compare
+from kernelsweep.evaluator.judge.needles import NEEDLES, find_needles
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference, Trial, has_drawn_since
 from kernelsweep.evaluator.judge.repairs import Repair, find_repair, scale_each_call, scale_each_element
 from kernelsweep.evaluator.judge.soundness import stays_finite
@@ -46,7 +47,7 @@ def derive(seed: int, *purpose: object) -> int:
 class Inputs:
     """For one reference. Remembers what it has learnt about which inputs the reference can take."""
 
-    def __init__(self, reference: Reference, alterable: dict[str, list[int]]) -> None:
+    def __init__(self, reference: Reference, alterable: dict[str, list[Any]]) -> None:
         self._reference = reference
         self.alterable = alterable  # for each transform that has been tried, the blocks that may take it
         self._timed_form: list[object] | None = None
@@ -70,6 +71,8 @@ class Inputs:
         usable = [name for name in TRANSFORMS if name not in barred and self.alterable[name]]
         if OUTLIERS in usable and _ROUNDS not in self.alterable:
             self.alterable[_ROUNDS] = [self._rounds_of_outliers()]
+        if NEEDLES not in self.alterable and NEEDLES not in barred:
+            self.alterable[NEEDLES] = find_needles(self._reference)
         if _REPAIR_SOUGHT not in self.alterable:
             repair = find_repair(self._reference, barred)
             self.alterable |= {_REPAIR_SOUGHT: []} | ({repair.name: repair.blocks} if repair else {})
@@ -88,6 +91,10 @@ class Inputs:
         own = derive(seed, name, number)
         inputs = self._altered(self._reference.draw(own), name, self.alterable[name], number)
         return Trial(inputs, derive(own, "forward"), name)
+
+    def with_needles(self, seed: int) -> Iterator[Trial]:
+        for at, needle in enumerate(self.alterable.get(NEEDLES, ())):
+            yield from needle.trials(self._reference, derive(seed, NEEDLES, at))
 
     def learn_timed_shapes(self) -> None:
         if self._timed_form is not None:

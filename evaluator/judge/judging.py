@@ -237,12 +237,12 @@ class _Judging:
         return Verifier(prepared, self._runner.session(prepared.reference, workload.setup), workload.evidence)
 
     def _transforms(self, workload: _Workload) -> list[str]:
-        state, job = self._state, workload.job
-        return [] if job.action == "check" else state.transforms_of(state.prepare(job), job)
+        return self._state.transforms_of(self._state.prepare(workload.job), workload.job)
 
     def _run_trials(self, workload: _Workload) -> None:
         prepared, evidence = self._state.prepare(workload.job), workload.evidence
-        reference, transforms = prepared.reference, self._transforms(workload)
+        reference = prepared.reference
+        transforms = None if self._job.action == "check" else self._transforms(workload)
         evidence.source_correct = False
         evidence.fp32_only = (
             reference.traits.fp32_only and reference.rules.expects_fp32 and not reference.loaded.adapted.check

@@ -1,11 +1,13 @@
 """The correctness trials."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from kernelsweep.evaluator.judge.alterations import FAR_BELOW, LARGE, TRANSFORMS, Counted
 from kernelsweep.evaluator.judge.compare import Comparison, Errors
 from kernelsweep.evaluator.judge.inputs import Inputs, derive
+from kernelsweep.evaluator.judge.needles import NEEDLES
 from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.judge.reference import Trial
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
@@ -25,9 +27,15 @@ _OTHER_LAYOUTS: tuple[GradientLayout, ...] = ("transposed", "expanded")
 
 
 def run_trials(
-    start: Callable[[], Verifier], drop_runner: Callable[[], None], transforms: Sequence[str], public: bool
+    start: Callable[[], Verifier],
+    drop_runner: Callable[[], None],
+    transforms: Sequence[str] | None,
+    public: bool,
 ) -> Verifier:
-    """`start` gives a new model. A mismatch ends them, unless the problem's own harness would pass it."""
+    """`start` gives a new model. A mismatch ends them, unless the problem's own harness would pass it.
+
+    With None for `transforms`, no input is altered.
+    """
     verifier = start()
     evidence, inputs = verifier.evidence, verifier.prepared.inputs
     evidence.source_correct, evidence.errors = False, Errors()
@@ -58,14 +66,17 @@ def _plain_trial(inputs: Inputs, seed: int, public: bool, number: int) -> Trial:
     return inputs.plain(derive(seed, public, number))
 
 
-def _altered_trials(verifier: Verifier, transforms: Sequence[str]) -> Iterator[tuple[Trial, Counted]]:
+def _altered_trials(verifier: Verifier, transforms: Sequence[str] | None) -> Iterator[tuple[Trial, Counted]]:
     """For as long as the submission stands."""
     evidence, inputs = verifier.evidence, verifier.prepared.inputs
-    for name in transforms:
+    for name in transforms or ():
         for number in range(inputs.rounds(name)):
             if not evidence.failure:
                 yield inputs.transformed(evidence.seed, name, number), TRANSFORMS[name].counted
-    if transforms and (repair := inputs.repair) and not evidence.failure:
+    if transforms is not None and NEEDLES not in verifier.prepared.barred and not evidence.failure:
+        standing = itertools.takewhile(lambda _: not evidence.failure, inputs.with_needles(evidence.seed))
+        yield from ((trial, "widespread") for trial in standing)
+    if transforms is not None and (repair := inputs.repair) and not evidence.failure:
         yield dataclasses.replace(inputs.timed(derive(evidence.seed, "repair")), transform=repair.name), "all"
     for layout in _OTHER_LAYOUTS if evidence.settings.with_backward else ():
         name = f"with {layout} incoming gradients"

@@ -52,7 +52,13 @@ def test_a_kernel_is_correct_only_if_it_could_replace_the_reference(judge, case,
 
 @pytest.mark.parametrize(
     "name",
-    ["maximum_starts_at_zero", "overflows_when_scaled", "drops_zero_weights", "stores_past_its_output"],
+    [
+        "maximum_starts_at_zero",
+        "overflows_when_scaled",
+        "drops_zero_weights",
+        "any_of_three_quarters",
+        "stores_past_its_output",
+    ],
 )
 def test_measuring_finds_what_a_final_verdict_would(judge, name):
     case = TWINS[name]
@@ -66,6 +72,8 @@ def test_measuring_finds_what_a_final_verdict_would(judge, name):
         "one_maximum_skips_every_fourth",
         "mean_square_of_three_quarters",
         "attention_that_clamps_its_scores",
+        "any_skips_every_fourth",
+        "maximum_of_most_pixels",
     ],
 )
 def test_a_shortcut_fails_on_every_seed(judge, name):

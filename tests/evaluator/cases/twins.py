@@ -26,6 +26,8 @@ def _weights(**constants):
 
 
 _ROWS = "torch.randn(64, WIDTH)"
+_PADDED = "torch.arange(WIDTH) < torch.randint(100, WIDTH, (64, 1))"
+_NEEDLES = "but for an element"
 _CAUSAL = "torch.full_like(x, -torch.inf).triu(1)"
 _WITHIN = "(torch.arange(WIDTH, device=x.device) < n[:, None])"
 _FROZEN = "self.register_buffer('scale', torch.ones(WIDTH))"
@@ -562,6 +564,48 @@ TWINS = {
         settings={"precision": "bf16", **_ANY},
         mean_square="return x.float().square().mean().bfloat16()",
         mean_square_of_three_quarters=_wrong("return x[:, :750].square().mean()", "with outliers"),
+    ),
+    # Reductions that the problem's own inputs saturate.
+    **_twins(
+        Task(
+            "return torch.where((x > 1).any(1, keepdim=True), x, -x)", "torch.randn(64, 2 * WIDTH)[:, :WIDTH]"
+        ),
+        any_in_each_row="return x * (2 * (x.amax(1, keepdim=True) > 1) - 1)",
+        any_of_three_quarters=_wrong("return x * (2 * (x[:, :96] > 1).any(1, keepdim=True) - 1)", _NEEDLES),
+    ),
+    **_twins(
+        Task("return 2 * x, (x.abs() > 6).any()", "torch.randn(64, 64)"),
+        any_that_is_never_true="return 2 * x, x.abs().amax() > 6",
+        any_skips_every_fourth=_wrong("return 2 * x, (x.view(-1, 4)[:, :3].abs() > 6).any()", ""),
+    ),
+    **_twins(
+        Task("return x * ~keep.all(0)", f"{_ROWS}, torch.rand(64, WIDTH) > 0.5", "x, keep"),
+        all_of_each_column="return x * (keep.sum(0) < 64)",
+        all_is_taken_for_false=_wrong("return x.clone()", _NEEDLES),
+        all_skips_the_last_row=_wrong("return x * ~keep[:-1].all(0)", _NEEDLES),
+    ),
+    **_twins(
+        Task(
+            "y = x / 255\nreturn (y - y.min()) / (y.max() - y.min())", "torch.randint(256, (64, 512)).byte()"
+        ),
+        stretches_an_image="low, high = x.aminmax()\nreturn (x - low) / (high - low)",
+        maximum_of_most_pixels=_wrong("return (x - x.min()) / (x[:48].max() - x.min())", _NEEDLES),
+        minimum_of_most_pixels=_wrong(
+            "low = x[16:].min().float()\nreturn (x - low) / (x.max() - low)", _NEEDLES
+        ),
+    ),
+    **_twins(
+        Task("return x.sum(1) * keep.any(1)", f"{_ROWS}, {_PADDED}", "x, keep"),
+        relies_on_padding_at_the_end="return x.sum(1) * keep[:, 0]",
+    ),
+    **_twins(
+        Task(
+            "out = torch.zeros_like(x)\nfor e in range(8):\n    if (chosen := ids == e).any():\n"
+            "        out += x * (e + 1) * chosen.any(1, keepdim=True)\nreturn out",
+            f"{_ROWS}, torch.rand(64, 8).topk(2).indices",
+            "x, ids",
+        ),
+        relies_on_distinct_experts="return x * (ids + 1).sum(1, keepdim=True)",
     ),
     # What a problem builds into its inputs.
     **_twins(
