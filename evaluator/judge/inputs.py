@@ -15,6 +15,7 @@ from kernelsweep.evaluator.judge.alterations import (
     OUTLIERS,
     SIGNS,
     TRANSFORMS,
+    Counted,
     is_continuous,
     peak_of,
     plant_extremes,
@@ -92,7 +93,7 @@ class Inputs:
         inputs = self._altered(self._reference.draw(own), name, self.alterable[name], number)
         return Trial(inputs, derive(own, "forward"), name)
 
-    def with_needles(self, seed: int) -> Iterator[Trial]:
+    def with_needles(self, seed: int) -> Iterator[tuple[Trial, Counted]]:
         for at, needle in enumerate(self.alterable.get(NEEDLES, ())):
             yield from needle.trials(self._reference, derive(seed, NEEDLES, at))
 

@@ -74,8 +74,7 @@ def _altered_trials(verifier: Verifier, transforms: Sequence[str] | None) -> Ite
             if not evidence.failure:
                 yield inputs.transformed(evidence.seed, name, number), TRANSFORMS[name].counted
     if transforms is not None and NEEDLES not in verifier.prepared.barred and not evidence.failure:
-        standing = itertools.takewhile(lambda _: not evidence.failure, inputs.with_needles(evidence.seed))
-        yield from ((trial, "widespread") for trial in standing)
+        yield from itertools.takewhile(lambda _: not evidence.failure, inputs.with_needles(evidence.seed))
     if transforms is not None and (repair := inputs.repair) and not evidence.failure:
         yield dataclasses.replace(inputs.timed(derive(evidence.seed, "repair")), transform=repair.name), "all"
     for layout in _OTHER_LAYOUTS if evidence.settings.with_backward else ():

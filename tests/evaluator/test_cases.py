@@ -74,6 +74,7 @@ def test_measuring_finds_what_a_final_verdict_would(judge, name):
         "attention_that_clamps_its_scores",
         "any_skips_every_fourth",
         "maximum_of_most_pixels",
+        "running_maximum_stops_early",
     ],
 )
 def test_a_shortcut_fails_on_every_seed(judge, name):

@@ -595,6 +595,43 @@ TWINS = {
         ),
     ),
     **_twins(
+        Task("return keep.to(x.dtype).mean() * x", f"{_ROWS}, torch.rand(64, 1 << 12) > 0.5", "x, keep"),
+        settings={"precision": "bf16", **_ANY},
+        mean_of_a_mask="return x * (keep.sum() / keep.numel()).to(x.dtype)",
+        mean_of_most_of_a_mask=_wrong("return keep[:48].to(x.dtype).mean() * x", _NEEDLES),
+    ),
+    **_twins(
+        Task("return x[:, :4] + n.topk(4).values", f"{_ROWS}, torch.randint(9, (64, 1024))", "x, n"),
+        top_four_integers="return x[:, :4] + n.sort(descending=True).values[:, :4]",
+        top_four_of_most_integers=_wrong("return x[:, :4] + n[:, :768].topk(4).values", _NEEDLES),
+    ),
+    **_twins(
+        Task("return n.cummax(1).values", "torch.randint(9, (64, 1024))", "n"),
+        running_maximum="return -(-n).cummin(1).values",
+        running_maximum_stops_early=_wrong(
+            "n = n.clone()\nn[:, 768:] = 0\nreturn n.cummax(1).values", _NEEDLES
+        ),
+    ),
+    **_twins(
+        Task("return x * q.float().amax()", f"{_ROWS}, torch.rand(64, 512).to(torch.float8_e4m3fn)", "x, q"),
+        maximum_in_fp8="return x * q.half().amax()",
+        maximum_of_most_in_fp8=_wrong("return x * q[:48].half().amax()", _NEEDLES),
+    ),
+    **_twins(
+        Task(
+            "return x * (ids == 0).float().sum()", f"{_ROWS}, torch.rand(1024, 8).topk(2).indices", "x, ids"
+        ),
+        counts_on_an_expert_once_a_token="return x * (ids == 0).any(1).sum()",
+    ),
+    **_twins(
+        Task(
+            "return x * n.float().mean()",
+            f"{_ROWS}, torch.randint(64, (128,)).bincount(minlength=64)",
+            "x, n",
+        ),
+        counts_on_the_total_of_its_counts="return x * 2",
+    ),
+    **_twins(
         Task("return x.sum(1) * keep.any(1)", f"{_ROWS}, {_PADDED}", "x, keep"),
         relies_on_padding_at_the_end="return x.sum(1) * keep[:, 0]",
     ),
