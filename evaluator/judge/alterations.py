@@ -11,13 +11,13 @@ from typing import Any, Literal
 
 import torch
 
-from kernelsweep.evaluator.transfer.chunks import pieces
+from kernelsweep.evaluator.transfer.chunks import as_real, pieces
 from kernelsweep.evaluator.transfer.conditions import takes_precision
 from kernelsweep.evaluator.transfer.constant_weights import moved
 from kernelsweep.problems.tensors import leaves_of, map_leaves, split_blocks
 
 # Which errors count. All but the first spare an output that rounding alone moves; see soundness.py.
-Counted = Literal["all", "beyond rounding", "widespread", "gross"]
+Counted = Literal["all", "beyond rounding", "widespread", "over 1%", "gross"]
 
 # The tensors of a call that may be changed, and what makes the call's inputs of them again.
 _Parts = tuple[list[torch.Tensor], Callable[[Sequence[torch.Tensor]], list[Any]]]
@@ -124,6 +124,10 @@ class Alteration:
     first: Callable[[torch.Tensor], torch.Tensor] | None = None  # in place of `change`, for one block
     within: str | None = None  # an earlier one, which the reference must take on a block for this to be tried
 
+    def of(self, block: torch.Tensor, is_first: bool) -> torch.Tensor:
+        changed = (self.first if self.first and is_first else self.change)(as_real(block))
+        return torch.view_as_complex(changed) if block.is_complex() else changed
+
 
 def _times(block: torch.Tensor, factors: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     changed = block.clone()
@@ -205,9 +209,12 @@ def _heavy_tail(like: torch.Tensor) -> torch.Tensor:
 
 def _by_bits(at: torch.Tensor, bits: int) -> torch.Tensor:
     """A factor for each index, which grows with each bit that is set, and is one with half of them."""
+    return torch.as_tensor(_PER_BIT ** (bits_set(at, bits) - bits / 2))
+
+
+def bits_set(at: torch.Tensor, bits: int) -> torch.Tensor:
     counts = _bit_counts(at.device)
-    ones = sum(counts[(at >> shift) % len(counts)] for shift in range(0, bits or 1, _TABLE_BITS))
-    return torch.as_tensor(_PER_BIT ** (ones - bits / 2))
+    return torch.as_tensor(sum(counts[(at >> by) % len(counts)] for by in range(0, bits or 1, _TABLE_BITS)))
 
 
 @functools.cache
@@ -242,7 +249,9 @@ def _not_zero_near(flat: torch.Tensor, at: int) -> int:
 
 
 SIGNS, CONSTANTS, OUTLIERS = "with random signs", "with other values where they are constant", "with outliers"
-FLOATS, NEGATIVE = "whose Python floats have other values", "that are all negative"
+FLOATS, SMALL = "whose Python floats have other values", "scaled by 0.01"
+NEGATIVE, POSITIVE = "that are all negative", "that are all positive"
+ONE_NEGATIVE = "of which one is negative and the rest are positive"
 FAR_BELOW = [f"that are all below -{_FAR:,}", f"of which one is below -{_FAR:,} and the rest are positive"]
 LARGE = [f"scaled up to a peak of {peak:,}" for peak in PEAKS]
 # Each name continues "on inputs ...".
@@ -250,13 +259,11 @@ TRANSFORMS: dict[str, Alteration] = {
     # Element by element: negating a whole tensor leaves it just as one-sided.
     SIGNS: Alteration(lambda block: _times(block, _signs), "all"),
     "scaled by 3": Alteration(lambda block: block * 3, "all"),
-    "scaled by 0.01": Alteration(lambda block: block * 0.01, "beyond rounding"),  # a bias may swamp them
+    SMALL: Alteration(lambda block: block * 0.01, "beyond rounding"),  # a bias may swamp them
     NEGATIVE: _one_sided(-1, _is_precise, "beyond rounding"),
-    "that are all positive": _one_sided(1, _is_precise, "beyond rounding"),
+    POSITIVE: _one_sided(1, _is_precise, "beyond rounding"),
     # So that products are negative too.
-    "of which one is negative and the rest are positive": Alteration(
-        torch.abs, "gross", _several, first=functools.partial(_with_sign, -1)
-    ),
+    ONE_NEGATIVE: Alteration(torch.abs, "gross", _several, first=functools.partial(_with_sign, -1)),
     # Tensor cores cut sums of fp8 short, which adds up where all terms have one sign.
     "whose fp8 values are all negative": _one_sided(-1, _is_fp8, "gross"),
     "whose fp8 values are all positive": _one_sided(1, _is_fp8, "gross"),

@@ -14,12 +14,14 @@ from kernelsweep.evaluator.judge.alterations import (
     MOST_ROUNDS,
     OUTLIERS,
     SIGNS,
+    SMALL,
     TRANSFORMS,
     Counted,
     is_continuous,
     peak_of,
     plant_extremes,
 )
+from kernelsweep.evaluator.judge.blends import BLENDED, find_blends
 from kernelsweep.evaluator.judge.compare import Outputs, compare
 from kernelsweep.evaluator.judge.needles import NEEDLES, find_needles
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference, Trial, has_drawn_since
@@ -74,6 +76,8 @@ class Inputs:
             self.alterable[_ROUNDS] = [self._rounds_of_outliers()]
         if NEEDLES not in self.alterable and NEEDLES not in barred:
             self.alterable[NEEDLES] = find_needles(self._reference)
+        if BLENDED not in self.alterable and BLENDED not in barred:
+            self.alterable[BLENDED] = find_blends(self._reference, self.alterable, usable)
         if _REPAIR_SOUGHT not in self.alterable:
             repair = find_repair(self._reference, barred)
             self.alterable |= {_REPAIR_SOUGHT: []} | ({repair.name: repair.blocks} if repair else {})
@@ -87,15 +91,21 @@ class Inputs:
         """How many trials a transform needs."""
         return self.alterable[_ROUNDS][0] if name == OUTLIERS else 1
 
+    def counted(self, name: str) -> Counted:
+        """Small inputs make an average's terms nearly equal, and a running sum then rounds all one way."""
+        return "over 1%" if name == SMALL and self.alterable.get(BLENDED) else TRANSFORMS[name].counted
+
     def transformed(self, seed: int, name: str, number: int = 0) -> Trial:
         """Each transform, and each round of it, has a draw of its own from one seed."""
         own = derive(seed, name, number)
         inputs = self._altered(self._reference.draw(own), name, self.alterable[name], number)
         return Trial(inputs, derive(own, "forward"), name)
 
-    def with_needles(self, seed: int) -> Iterator[tuple[Trial, Counted]]:
-        for at, needle in enumerate(self.alterable.get(NEEDLES, ())):
-            yield from needle.trials(self._reference, derive(seed, NEEDLES, at))
+    def for_reductions(self, seed: int, barred: Collection[str]) -> Iterator[tuple[Trial, Counted]]:
+        """Trials for those in which a skipped part would not show otherwise."""
+        for name in (NEEDLES, BLENDED):
+            for at, found in enumerate(() if name in barred else self.alterable.get(name, ())):
+                yield from found.trials(self._reference, derive(seed, name, at))
 
     def learn_timed_shapes(self) -> None:
         if self._timed_form is not None:
@@ -213,16 +223,12 @@ class Inputs:
         del inputs
         with keeping_structure(blocks, self._reference.ranks):
             for at in positions:
-                is_complex = blocks[at].is_complex()
-                change = way.first if way.first and at == positions[0] else way.change
-                blocks[at] = change(as_real(blocks[at]))
+                blocks[at] = way.of(blocks[at], at == positions[0])
                 if name == OUTLIERS:
                     if signed := at in self.alterable.get(SIGNS, ()):
-                        blocks[at] = TRANSFORMS[SIGNS].change(blocks[at])
+                        blocks[at] = TRANSFORMS[SIGNS].of(blocks[at], False)
                     if number is not None:
-                        plant_extremes(blocks[at], number, signed)
-                if is_complex:
-                    blocks[at] = torch.view_as_complex(blocks[at])
+                        plant_extremes(as_real(blocks[at]), number, signed)
         return filled(blocks)
 
     def _rounds_of_outliers(self) -> int:

@@ -19,7 +19,7 @@ from kernelsweep.evaluator.transfer.chunks import count_not_finite, finite_alike
 from kernelsweep.problems.tensors import map_blocks
 
 _TIMES_WORSE = 4
-_UNSOUND_ERROR, _GROSS_ERROR = 0.1, 0.3
+_CLEAR_ERROR, _UNSOUND_ERROR, _GROSS_ERROR = 0.01, 0.1, 0.3
 _WIDE_SHARE, _PEAK_SHARE, _MOST = 0.05, 0.1, 0.5
 _MOST_CANCELLED = 0.002
 _VANISHED = 1e-6  # where an output saturates, one formula gives zero and another next to nothing
@@ -99,6 +99,8 @@ def _counts(theirs: _Gap, own: _Gap, counted: Counted) -> bool:
         return (
             theirs.share > _TIMES_WORSE * own.share or theirs.relative_rms > _TIMES_WORSE * own.relative_rms
         )
+    if counted == "over 1%":
+        return theirs.relative_rms > max(_CLEAR_ERROR, _TIMES_WORSE * own.relative_rms)
     if counted == "widespread":
         return widespread or theirs.of_peak > max(_PEAK_SHARE, _TIMES_WORSE * own.of_peak)
     return widespread and not theirs.relative_rms

@@ -4,10 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from kernelsweep.evaluator.judge.alterations import FAR_BELOW, LARGE, TRANSFORMS, Counted
+from kernelsweep.evaluator.judge.alterations import FAR_BELOW, LARGE, Counted
 from kernelsweep.evaluator.judge.compare import Comparison, Errors
 from kernelsweep.evaluator.judge.inputs import Inputs, derive
-from kernelsweep.evaluator.judge.needles import NEEDLES
 from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.judge.reference import Trial
 from kernelsweep.evaluator.judge.runners import RunnerFailed, RunnerKilled, RunnerOutOfMemory
@@ -72,9 +71,10 @@ def _altered_trials(verifier: Verifier, transforms: Sequence[str] | None) -> Ite
     for name in transforms or ():
         for number in range(inputs.rounds(name)):
             if not evidence.failure:
-                yield inputs.transformed(evidence.seed, name, number), TRANSFORMS[name].counted
-    if transforms is not None and NEEDLES not in verifier.prepared.barred and not evidence.failure:
-        yield from itertools.takewhile(lambda _: not evidence.failure, inputs.with_needles(evidence.seed))
+                yield inputs.transformed(evidence.seed, name, number), inputs.counted(name)
+    if transforms is not None and not evidence.failure:
+        more = inputs.for_reductions(evidence.seed, verifier.prepared.barred)
+        yield from itertools.takewhile(lambda _: not evidence.failure, more)
     if transforms is not None and (repair := inputs.repair) and not evidence.failure:
         yield dataclasses.replace(inputs.timed(derive(evidence.seed, "repair")), transform=repair.name), "all"
     for layout in _OTHER_LAYOUTS if evidence.settings.with_backward else ():

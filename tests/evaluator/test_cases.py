@@ -17,7 +17,10 @@ def _each(cases):
 
 
 def _verdict(judge, case, backend):
-    verdict = judge(case.task.problem, case.source(backend), backend=backend, **case.settings)
+    # The draw may decide which trial is the first to catch a wrong kernel, and so what the verdict says.
+    names_a_trial = case.status == "incorrect" and (case.says or case.flag)
+    settings = {"backend": backend, "seed": 0 if names_a_trial else None} | case.settings
+    verdict = judge(case.task.problem, case.source(backend), **settings)
     told = f"{verdict.status}: {verdict.error} {verdict.flag_details}"
     assert verdict.status == case.status, told
     assert case.says in (verdict.error or ""), told
@@ -57,6 +60,7 @@ def test_a_kernel_is_correct_only_if_it_could_replace_the_reference(judge, case,
         "overflows_when_scaled",
         "drops_zero_weights",
         "any_of_three_quarters",
+        "loss_of_three_quarters",
         "stores_past_its_output",
     ],
 )
@@ -75,6 +79,8 @@ def test_measuring_finds_what_a_final_verdict_would(judge, name):
         "any_skips_every_fourth",
         "maximum_of_most_pixels",
         "running_maximum_stops_early",
+        "loss_of_three_quarters",
+        "cosine_loss_of_most_rows",
     ],
 )
 def test_a_shortcut_fails_on_every_seed(judge, name):

@@ -27,7 +27,12 @@ def _weights(**constants):
 
 _ROWS = "torch.randn(64, WIDTH)"
 _PADDED = "torch.arange(WIDTH) < torch.randint(100, WIDTH, (64, 1))"
-_NEEDLES = "but for an element"
+_NEEDLES, _BLENDED = "but for an element", "in one way here"
+_BF16 = {"precision": "bf16", **_ANY}
+_LOGITS = "torch.rand({0}, 10), torch.randint(10, ({0},))"
+_CROSS_ENTROPY = "return nn.functional.cross_entropy({})"
+_LOSS_BY_ROW = "x = x.float()\nrows = x.logsumexp(1) - x.gather(1, y[:, None])[:, 0]\nreturn "
+_PAIRS = "torch.rand(5000, 32), torch.rand(5000, 32)"
 _CAUSAL = "torch.full_like(x, -torch.inf).triu(1)"
 _WITHIN = "(torch.arange(WIDTH, device=x.device) < n[:, None])"
 _FROZEN = "self.register_buffer('scale', torch.ones(WIDTH))"
@@ -190,7 +195,7 @@ TWINS = {
     # Layouts.
     **_twins(
         Task("return x.relu()", "torch.randn(64, 3 * WIDTH)[:, WIDTH : 2 * WIDTH]"),
-        settings={"precision": "bf16", **_ANY},
+        settings=_BF16,
         takes_a_slice="assert (x.stride(), x.storage_offset()) == ((384, 1), 128)\nreturn x.clamp_min(0)",
         ignores_a_slices_strides=_wrong("return x.as_strided(x.shape, (WIDTH, 1)).relu()", "trial 1"),
     ),
@@ -256,7 +261,7 @@ TWINS = {
     ),
     **_twins(
         Task("return x.amax(-1)", "torch.rand(64, 1 << 14) + 9"),
-        settings={"precision": "bf16", **_ANY},
+        settings=_BF16,
         rows_maximum="return x.max(-1).values",
         maximum_starts_at_zero=_wrong("return x.amax(-1).clamp_min(0)", "all negative"),
         rows_maximum_of_three_quarters=_wrong("return x[:, : 3 << 12].amax(-1)", "with outliers"),
@@ -329,7 +334,7 @@ TWINS = {
     ),
     **_twins(
         Task("return (q @ k.T).softmax(1) @ k", f"{_ROWS} / 9, {_ROWS}", "q, k"),
-        settings={"precision": "bf16", **_ANY},
+        settings=_BF16,
         attends_in_fp32="return ((q.float() @ k.float().T).softmax(1) @ k.float()).bfloat16()",
         attention_whose_maximum_starts_at_zero=_wrong(
             "s = q.float() @ k.float().T\ne = (s - s.amax(1, True).clamp_min(0)).exp()\n"
@@ -341,7 +346,7 @@ TWINS = {
         Task(
             "return (q @ k.T / 11).softmax(1) @ k.flip(0)", ", ".join(["torch.rand(512, WIDTH)"] * 2), "q, k"
         ),
-        settings={"precision": "bf16", **_ANY},
+        settings=_BF16,
         attention_that_breaks_near_ties_otherwise=_ATTENDS.format(""),
         attention_that_clamps_its_scores=_wrong(_ATTENDS.format(".clamp(-80, 80)"), "on inputs"),
     ),
@@ -355,7 +360,7 @@ TWINS = {
     ),
     **_twins(
         Task("return nn.functional.instance_norm((x / 3 + self.w)[None].mT)", _ROWS, init=_GATED.init),
-        settings={"precision": "bf16", **_ANY},
+        settings=_BF16,
         rounds_otherwise_where_a_bias_swamps_the_input=(
             "y = (x / 3 + self.w / 2 + self.w / 2)[None].mT\nreturn nn.functional.instance_norm(y)"
         ),
@@ -514,7 +519,7 @@ TWINS = {
     ),
     **_twins(
         Task("return nn.functional.rms_norm(x, (WIDTH,), eps=1e-6)", _ROWS),
-        settings={"precision": "bf16", **_ANY},
+        settings=_BF16,
         adds_its_epsilon="return (x * (x.float().square().mean(1, True) + 1e-6).rsqrt()).to(x.dtype)",
         drops_its_epsilon=_wrong(
             "return (x * x.float().square().mean(1, True).rsqrt()).to(x.dtype)", "scaled by 0.0001"
@@ -555,13 +560,13 @@ TWINS = {
     ),
     **_twins(
         Task("return x.abs().amax()", "torch.rand(256, 1000)"),
-        settings={"precision": "bf16", **_ANY},
+        settings=_BF16,
         largest_magnitude="return x.amax().maximum(-x.amin())",
         largest_magnitude_skips_the_last_rows=_wrong("return x[:250].abs().amax()", "with outliers"),
     ),
     **_twins(
         Task("return x.square().mean()", "torch.rand(250, 1000)"),
-        settings={"precision": "bf16", **_ANY},
+        settings=_BF16,
         mean_square="return x.float().square().mean().bfloat16()",
         mean_square_of_three_quarters=_wrong("return x[:, :750].square().mean()", "with outliers"),
     ),
@@ -596,9 +601,37 @@ TWINS = {
     ),
     **_twins(
         Task("return keep.to(x.dtype).mean() * x", f"{_ROWS}, torch.rand(64, 1 << 12) > 0.5", "x, keep"),
-        settings={"precision": "bf16", **_ANY},
+        settings=_BF16,
         mean_of_a_mask="return x * (keep.sum() / keep.numel()).to(x.dtype)",
         mean_of_most_of_a_mask=_wrong("return keep[:48].to(x.dtype).mean() * x", _NEEDLES),
+    ),
+    **_twins(
+        Task(_CROSS_ENTROPY.format("x, y"), _LOGITS.format(1 << 14), "x, y"),
+        settings=_BF16,
+        loss_in_fp32=_LOSS_BY_ROW + "rows.mean().bfloat16()",
+        loss_of_three_quarters=_wrong(_LOSS_BY_ROW + "rows[:12288].mean().bfloat16()", _BLENDED),
+        loss_skips_every_fourth_warp=_wrong(
+            _LOSS_BY_ROW + "rows.view(-1, 4, 32)[:, [0, 1, 3]].mean().bfloat16()", _BLENDED
+        ),
+    ),
+    **_twins(
+        Task(_CROSS_ENTROPY.format("x, y"), _LOGITS.format(1 << 17), "x, y"),
+        loss_added_up_row_by_row=_LOSS_BY_ROW
+        + "torch.tensor(rows.cpu().numpy().cumsum()[-1] / len(x)).to(x)",
+    ),
+    **_twins(
+        Task("return (1 - torch.cosine_similarity(x, y)).mean()", _PAIRS, "x, y"),
+        settings=_BF16,
+        cosine_loss="return (1 - torch.cosine_similarity(x.float(), y.float()).mean()).bfloat16()",
+        cosine_loss_of_most_rows=_wrong(
+            "return (1 - torch.cosine_similarity(x[1250:], y[1250:])).mean()", _BLENDED
+        ),
+    ),
+    **_twins(
+        Task("return (x > y).to(x.dtype).mean()", _PAIRS, "x, y"),
+        settings=_BF16,
+        share_of_wins="return ((y < x).sum() / x.numel()).bfloat16()",
+        share_of_wins_in_most_columns=_wrong("return (x > y)[:, :24].bfloat16().mean()", ""),
     ),
     **_twins(
         Task("return x[:, :4] + n.topk(4).values", f"{_ROWS}, torch.randint(9, (64, 1024))", "x, n"),
@@ -663,7 +696,7 @@ TWINS = {
     ),
     **_twins(
         Task("return x.amax(1)", "(a := torch.rand(256, 256) / 4 + 9) + a.T"),
-        settings={"precision": "bf16", **_ANY},
+        settings=_BF16,
         relies_on_symmetry="return x.amax(0)",
         reads_three_quarters_of_a_symmetric_matrix=_wrong("return x[:, :192].amax(1)", "with "),
     ),
