@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from kernelsweep.evaluator.transfer.chunks import as_real, pieces
+from kernelsweep.evaluator.transfer.chunks import Index, as_real, pieces
 from kernelsweep.evaluator.transfer.conditions import takes_precision
 from kernelsweep.evaluator.transfer.constant_weights import moved
 from kernelsweep.problems.tensors import leaves_of, map_leaves, split_blocks
@@ -24,6 +24,7 @@ _Parts = tuple[list[torch.Tensor], Callable[[Sequence[torch.Tensor]], list[Any]]
 
 PEAKS = (100, 1_000, 10_000)
 MOST_ROUNDS = 8  # of outliers. Any quarter of a tensor holds a whole eighth
+FLIPS = (0, 0x5555_5555_5555_5555)  # under one of these, any two neighbouring bits of an index are alike
 _MASK_SIZE, _MOST_FACTOR = 1e4, 2.0**20
 # Below -1,000, which often stands in for infinity. Much further, and sums of products, which all have one
 # sign, would outgrow those at the highest peak.
@@ -33,6 +34,7 @@ _ZEROS_BY_CHANCE = 0.01  # any more are a triangle, or padding
 # The largest of any number of such factors is over 2% above the next, nine times in ten.
 _TAIL_POWER, _RAREST = -0.25, 1e-8
 _PER_BIT, _TABLE_BITS = 1.2, 11
+_VOTES = 3  # of an index's bits that name its quarter, and of its last two. The others have one
 
 
 def is_continuous(block: torch.Tensor) -> bool:
@@ -75,6 +77,10 @@ def _is_precise(block: torch.Tensor) -> bool:
         return is_continuous(block)
     least = block.min()
     return any(((block[index] < 0) & (block[index] > least)).any() for index in pieces(block))
+
+
+def _is_16_bit(block: torch.Tensor) -> bool:
+    return block.itemsize == 2 and is_continuous(block)
 
 
 def _is_fp8(block: torch.Tensor) -> bool:
@@ -209,10 +215,34 @@ def _heavy_tail(like: torch.Tensor) -> torch.Tensor:
 
 def _by_bits(at: torch.Tensor, bits: int) -> torch.Tensor:
     """A factor for each index, which grows with each bit that is set, and is one with half of them."""
-    return torch.as_tensor(_PER_BIT ** (bits_set(at, bits) - bits / 2))
+    return torch.as_tensor(_PER_BIT ** (_bits_set(at, bits) - bits / 2))
 
 
-def bits_set(at: torch.Tensor, bits: int) -> torch.Tensor:
+def voted_for(block: torch.Tensor, piece: Index, axes: Sequence[int], flips: int) -> torch.Tensor:
+    """About half of a piece's places, by their indices' bits, so that regular parts have other shares."""
+    lead = torch.zeros((), dtype=torch.int16, device=block.device)
+    for axis in axes:
+        size, part = block.shape[axis], piece[axis]
+        at = torch.arange(part.start, min(part.stop, size), device=block.device)
+        bits = (size - 1).bit_length()
+        top, rest = min(bits, 2), max(bits - 2, 0)
+        voters = (((at << top) // size, top, _VOTES), (at, min(rest, 2), _VOTES - 1), (at, rest, 1))
+        leads = [votes * (2 * _bits_set((x ^ flips) % (1 << n), n) - n) for x, n, votes in voters]
+        shape = [-1 if each == axis else 1 for each in range(block.ndim)]
+        lead = lead + torch.stack(leads).sum(0).to(lead.dtype).view(shape)
+    return lead > 0
+
+
+def _signed_by_place(flips: int, block: torch.Tensor) -> torch.Tensor:
+    """Random signs would give every part of a long row the same mean. The positive ones are larger too."""
+    changed = block.abs()
+    for index in pieces(changed):
+        part = changed[index]
+        part.copy_(torch.where(voted_for(block, index, range(block.ndim), flips), part * 3, -part))
+    return changed
+
+
+def _bits_set(at: torch.Tensor, bits: int) -> torch.Tensor:
     counts = _bit_counts(at.device)
     return torch.as_tensor(sum(counts[(at >> by) % len(counts)] for by in range(0, bits or 1, _TABLE_BITS)))
 
@@ -275,6 +305,13 @@ TRANSFORMS: dict[str, Alteration] = {
     FLOATS: Alteration(_other_float, "beyond rounding", _each(is_constant), _floats),
     "scaled by 0.0001": Alteration(lambda block: block * 1e-4, "gross"),  # where an epsilon decides
     OUTLIERS: Alteration(_uneven, "widespread"),
+    # In wider types, the tolerance is below what chance makes of a part's mean.
+    **{
+        f"whose signs follow {which} pattern": Alteration(
+            functools.partial(_signed_by_place, flips), "over 1%", _each(_is_16_bit)
+        )
+        for which, flips in zip(("a", "another"), FLIPS, strict=True)
+    },
     **{
         name: Alteration(functools.partial(_scaled_up, peak), "gross")
         for name, peak in zip(LARGE, PEAKS, strict=True)

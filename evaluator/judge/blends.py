@@ -12,6 +12,7 @@ import torch
 
 from kernelsweep.evaluator.judge.alterations import (
     FAR_BELOW,
+    FLIPS,
     LARGE,
     NEGATIVE,
     ONE_NEGATIVE,
@@ -20,11 +21,11 @@ from kernelsweep.evaluator.judge.alterations import (
     SMALL,
     TRANSFORMS,
     Counted,
-    bits_set,
+    voted_for,
 )
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference, Trial
 from kernelsweep.evaluator.judge.structure import keeping_structure
-from kernelsweep.evaluator.transfer.chunks import Index, pieces, real
+from kernelsweep.evaluator.transfer.chunks import pieces, real
 from kernelsweep.problems.loader import seed_everything
 from kernelsweep.problems.tensors import split_blocks
 
@@ -35,8 +36,6 @@ _LEAST_AVERAGED = 32  # bytes of the inputs, for each byte of the outputs
 _STEADY = 0.25
 _LEAST_RATIO, _AMPLE_RATIO = 1.1, 5  # between an average's greatest and least size
 _MOST_KEPT = 2
-_VOTES = 3  # of the bits that name a quarter, and of the last two. The others have one
-_FLIPS = (0, 0x5555_5555_5555_5555)  # under one of these, any two neighbouring bits are alike
 
 
 class Way(NamedTuple):
@@ -55,7 +54,7 @@ class Blend(NamedTuple):
 
     def trials(self, reference: Reference, seed: int) -> Iterator[tuple[Trial, Counted]]:
         """Whole rows are of one kind, and then whole columns, so that what runs along either stays pure."""
-        for number, (by_rows, flips) in enumerate(itertools.product((True, False), _FLIPS)):
+        for number, (by_rows, flips) in enumerate(itertools.product((True, False), FLIPS)):
             yield self._trial(reference, seed + number, by_rows, flips), "over 1%"
 
     def _trial(self, reference: Reference, seed: int, by_rows: bool, flips: int) -> Trial:
@@ -63,8 +62,9 @@ class Blend(NamedTuple):
         with keeping_structure(blocks, reference.ranks):
             for at in sorted({*self.most.positions, *self.least.positions}):
                 most, blocks[at] = self.most.of(blocks[at], at), self.least.of(blocks[at], at).clone()
+                every = range(most.ndim)
                 for piece in pieces(most):
-                    places = _takes_most(most, piece, by_rows, flips)
+                    places = voted_for(most, piece, (every[:-1] or every) if by_rows else every[-1:], flips)
                     blocks[at][piece] = torch.where(places, most[piece], blocks[at][piece])
         return Trial(layout.filled(blocks), seed, BLENDED)
 
@@ -120,19 +120,3 @@ def _outputs(reference: Reference, way: Way, seed: int) -> dict[str, torch.Tenso
     outputs = {path: real(each).double().nan_to_num(0, 0, 0) for path, each in tensors.items()}
     reference.rewind()
     return outputs
-
-
-def _takes_most(block: torch.Tensor, piece: Index, by_rows: bool, flips: int) -> torch.Tensor:
-    """About half of the places do, by a vote of their indices' bits. No regular part has the same share."""
-    axes = range(block.ndim)
-    lead = torch.zeros((), dtype=torch.int64, device=block.device)
-    for axis in (axes[:-1] or axes) if by_rows else axes[-1:]:
-        size, part = block.shape[axis], piece[axis]
-        at = torch.arange(part.start, min(part.stop, size), device=block.device)
-        at = at.view([-1 if each == axis else 1 for each in axes])
-        bits = (size - 1).bit_length()
-        top, rest = min(bits, 2), max(bits - 2, 0)
-        voters = (((at << top) // size, top, _VOTES), (at, min(rest, 2), _VOTES - 1), (at, rest, 1))
-        for number, width, votes in voters:
-            lead = lead + votes * (2 * bits_set((number ^ flips) % (1 << width), width) - width)
-    return lead > 0

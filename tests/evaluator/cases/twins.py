@@ -634,6 +634,15 @@ TWINS = {
         share_of_wins_in_most_columns=_wrong("return (x > y)[:, :24].bfloat16().mean()", ""),
     ),
     **_twins(
+        Task("return x - x.mean(1, True)", "torch.randn(8, 1 << 16)"),
+        settings=_BF16,
+        centres_its_rows="return x - (x.float().sum(1, True) / x.shape[1]).bfloat16()",
+        centres_on_three_quarters=_wrong("return x - x[:, :49152].mean(1, True)", "follow a pattern"),
+        centres_without_every_fourth=_wrong(
+            "return x - x.view(8, -1, 4)[..., [0, 2, 3]].mean((1, 2))[:, None]", "pattern"
+        ),
+    ),
+    **_twins(
         Task("return x[:, :4] + n.topk(4).values", f"{_ROWS}, torch.randint(9, (64, 1024))", "x, n"),
         top_four_integers="return x[:, :4] + n.sort(descending=True).values[:, :4]",
         top_four_of_most_integers=_wrong("return x[:, :4] + n[:, :768].topk(4).values", _NEEDLES),
