@@ -288,7 +288,7 @@ LARGE = [f"scaled up to a peak of {peak:,}" for peak in PEAKS]
 TRANSFORMS: dict[str, Alteration] = {
     # Element by element: negating a whole tensor leaves it just as one-sided.
     SIGNS: Alteration(lambda block: _times(block, _signs), "all"),
-    "scaled by 3": Alteration(lambda block: block * 3, "all"),
+    "scaled by 3": Alteration(lambda block: block * 3, "beyond rounding"),  # a softmax is then steep
     SMALL: Alteration(lambda block: block * 0.01, "beyond rounding"),  # a bias may swamp them
     NEGATIVE: _one_sided(-1, _is_precise, "beyond rounding"),
     POSITIVE: _one_sided(1, _is_precise, "beyond rounding"),

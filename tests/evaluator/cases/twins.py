@@ -634,6 +634,23 @@ TWINS = {
         share_of_wins_in_most_columns=_wrong("return (x > y)[:, :24].bfloat16().mean()", ""),
     ),
     **_twins(
+        Task(
+            "return nn.functional.scaled_dot_product_attention(q, k, v)",
+            ", ".join(["torch.randn(2, 4, 256, 64)"] * 3),
+            "q, k, v",
+        ),
+        settings=_BF16,
+        top="def attend(scores, v):\n    return (scores.softmax(-1) @ v.float()).bfloat16()",
+        rounds_its_scaled_queries="return attend((q * 0.18).float() @ k.float().mT / 1.44, v)",
+        rounds_its_scores="return attend((q @ k.mT).float() / 8, v)",
+        rounds_its_queries_to_fp8=_wrong(
+            "return attend(q.to(torch.float8_e4m3fn).float() @ k.float().mT / 8, v)", ""
+        ),
+        clamps_its_scores_in_16_bits=_wrong(
+            "return attend((q.float() @ k.float().mT / 8).clamp(max=20), v)", "scaled by 3"
+        ),
+    ),
+    **_twins(
         Task("return x - x.mean(1, True)", "torch.randn(8, 1 << 16)"),
         settings=_BF16,
         centres_its_rows="return x - (x.float().sum(1, True) / x.shape[1]).bfloat16()",
