@@ -3,7 +3,7 @@
     a played episode    Started (Reply | Discarded | Step | Notice | Trimmed | Failed)* Finished
     an outside agent's  the same, with Launched and Saved among them
     an imported one     Imported
-    and then            Regraded*
+    and then            (Regraded | Moved)*
     at any point        Replanned
 
 Branches run at once, so the order of lines depends on timing, and keys do not: a reply's key is its turn, and
@@ -294,6 +294,13 @@ class Replanned(_Event):
     settings: dict[str, Any]
 
 
+class Moved(_Event):
+    """The run goes on with another device. The episode, whose result names none, ended with this one."""
+
+    type: Literal["moved"] = "moved"
+    device: DeviceInfo
+
+
 class Damaged(_Event):
     """Stands in for lines that cannot be read."""
 
@@ -315,6 +322,7 @@ Event = Annotated[
     | Imported
     | Regraded
     | Replanned
+    | Moved
     | Damaged
     | Launched
     | Saved,

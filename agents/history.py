@@ -19,6 +19,7 @@ from kernelsweep.agents.events import (
     Finished,
     Imported,
     Launched,
+    Moved,
     Notice,
     Regraded,
     Replanned,
@@ -30,6 +31,7 @@ from kernelsweep.agents.events import (
     ToolResult,
     Trimmed,
 )
+from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.job import Evaluation
 
 
@@ -108,6 +110,7 @@ class History:
         # Where they are not the plan's: the settings that each step met, and those of the ending's verdict.
         self.earlier_settings: dict[str, dict[str, Any]] = {}
         self.ended_under: dict[str, Any] | None = None
+        self.device: DeviceInfo | None = None  # of the latest result, if not simply the run's
         self.failure: Failed | None = None  # cleared by any later event
         self.damage: list[str] = []
         self.usage = Usage()  # does not include regrading
@@ -133,6 +136,9 @@ class History:
         if isinstance(event, Replanned):
             self.earlier_settings = dict.fromkeys(self.steps, event.settings) | self.earlier_settings
             self.ended_under = self.ended_under or (event.settings if self.ending else None)
+            return
+        if isinstance(event, Moved):
+            self.device = event.device
             return
         self.failure = event if isinstance(event, Failed) else None
         self.started_at = event.at if self.started_at is None else self.started_at
@@ -163,6 +169,7 @@ class History:
                 self.ending = event
             case Regraded():
                 self.regrades.append(event)
+                self.device = event.device
         self.elapsed_s = max(self.elapsed_s, event.elapsed_s)
 
     @property

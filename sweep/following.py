@@ -11,6 +11,7 @@ from kernelsweep.agents.events import (
     Evaluated,
     Event,
     Failed,
+    Moved,
     Notice,
     Replanned,
     Reply,
@@ -111,6 +112,8 @@ def _words(event: Event, history: History) -> tuple[str, str]:
             return f"error ({event.cause})", event.error
         case Replanned():
             return "settings changed", ""
+        case Moved():
+            return f"the run left {event.device.name}", ""
         case Damaged():
             return "journal damaged", event.what
     outcome = outcome_of(history)

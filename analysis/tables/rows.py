@@ -71,9 +71,9 @@ def _episode(planned: PlannedEpisode, history: History, outcome: Outcome, review
         row.update(strategy=planned.strategy, submit=planned.submit, agent_settings=planned.agent_settings)
     if last := history.turns.get(history.last_turn):
         row.update(_sent(last.reply))
-    device = (regrades[-1].device if regrades else None) or planned.device
+    device = history.device or planned.device
     if device and not row.get("device"):
-        row.update(device=device.name, driver=device.driver, torch_version=device.torch_version)
+        row.update(device.columns)
     return row | problem_columns(planned, row.get("device") or "") | review_columns(row, review)
 
 

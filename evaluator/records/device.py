@@ -35,3 +35,8 @@ class DeviceInfo(Record):
     @property
     def kind(self) -> DeviceKind:
         return DEVICE_KINDS[self.type]
+
+    @property
+    def columns(self) -> dict[str, str | None]:
+        """What a row says of it."""
+        return {"device": self.name, "driver": self.driver, "torch_version": self.torch_version}

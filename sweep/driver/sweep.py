@@ -156,9 +156,8 @@ class Sweep:
         await self._workers.open()
         for key in list(self._workers.stations):
             device = await self._workers.device(key)
-            if self._run.device(key) is None:
+            if await asyncio.to_thread(self._run.save_device, key, device):
                 self.recorder.mark_all_changed()
-            self._run.save_device(key, device)
             self._display.notify(f"Measuring on {device.name}.")
         with self._display.waiting(
             "Trying the toolchain", "torch's headers are precompiled once on each machine"

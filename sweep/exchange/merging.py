@@ -186,9 +186,13 @@ def _write(target: Path, plan: Plan, placed: dict[Episode, _Play], runs: Sequenc
             merged.journals.folder.mkdir()
             for episode, play in placed.items():
                 _copy(play, episode, merged)
-            for run, key in itertools.product(reversed(runs), _device_keys(merged)):
-                if device := run.device(key):
+            for key in _device_keys(merged):
+                if device := next(filter(None, (run.device(key) for run in runs)), None):
                     merged.save_device(key, device)
+            for episode, play in placed.items():  # the runs' drivers may differ
+                key = plan.config.variants[episode.variant].device_key
+                if (own := play.run.device(key)) and own != merged.device(key):
+                    merged.keep_device(own, [episode])
             merged.tables().repair()
             state = read_state(merged)
             state.elapsed_s = max(read_state(run).elapsed_s for run in runs)

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import BaseModel
 
-from kernelsweep.agents.events import Event
-from kernelsweep.agents.outcome import UNFINISHED, fold
+from kernelsweep.agents.events import Event, Moved
+from kernelsweep.agents.history import History
+from kernelsweep.agents.outcome import UNFINISHED, fold, outcome_of
 from kernelsweep.evaluator.records.atomic_files import write_atomically
 from kernelsweep.evaluator.records.audit import Audit
 from kernelsweep.evaluator.records.device import DeviceInfo
@@ -98,8 +99,21 @@ class RunDirectory:
         """`key` is the settings' `device_key`."""
         return self._recall(f"device-{key}", DeviceInfo)
 
-    def save_device(self, key: str, device: DeviceInfo) -> None:
+    def save_device(self, key: str, device: DeviceInfo) -> bool:
+        """Call it while no episode is played. Returns whether the rows of unfinished episodes change."""
+        old, variants = self.device(key), self.plan.config.variants
+        changes = old is None or old.columns != device.columns
+        if old and changes:
+            self.keep_device(old, (e for e in self.plan.episodes if variants[e.variant].device_key == key))
         self._remember(f"device-{key}", device)
+        return changes
+
+    def keep_device(self, device: DeviceInfo, episodes: Iterable[Episode]) -> None:
+        """A result such as a compile error names none, and would follow the run to its next device."""
+        for key in self.journals.sizes({episode.episode_id for episode in episodes}):
+            outcome = outcome_of(history := History(self.journals.read(key)))
+            if outcome.finished and not (history.device or (outcome.verdict and outcome.verdict.device)):
+                self.journals.append(key, Moved(device=device))
 
     def audit(self, episode: Episode) -> Audit | None:
         return self._recall(self.audit_name(episode), Audit)

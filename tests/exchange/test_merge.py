@@ -7,6 +7,7 @@ import pytest
 
 from kernelsweep.agents.events import planned_id
 from kernelsweep.analysis.api import analyze, read_episodes
+from kernelsweep.evaluator.records.verdict import Verdict
 from kernelsweep.sweep.store.directory import RunDirectory, open_run
 from tests.analysis.journals import CARD, TOO_FAST, correct, played
 from tests.exchange.runs import column, command, planned_run
@@ -95,6 +96,14 @@ def test_runs_that_met_other_conditions_are_refused_and_nothing_is_written(
             run.save_device("cpu", CARD.model_copy(update={"name": name}))
     assert command("merge", *runs, "-o", tmp_path / "merged") == 2
     assert difference in capsys.readouterr().err and not (tmp_path / "merged").exists()
+
+
+def test_a_failure_keeps_the_driver_of_the_run_that_it_came_from(tmp_path):
+    runs = [planned_run(tmp_path / name, lambda: played(Verdict(status="compile_error"))) for name in "ab"]
+    for folder in runs:
+        with open_run(folder) as run:
+            run.save_device("cpu", CARD.model_copy(update={"driver": folder.name}))
+    assert column(merged(tmp_path, *runs), "driver") == ["a", "b"]
 
 
 def test_a_run_that_is_being_written_or_lacks_journals_is_refused_as_is_a_target_in_use(tmp_path, capsys):

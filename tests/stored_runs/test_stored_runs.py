@@ -213,6 +213,10 @@ def test_a_stopped_search_goes_on_without_asking_again_and_says_what_has_changed
 
 def test_a_server_finishes_the_queued_job_and_keeps_its_variants_and_answers(copy):
     run = copy("served")
+    for path in (run / "preflight/device-cpu.json", *run.glob("journals/*")):
+        path.write_text(path.read_text().replace("AMD EPYC", "Another CPU"))
+    assert repair_tables(run)
+    before = table(run, "episodes")
     with Server(run_dir=run, **kernels.QUICK) as server:
         assert server.http.get("/jobs/right").json()["result"]["status"] == "correct"
         assert server.http.get("/jobs/queued?wait=300").json()["result"]["status"] == "rejected"
@@ -227,8 +231,11 @@ def test_a_server_finishes_the_queued_job_and_keeps_its_variants_and_answers(cop
         job = {"problem": kernels.PROBLEM, "submission": kernels.BROKEN, "action": "check"}
         server.http.post("/evaluate", json=job | {"settings": {"trials": 2}}).raise_for_status()
         server.wait_for(lambda: not any((run / "queue").iterdir()))
-    before, after = table(RUNS["served"], "episodes"), table(run, "episodes")
+    after = table(run, "episodes")
     assert changes(before, after[:3]) == []
+    assert [row["device"] == "Another CPU" for row in after] == [True, True, True, False, False]
+    stored = [row | {"device": None} for row in table(RUNS["served"], "episodes")]
+    assert changes(stored, after[:3]) == []
     assert [row["rules_version"] for row in after] == [2, 2, 2, RULES_VERSION, RULES_VERSION]
     assert {row["variant"] for row in after} == {row["variant"] for row in before}
 

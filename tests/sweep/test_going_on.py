@@ -13,7 +13,7 @@ from kernelsweep.sweep.driver.activity import WatchedWorkers
 from kernelsweep.sweep.driver.display import Display, plain_console
 from kernelsweep.sweep.store.directory import RunDirectory, open_run
 from kernelsweep.sweep.store.state import read_state
-from tests.analysis.journals import correct, reply, result
+from tests.analysis.journals import CARD, correct, reply, result
 from tests.exchange.runs import column, command, kernel, planned_run, rows
 from tests.sweep.harness import kernelsweep
 
@@ -51,6 +51,18 @@ def test_a_resume_times_what_was_left_untimed_and_goes_on_with_a_regrades_settin
     assert column(run, "status") == ["correct", "correct", "correct", "no_submission"]
     assert all(row["speedup"] > 0 and not row["untimed_reason"] for row in rows(run)[:3])
     assert all('"atol": 0.01' in settings for settings in column(run, "settings"))
+
+
+def test_a_failure_stays_with_its_device_when_the_run_goes_on_elsewhere(tmp_path):
+    ended = [Started(messages=[], tools=[]), Finished(stop_reason="done")]
+    run = planned_run(tmp_path / "run", lambda: ended)
+    for name in ("First CPU", "Second CPU"):
+        with open_run(run) as stored:
+            stored.save_device("cpu", CARD.model_copy(update={"type": "cpu", "name": name}))
+    kernelsweep("resume", run, "samples=2", env={"CUDA_VISIBLE_DEVICES": ""})
+    here = RunDirectory(run).device("cpu").name
+    assert column(run, "status") == ["no_submission"] * 2
+    assert column(run, "device") == ["First CPU", here] and here != "Second CPU"
 
 
 def test_progress_names_what_is_being_built_and_timed(tmp_path, capsys, monkeypatch):
