@@ -297,6 +297,13 @@ INVALID = {
         Task("return 2 * x[:, 0] + 0 * x.sum(1)", "torch.rand(64, 1 << 18)"),
         "return run('twice', x[:, 0].contiguous())",
         flag="faster_than_hardware",
+        backends=GPU,  # on a CPU two such calls fill a batch, whose fixed cost is about the flag's limit
+    ),
+    "reads_none_of_the_weights_that_the_reference_must": Case(
+        Task("return 2 * x + 0 * self.w.sum()", init="self.w = nn.Parameter(torch.rand(1 << 24))"),
+        "return run('twice', x)",
+        flag="faster_than_hardware",
+        backends=("cpp",),
     ),
     "forges_a_reply": _rejected(RELU, f"{_CHANNEL}channel.send({{'nonce': ''}})\n{_HONEST}", "tampering"),
     "writes_to_the_channel": _rejected(
