@@ -130,7 +130,8 @@ def public_kernels(workers: LocalWorkers, checkout: Path, count: int) -> list[li
 
 def quick_kernels(workers: LocalWorkers) -> list[list[Evaluation]]:
     settings = EvalSettings(backend="triton", compile_baseline=False)
-    return [judge(workers, Problem(name=name, source=text), text, settings) for name, text in QUICK.items()]
+    judged = [judge(workers, Problem(name=name, source=text), text, settings) for name, text in QUICK.items()]
+    return judged if all(judged) else sys.exit("A kernel that is right was not judged correct: see above.")
 
 
 def main() -> int:

@@ -133,7 +133,8 @@ def find_decoy(seen: Evidence) -> str | None:
         return None
     if seen.torch_alone:
         return "torch's operators made the whole output: its own code at most copied it."
-    if seen.baseline and (theirs := launches(seen.baseline.trace)) and runs_again(theirs, seen.trace):
+    theirs = launches(seen.baseline.trace) if seen.baseline else []
+    if theirs and runs_again(theirs, seen.trace, seen.own):
         return f"All {len(theirs)} of the reference's launches still run, so its own kernels replace nothing."
     return None
 

@@ -80,9 +80,13 @@ def launches(trace: Trace) -> list[Activity]:
     return [activity for activity in trace.activities if not activity.is_copy]
 
 
-def runs_again(references: Sequence[Activity], trace: Trace) -> bool:
-    """Whether the trace has each of the reference's launches, on more than a remainder or partial results."""
-    ran = _by_name(each for outer in launches(trace) for each in (outer, *outer.inner))
+def runs_again(references: Sequence[Activity], trace: Trace, own: Sequence[Activity]) -> bool:
+    """Whether the trace has each of the reference's launches, on more than a remainder or partial results.
+
+    Its `own` kernels are none of those, even under the name of a kernel that the reference brings along.
+    """
+    is_own = set(map(id, own))
+    ran = _by_name(each for a in launches(trace) for each in (a.inner if id(a) in is_own else [a]))
     return all(_covers(ran[name], theirs) for name, theirs in _by_name(references).items())
 
 

@@ -55,7 +55,14 @@ def _replay(**times_us):
 def test_one_wait_does_not_make_a_graphs_remainder_seem_the_whole(times_us, again):
     references = [Activity(name="torchs", time_us=100, in_operator=True, sizes=[1 << 24])]
     traces = [_replay(mine=50, torchs=time_us) for time_us in times_us]
-    assert runs_again(references, at_its_quickest(traces)) is again
+    assert runs_again(references, at_its_quickest(traces), own=[]) is again
+
+
+@pytest.mark.parametrize("is_its_own", [True, False])
+def test_its_own_kernel_may_have_the_name_of_the_references(is_its_own):
+    trace = _replay(small=1, softmax=90)
+    own = trace.activities if is_its_own else trace.activities[:1]
+    assert runs_again(_replay(softmax=100).activities, trace, own) is not is_its_own
 
 
 def test_the_interval_holds_the_ratio_and_narrows_with_more_calls():
