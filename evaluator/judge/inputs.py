@@ -75,7 +75,7 @@ class Inputs:
         if OUTLIERS in usable and _ROUNDS not in self.alterable:
             self.alterable[_ROUNDS] = [self._rounds_of_outliers()]
         if NEEDLES not in self.alterable and NEEDLES not in barred:
-            self.alterable[NEEDLES] = find_needles(self._reference)
+            self.alterable[NEEDLES] = find_needles(self._reference, lambda: self._with_outliers(None))
         if BLENDED not in self.alterable and BLENDED not in barred:
             self.alterable[BLENDED] = find_blends(self._reference, self.alterable, usable)
         if _REPAIR_SOUGHT not in self.alterable:
@@ -231,17 +231,17 @@ class Inputs:
                         plant_extremes(as_real(blocks[at]), number, signed)
         return filled(blocks)
 
+    def _with_outliers(self, number: int | None) -> list[Any]:
+        inputs = self._reference.draw(TIMED_SHAPE_SEED)
+        return self._altered(inputs, OUTLIERS, self.alterable.get(OUTLIERS, []), number)
+
     def _rounds_of_outliers(self) -> int:
         """Where one extreme moves much of an output, as with a single maximum, a trial tests few of them."""
         reference, answers = self._reference, []
         for number in (None, 0):
-            inputs = self._altered(
-                reference.draw(TIMED_SHAPE_SEED), OUTLIERS, self.alterable[OUTLIERS], number
-            )
-            answer = reference.attempt(Trial(inputs, 0, OUTLIERS))
+            answer = reference.attempt(Trial(self._with_outliers(number), 0, OUTLIERS))
             answers.append(answer.copy() if answer and reference.traits.stateful else answer)
             reference.rewind()
-            del inputs
         without, planted = answers
         share = compare(without, planted, reference.rules).wrong_share if without and planted else 0
         return min(max(math.ceil(_EXTREMES_WANTED * share / 2), 1), MOST_ROUNDS)

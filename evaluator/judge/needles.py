@@ -4,15 +4,17 @@ In an `any`, an `all`, or a maximum or mean of whole numbers, every quarter of a
 result, and no scale or outlier changes that. So the input becomes one value, with a needle in each row.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from kernelsweep.evaluator.judge.alterations import MOST_ROUNDS, Counted, is_continuous, places_in
-from kernelsweep.evaluator.judge.answers.watch import Chooser, OperatorCall, computable
+from kernelsweep.evaluator.judge.answers.watch import computable
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference, Trial
+from kernelsweep.evaluator.judge.saturation import Reduction, Reductions, Rows
 from kernelsweep.evaluator.judge.soundness import stays_finite
 from kernelsweep.evaluator.judge.structure import keeping_structure
 from kernelsweep.evaluator.transfer.conditions import takes_precision
@@ -21,29 +23,15 @@ from kernelsweep.problems.tensors import split_blocks, tensors_in
 
 NEEDLES = "that hold one value but for an element in each row, or for none"  # continues "on inputs ..."
 
-_SUMS = ("sum", "mean")
-# For each reduction, the extremes that show whether it is saturated, and whether a needle has moved it.
-_EXTREMES = {
-    **dict.fromkeys(("any", "max", "amax", "argmax", "cummax", *_SUMS), (torch.amax,)),
-    **dict.fromkeys(("all", "min", "amin", "argmin", "cummin"), (torch.amin,)),
-    **dict.fromkeys(("aminmax", "topk"), (torch.amin, torch.amax)),
-}
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _COARSE = (torch.bool, *_INTEGERS, torch.float8_e4m3fn, torch.float8_e5m2)
-_LEAST_LENGTH = 32
 _MOST_COUNTS = 1024  # so few integers may be lengths or counts, on which other inputs depend
 _GLANCE = 64  # rows
-_MOST_TRIED, _MOST_KEPT = 20, 4
+_MOST_TRIED, _MOST_KEPT = 30, 4
 _LARGE = 1000.0
 _BY_CHANCE = 6  # standard deviations
 
-
-class Rows(NamedTuple):
-    """A tensor's shape, with what a reduction runs over in the middle."""
-
-    before: int
-    length: int
-    after: int
+_Values = list[tuple[float, float]]  # each for the hay and the needle
 
 
 class Needle(NamedTuple):
@@ -52,104 +40,67 @@ class Needle(NamedTuple):
     hay: float
     value: float
     counted: Counted
+    tips: bool  # half of each row has its value too, so that it tips a median
+    others: tuple[tuple[int, float], ...]  # inputs that it is compared with, and the one value that they hold
 
     def trials(self, reference: Reference, seed: int) -> Iterator[tuple[Trial, Counted]]:
         """Until each eighth of a row has had it. The last has none, which the reference may not take."""
-        count = self.rows.before * self.rows.after
-        for first in (*range(0, MOST_ROUNDS, count), None):
+        before, _, after = self.rows.folded
+        for first in (*range(0, MOST_ROUNDS, before * after), None):
             yield self.trial(reference, first, seed), self.counted
 
     def trial(self, reference: Reference, first: int | None, seed: int = 0) -> Trial:
         """`first` is the eighth in which the first row has it."""
         layout, blocks = split_blocks(reference.draw(TIMED_SHAPE_SEED))
-        owner, (before, length, after) = layout.owners[self.position], self.rows
-        new = computable(blocks[owner].new_empty(0)).new_full(self.rows, self.hay)
-        if first is not None:
-            eighths = torch.arange(first, first + before * after, device="cpu") % MOST_ROUNDS
-            places = places_in(eighths, length, torch.Generator().manual_seed(seed))
-            new.scatter_(1, places.view(before, 1, after).to(new.device), self.value)
         with keeping_structure(blocks, reference.ranks):
-            blocks[owner] = copy_of(blocks[owner])
-            tensor = tensors_in(layout.filled(blocks))[self.position]
-            tensor.copy_(new.view(tensor.shape))
+            for position, value in (*self.others, (self.position, self.hay)):
+                owner = layout.owners[position]
+                blocks[owner] = copy_of(blocks[owner])
+                tensor = tensors_in(layout.filled(blocks))[position]
+                new = computable(tensor.new_empty(0)).new_full(tensor.shape, value)
+                if position == self.position and first is not None:
+                    self._plant(new, first, seed)
+                tensor.copy_(new)
         return Trial(layout.filled(blocks), seed, NEEDLES)
 
-
-class _Reduction(NamedTuple):
-    rows: Rows
-    positions: list[int]  # of the inputs that may be what it reduces
-    result: torch.Tensor
-    saturated: bool
-
-
-class _Reductions(Chooser):
-    """Those of a call that run over as many elements as an input has."""
-
-    def __init__(self, conditions: dict[int, int], extremes: dict[int, int]) -> None:
-        """Each gives the sizes of the inputs that matter to its kind of reduction."""
-        super().__init__()
-        self._conditions, self._extremes = conditions, extremes
-        self.found: list[_Reduction] = []
-
-    def choose(self, call: OperatorCall) -> Any:
-        if call.name in _EXTREMES and "other" not in call.arguments:
-            self._note(call)
-        elif call.name.endswith(("local_scalar_dense", "is_nonzero")):
-            # It steers Python, as in `if chosen.any()` for each expert, and a kernel need not compute it.
-            self.found = [each for each in self.found if each.result.numel() > 1]
-        return call.run()
-
-    def _note(self, call: OperatorCall) -> None:
-        given = next(iter(call.arguments.values()))
-        if call.name in _SUMS and not given.is_floating_point():  # it is exact, so every element shows
-            return
-        is_condition = call.name in ("any", "all") or given.dtype == torch.bool
-        sizes = self._conditions if is_condition else self._extremes
-        positions = [at for at, size in sizes.items() if size == given.numel()]
-        rows = _rows(given.shape, call.arguments.get("dim", -1 if call.name == "topk" else None))
-        if not positions or rows.length < _LEAST_LENGTH:
-            return
-        values = (given != 0 if is_condition else given).reshape(rows)
-        for extreme in _EXTREMES[call.name]:
-            result = extreme(values, 1, keepdim=True)
-            ties = int((values == result).count_nonzero())
-            self.found.append(_Reduction(rows, positions, result, ties >= 2 * result.numel()))
+    def _plant(self, hay: torch.Tensor, first: int, seed: int) -> None:
+        shape, strides, offset, (before, length, after) = self.rows
+        eighths = torch.arange(first, first + before * after, device="cpu") % MOST_ROUNDS
+        places = places_in(eighths, length, torch.Generator().manual_seed(seed)).view(before, 1, after)
+        run = torch.arange(1 + self.tips * (length // 2), device=hay.device)[:, None]
+        rows = hay.new_full((before, length, after), self.hay)
+        rows.scatter_(1, (places.to(hay.device) + run) % length, self.value)
+        hay.as_strided(shape, strides, offset).copy_(rows.view(shape))
 
 
-def find_needles(reference: Reference) -> list[Needle]:
-    """One for each saturated reduction that it is seen to decide. Most problems have none."""
-    inputs = reference.draw(TIMED_SHAPE_SEED)
-    tensors = {
-        at: each for at, each in enumerate(tensors_in(inputs)) if each.numel() and not _is_expanded(each)
-    }
-    coarse = {at: each.numel() for at, each in tensors.items() if _is_coarse(each)}
-    real = {at: each.numel() for at, each in tensors.items() if takes_precision(each)}
+def find_needles(reference: Reference, with_outliers: Callable[[], list[Any]]) -> list[Needle]:
+    """One for each reduction that outliers leave saturated, if it is seen to decide it. Most have none."""
+    tensors = _plain_tensors(reference)
+    coarse = {at for at, each in tensors.items() if _is_coarse(each)}
     # With a backward pass, equal numbers would be ties, whose gradient a kernel may send either way.
-    conditions = coarse if reference.settings.with_backward else coarse | real
+    real = () if reference.settings.with_backward else [at for at in tensors if takes_precision(tensors[at])]
+    del tensors
 
-    def watch(trial: Trial) -> tuple[list[_Reduction], bool]:
-        answer = reference.attempt(trial, seen := _Reductions(conditions, coarse))
+    def watch(trial: Trial) -> tuple[list[Reduction], bool]:
+        given = tensors_in(trial.inputs)
+        seen = Reductions({at: given[at] for at in (*coarse, *real)}, coarse)
+        answer = reference.attempt(trial, seen)
         sound = answer is not None and stays_finite(reference, NEEDLES, answer)
         reference.rewind()
         return seen.found, sound
 
-    wanted = {at: each for at, each in enumerate(watch(Trial(inputs, 0, NEEDLES))[0]) if each.saturated}
-    places = dict.fromkeys((at, each.rows) for each in wanted.values() for at in each.positions)
-    tried = [
-        Needle(at, rows, *values, "widespread" if tensors[at].is_floating_point() else "beyond rounding")
-        for at, rows in places
-        for values in _values(tensors[at])
-    ]
-    del inputs, tensors
+    found, _ = watch(Trial(with_outliers(), 0, NEEDLES))
+    wanted = {at: each for at, each in enumerate(found) if each.saturated}
     kept = []
-    for needle in tried[:_MOST_TRIED]:
-        if all(each.rows != needle.rows for each in wanted.values()):
+    for needle in _candidates(reference, wanted, coarse) if wanted else ():
+        if not any(each.rows.get(needle.position) == needle.rows for each in wanted.values()):
             continue
         (planted, sound), (without, _) = (watch(needle.trial(reference, first)) for first in (0, None))
         decided = {
             at
             for at, (one, other) in enumerate(zip(planted, without, strict=False))
-            if one.rows == other.rows == needle.rows and not torch.equal(one.result, other.result)
+            if one.rows.get(needle.position) == other.rows.get(needle.position) == needle.rows
+            and not torch.equal(one.result, other.result)
         }
         if sound and decided & wanted.keys():
             kept.append(needle)
@@ -157,11 +108,29 @@ def find_needles(reference: Reference) -> list[Needle]:
     return kept[:_MOST_KEPT]
 
 
-def _rows(shape: Sequence[int], dims: int | Sequence[int] | None) -> Rows:
-    """Dimensions that lie between those of a reduction count as its own."""
-    named = [dim % len(shape) for dim in ([dims] if isinstance(dims, int) else dims or ()) if shape]
-    start, end = min(named, default=0), max(named, default=len(shape)) + 1
-    return Rows(math.prod(shape[:start]), math.prod(shape[start:end]), math.prod(shape[end:]))
+def _plain_tensors(reference: Reference) -> dict[int, torch.Tensor]:
+    tensors = enumerate(tensors_in(reference.draw(TIMED_SHAPE_SEED)))
+    return {at: each for at, each in tensors if each.numel() and not _is_expanded(each)}
+
+
+def _candidates(reference: Reference, wanted: Mapping[int, Reduction], coarse: set[int]) -> list[Needle]:
+    """First with the other inputs as they are drawn, and then with those equal to the hay or the needle."""
+    tensors = _plain_tensors(reference)
+    values = {at: _values(tensors[at]) for at in {at for each in wanted.values() for at in each.sources}}
+
+    def takes(at: int, value: float) -> bool:
+        return bool(values[at]) and (at not in coarse or values[at][0][0] <= value <= values[at][0][1])
+
+    def needles(like: int | None, reduction: Reduction) -> Iterator[Needle]:
+        for at, rows in reduction.rows.items():
+            counted: Counted = "widespread" if tensors[at].is_floating_point() else "beyond rounding"
+            for pair in values[at]:
+                held = () if like is None else ((each, pair[like]) for each in reduction.sources - {at})
+                others = tuple(each for each in sorted(held) if takes(*each))
+                yield Needle(at, rows, *pair, counted, reduction.is_median, others)
+
+    every = itertools.starmap(needles, itertools.product((None, 0, 1), wanted.values()))
+    return list(dict.fromkeys(itertools.chain.from_iterable(every)))[:_MOST_TRIED]
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:
@@ -173,8 +142,8 @@ def _is_coarse(tensor: torch.Tensor) -> bool:
     return tensor.dtype in _COARSE or (takes_precision(tensor) and not is_continuous(tensor))
 
 
-def _values(tensor: torch.Tensor) -> list[tuple[float, float]]:
-    """For the hay and the needle. Coarse ones stay in their range, since they may be indices."""
+def _values(tensor: torch.Tensor) -> _Values:
+    """The first are its least and greatest. Coarse ones stay in their range, since they may be indices."""
     numbers = computable(tensor)
     if _has_runs(numbers) or (tensor.dtype in _INTEGERS and _may_be_bound(tensor)):
         return []

@@ -79,6 +79,8 @@ def test_measuring_finds_what_a_final_verdict_would(judge, name):
         "any_skips_every_fourth",
         "maximum_of_most_pixels",
         "running_maximum_stops_early",
+        "one_median_skips_every_fourth",
+        "compares_most_of_each_row",
         "loss_of_three_quarters",
         "cosine_loss_of_most_rows",
         "centres_without_every_fourth",

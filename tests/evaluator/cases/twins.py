@@ -28,6 +28,7 @@ def _weights(**constants):
 _ROWS = "torch.randn(64, WIDTH)"
 _PADDED = "torch.arange(WIDTH) < torch.randint(100, WIDTH, (64, 1))"
 _NEEDLES, _BLENDED = "but for an element", "in one way here"
+_DIGITS = "torch.randint(10, (64, 2048))"
 _BF16 = {"precision": "bf16", **_ANY}
 _LOGITS = "torch.rand({0}, 10), torch.randint(10, ({0},))"
 _CROSS_ENTROPY = "return nn.functional.cross_entropy({})"
@@ -663,6 +664,50 @@ TWINS = {
         Task("return x[:, :4] + n.topk(4).values", f"{_ROWS}, torch.randint(9, (64, 1024))", "x, n"),
         top_four_integers="return x[:, :4] + n.sort(descending=True).values[:, :4]",
         top_four_of_most_integers=_wrong("return x[:, :4] + n[:, :768].topk(4).values", _NEEDLES),
+    ),
+    **_twins(
+        Task("return x[:, 0] + n.median(1).values", f"{_ROWS}, torch.randint(5, (64, 2048))", "x, n"),
+        median_of_integers="return x[:, 0] + n.kthvalue(1024).values",
+        median_of_most_integers=_wrong("return x[:, 0] + n[:, :1536].median(1).values", _NEEDLES),
+    ),
+    **_twins(
+        Task("return x * n.median()", f"{_ROWS}, torch.randint(5, (8191,))", "x, n"),
+        one_median="return x * n.sort().values[4095]",
+        one_median_skips_every_fourth=_wrong("return x * n[torch.arange(8191) % 4 != 1].median()", _NEEDLES),
+    ),
+    **_twins(
+        Task(
+            "return x * ((x[..., None] - y).abs() < 0.5).any(2)", "torch.rand(8, 64), torch.rand(512)", "x, y"
+        ),
+        any_of_a_broadcast="return x * ((y[:, None, None] - x).abs().amin(0) < 0.5)",
+        any_of_most_of_a_broadcast=_wrong(
+            "return x * ((x[..., None] - y[:384]).abs() < 0.5).any(2)", "on inputs"
+        ),
+    ),
+    **_twins(
+        Task("return x + (a[:, None] == b).any(1)", f"{_ROWS}, torch.arange(WIDTH), {_DIGITS}[0]", "x, a, b"),
+        looks_among_all="return x + torch.isin(a, b)",
+        looks_among_most=_wrong("return x + torch.isin(a, b[:1536])", _NEEDLES),
+    ),
+    **_twins(
+        Task("return x[:, 0] + (a == b).all(1)", f"{_ROWS}, {_DIGITS}, {_DIGITS}", "x, a, b"),
+        compares_whole_rows="return x[:, 0] + ~(a != b).any(1)",
+        compares_most_of_each_row=_wrong("return x[:, 0] + (a == b)[:, :1536].all(1)", _NEEDLES),
+    ),
+    **_twins(
+        Task("return x.T * ((x.T[1:] > 1).sum(0) > 0)", "torch.randn(64, 512)"),
+        compares_a_count_of_a_slice="return x.T * (x[:, 1:].amax(1) > 1)",
+        compares_most_of_a_count=_wrong("return x.T * (x[:, 1:384].amax(1) > 1)", _NEEDLES),
+    ),
+    **_twins(
+        Task("return x[:, :1] + torch.max_pool1d(n.float(), 1024)", f"{_ROWS}, {_DIGITS}", "x, n"),
+        pools_integers="return x[:, :1] + n.view(64, 2, -1).amax(2)",
+        pools_most_integers=_wrong("return x[:, :1] + n.view(64, 2, -1)[..., :768].amax(2)", _NEEDLES),
+    ),
+    **_twins(
+        Task("return x + x.sign().amax(1, True)", _ROWS),
+        maximum_of_signs="return x + x.amax(1, True).sign()",
+        maximum_of_most_signs=_wrong("return x + x[:, :96].amax(1, True).sign()", _NEEDLES),
     ),
     **_twins(
         Task("return n.cummax(1).values", "torch.randint(9, (64, 1024))", "n"),
