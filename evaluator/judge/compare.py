@@ -19,6 +19,7 @@ from kernelsweep.evaluator.transfer.chunks import (
     same_bits,
 )
 from kernelsweep.evaluator.transfer.values import GRADIENT, Leaf, copy_of
+from kernelsweep.problems.tensors import split_blocks, tensors_in
 
 # A submission may be this many times as far from fp64 as the reference itself gets.
 _NOISE_FACTOR = 4
@@ -92,7 +93,7 @@ def compare(
     actual: Outputs,
     rules: Rules,
     exact: Callable[[], Outputs | None] = lambda: None,
-    given: Sequence[torch.Tensor] = (),
+    given: Sequence[object] = (),
 ) -> Comparison:
     """`exact` gives the reference's answer in fp64, and is asked only once something is out of tolerance.
 
@@ -215,7 +216,7 @@ class _Pair:
             self.loses_finite_values() or not self._floating or errors.max_abs > MOST_OF_SCALE * self._scale
         )
 
-    def find_wrong(self, exact: torch.Tensor | None, given: Sequence[torch.Tensor]) -> _Wrong:
+    def find_wrong(self, exact: torch.Tensor | None, given: Sequence[object]) -> _Wrong:
         exact = real(exact) if exact is not None else None
         if exact is not None and exact.shape != self._wanted.shape:
             exact = None
@@ -235,7 +236,8 @@ class _Pair:
         bounded = wrong.worst < math.inf if cap is None else wrong.worst <= cap
         wrong.excused = bounded and wrong.share <= round(1 - self._tolerance.matched_ratio, 12)
         if wrong.excused and wrong.count:
-            alike = (x for x in given if (x.shape, x.dtype) == (self._wanted.shape, self._wanted.dtype))
+            tensors = {id(x): x for x in (*tensors_in(given), *split_blocks(given)[1])}.values()
+            alike = (x for x in tensors if (x.shape, x.dtype) == (self._wanted.shape, self._wanted.dtype))
             wrong.missed_update = max((self._missed_update(x, beyond_tolerance) for x in alike), default=0)
             wrong.excused = not wrong.missed_update
         return wrong

@@ -253,7 +253,7 @@ class Runner:
         sized: bool,
         fenced: bool,
     ) -> _Fields:
-        """For a single call: all that can be done before the inputs' values are there."""
+        """For a single call: all that can be done without the inputs' values."""
         self._start_afresh()
         self._loaded.weights.before_call()
         self._device.poison(self._released or output_sizes)

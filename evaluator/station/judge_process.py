@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import functools
+import gc
 import os
 import pickle
 import shutil
@@ -110,6 +111,7 @@ def _open(station: Channel, server: ForkServer, folder: Path) -> JudgeState | No
     if order.settings and order.cards == 1:
         state.runners.fill(order.settings)
         state.runners.settle()
+    gc.freeze()  # or a full collection would hold the card for over a tenth of a second
     send_report(station, JudgeReady(state.info, 1 + state.runners.count, card))
     return state
 

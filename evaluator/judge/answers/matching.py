@@ -14,7 +14,6 @@ from kernelsweep.evaluator.judge.compare import Comparison, Outputs, compare
 from kernelsweep.evaluator.judge.reference import Reference, Trial
 from kernelsweep.evaluator.judge.rules import Rules
 from kernelsweep.evaluator.transfer.conditions import takes_precision
-from kernelsweep.problems.tensors import split_blocks, tensors_in
 
 CHOICES = "other choices"  # the name under which these runs are barred, if one kills a judge
 
@@ -48,8 +47,7 @@ class RightAnswers:
         self._trial = dataclasses.replace(trial, transform=CHOICES)
 
     def compare(self, expected: Outputs, actual: Outputs, exact: Callable[[], Outputs | None]) -> Comparison:
-        inputs = self._trial.inputs
-        given = list({id(x): x for x in (*tensors_in(inputs), *split_blocks(inputs)[1])}.values())
+        given = self._trial.inputs
         if self._barred or self._reference.traits.stateful:
             return compare(expected, actual, self._rules, exact, given)
 
