@@ -159,7 +159,8 @@ def main() -> int:
         help="technoabsurdist/KernelBench, hzeng2000/KernelBench",
     )
     add("--only", default="", help="a pattern for the kernels' names")
-    add("--count", type=int, help="only the first so many of the random order")
+    add("--skip", type=int, default=0, help="leave out the first so many of the random order")
+    add("--count", type=int, help="only the next so many")
     add("--workloads", type=int, help="only the first so many of each problem")
     add("--jobs", type=int, default=1, help="kernels that are worked on at once")
     add("--minutes", type=float, help="stop after this long")
@@ -173,7 +174,7 @@ def main() -> int:
             parser.error(f"the kernels in {checkout} need an NVIDIA GPU, and none is visible")
         found += filter(kernels.can_be_run, read(checkout, args.workloads)) if checkout else []
     random.Random(0).shuffle(found)
-    if not (chosen := [each for each in found if re.search(args.only, each.name)][: args.count]):
+    if not (chosen := [each for each in found if re.search(args.only, each.name)][args.skip :][: args.count]):
         parser.error("there are no kernels to judge: give --cases, or a checkout that holds some")
     args.output.mkdir(parents=True, exist_ok=True)
     answers = {judge: Answers(args.output / f"{judge}.jsonl") for judge in (US, *peers_of(args))}
