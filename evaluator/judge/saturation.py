@@ -62,10 +62,7 @@ class Reductions(Chooser):
 
     def choose(self, call: OperatorCall) -> Any:
         given = [each for each in call.arguments.values() if isinstance(each, torch.Tensor)]
-        known = ((each, *pair) for each in given for pair in self._origins.get(each, {}).items())
-        origins = {
-            at: view for each, at, view in known if view.shape == each.shape
-        }  # unless changed in place
+        origins = {at: view for each in given for at, view in self._origins_of(each).items()}
         result = call.run()
         if call.name.endswith(("local_scalar_dense", "is_nonzero")):
             # It steers Python, as in `if chosen.any()` for each expert, and a kernel need not compute it.
@@ -82,6 +79,10 @@ class Reductions(Chooser):
         else:
             self._follow(call, tensors_in(result), origins)
         return result
+
+    def _origins_of(self, tensor: torch.Tensor) -> dict[int, torch.Tensor]:
+        """None, once it has been given another shape in place."""
+        return {at: view for at, view in self._origins.get(tensor, {}).items() if view.shape == tensor.shape}
 
     def _follow(
         self, call: OperatorCall, results: Sequence[torch.Tensor], origins: Mapping[int, torch.Tensor]
