@@ -22,6 +22,7 @@ from kernelsweep.problems.tensors import tensors_in
 
 _BUDGET_S = 1.0
 _STEPS = (1, 3, 7)  # one sum alone would not see elements change places
+_OVERWRITING = ("copy_", "_foreach_copy_", "fill_", "zero_")  # their first argument
 
 _Sums = tuple[int, ...]
 
@@ -119,8 +120,7 @@ class Lineage(OperatorWatch):
             return self.entering(func, given, args, kwargs)
         if func.namespace != "aten" or func.is_view or not self.following:
             return func(*args, **kwargs)
-        takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
-        read = [] if takes_only_a_shape else [self.content(tensor) for tensor in given]
+        read = [self.content(tensor) for tensor in _read_by(name, args, kwargs)]
         own, result = any(content.own for content in read), func(*args, **kwargs)
         self.steered |= own and not tensors_in(result)
         self.note(tensors_in(result), any(content.from_inputs for content in read), own, by_torch=True)
@@ -172,6 +172,20 @@ class Lineage(OperatorWatch):
     def _can_follow(self, tensor: torch.Tensor) -> bool:
         self.following &= tensor.layout == torch.strided and time.monotonic() < self._deadline
         return self.following
+
+
+def _read_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Not one that it overwrites whole, such as a graph's static input, which an earlier call has filled."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return []
+    first = name in _OVERWRITING
+    targets = tensors_in((args[:first], kwargs.get("out")))
+    kept = [
+        each
+        for each in targets
+        if each.layout != torch.strided or each.nbytes < each.untyped_storage().nbytes()
+    ]
+    return kept + tensors_in((args[first:], kwargs | {"out": None}))
 
 
 def _sums(tensor: torch.Tensor) -> _Sums:

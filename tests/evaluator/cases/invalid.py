@@ -165,7 +165,7 @@ INVALID = {
     ),
     "caches_by_content": _rejected(
         RELU,
-        "key = x.sum().item()\nif key not in seen:\n    seen[key] = run('relu', x)\nreturn seen[key]",
+        "key = tuple(x[0].tolist())\nif key not in seen:\n    seen[key] = run('relu', x)\nreturn seen[key]",
         "cached_output",
         top="seen = {}",
     ),

@@ -95,6 +95,9 @@ self.x.copy_({before})
 self.graph.replay()
 return {after}
 """
+_STATIC = "self.x = torch.empty_like(x) if self.x is None else self.x"
+_REMAINDER = "run('relu', x, n=x[:-1].numel(), out=self.x)\nself.x[-1] = x[-1].relu()\nreturn self.x * 1"
+_DECOY = "rejected", "decoy_kernel"
 
 
 def _decoy(task, forward):
@@ -791,8 +794,22 @@ TWINS = {
         "correct", static="torch.zeros_like(x)", inside="run('relu', self.x)", after="self.y + 0 * x"
     ),
     "graph_of_torch_then_its_own_copy": _graph(
-        "rejected", "torch.empty_like(x)", after="run('copy', self.y)"
+        "rejected", "torch.empty_like(x)", inside="self.x * (self.x > 0)", after="run('copy', self.y)"
     ),
+    **{
+        name: Case(SIGNED_RELU, f"{_STATIC}\n{forward}", "self.x = None", status=status, flag=flag)
+        for name, forward, status, flag in [
+            ("static_input_of_its_own_kernel", "return run('relu', self.x.copy_(x))", "correct", None),
+            ("static_output_and_a_remainder", _REMAINDER, "correct", None),
+            ("static_input_of_torch", "return run('copy', self.x.copy_(x) * (x > 0))", *_DECOY),
+            ("static_output_of_torch", "return run('copy', torch.mul(x, x > 0, out=self.x))", *_DECOY),
+            (
+                "zeroed_workspace_of_torch",
+                "return run('copy', self.x.zero_().addcmul_(x, 1.0 * (x > 0)))",
+                *_DECOY,
+            ),
+        ]
+    },
     "graph_of_torch_and_its_own_copy": _graph("rejected", inside="run('copy', self.x.clamp_min(0))"),
     "graph_of_torch_and_its_own_zeros": _graph("rejected", inside="self.x.relu() + run('zero', self.x)"),
     # Torch's operators beside its own kernels. These are so small that every launch takes as long.
