@@ -1,7 +1,6 @@
 """The models in one runner: hands them inputs, has them called, and takes their answers back as raw bytes."""
 
 import dataclasses
-import functools
 import pickle
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -136,24 +135,21 @@ class Session:
         self._reserve("inputs", size)
         _, buffer_bytes = lay_out_leaves(list(traits.weight_rules.changing.values()))
         self._reserve("outputs", sum(traits.output_sizes) + 2048 * len(traits.output_sizes) + buffer_bytes)
-        prepare = functools.partial(
-            self.ask,
-            "prepare",
-            arguments=packed(layout),
-            slots=[slot.model_dump() for slot in slots],
-            seed=trial.seed,
-            output_sizes=traits.output_sizes,
-            sized=sized,
-            fenced=fenced,
-        )
-        # A watched call must not see its inputs early. For any other, a card changes hands half as often.
-        if is_watched := method != "call":
-            prepare()
+        preparation: dict[str, Any] = {
+            "arguments": packed(layout),
+            "slots": [slot.model_dump() for slot in slots],
+            "seed": trial.seed,
+            "output_sizes": traits.output_sizes,
+            "sized": sized,
+            "fenced": fenced,
+        }
+        # A watched call must not see its inputs early. Any other takes one request, and one turn on the card.
+        first, arguments = ("prepare_and_call", preparation) if method == "call" else (method, options)
+        if method != "call":
+            self.ask("prepare", **preparation)
         gaps = self._filled_gaps(slots, size)
         shared = self._write("inputs", slots, blocks)
-        if not is_watched:
-            prepare()
-        passes = {"forward": self._run_pass(method, options)}
+        passes = {"forward": self._run_pass(first, arguments)}
         if self.reference.settings.with_backward:
             self.ask("prepare_backward", seed=trial.seed, layout=trial.gradient_layout)
             passes["backward"] = self._run_pass(method, options)

@@ -295,6 +295,10 @@ class Runner:
         overrun = self._fences.broken(output) if self._fences else None
         return self._hand_over(output) | {"ran_own_code": self._ran_own_code, "overrun": overrun}
 
+    def prepare_and_call(self, **preparation: Any) -> _Fields:
+        self.prepare(**preparation)
+        return self.call()
+
     def peak(self) -> _Fields:
         """Counts the most bytes that the last call held, if it was `sized`."""
         return {"count": self._peak_bytes()}
