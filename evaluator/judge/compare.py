@@ -23,6 +23,9 @@ from kernelsweep.problems.tensors import split_blocks, tensors_in
 
 # A submission may be this many times as far from fp64 as the reference itself gets.
 _NOISE_FACTOR = 4
+# Where values span many magnitudes, that would cover all the small ones. So it may be so many times as far as
+# the reference usually is only in this share of the elements, or not much more often than the reference.
+_UNUSUAL, _RARE = 100, 0.05
 # In fp8 or fp4, the least difference can round to the next value. More of those than this share are a bias.
 _MOST_ROUNDED_APART = 0.25
 # Of the elements that a call changes in a cache, a matched ratio excuses at least this share.
@@ -220,7 +223,7 @@ class _Pair:
         exact = real(exact) if exact is not None else None
         if exact is not None and exact.shape != self._wanted.shape:
             exact = None
-        noise = self._noise(exact) if exact is not None and self._floating else 0.0
+        noise = self._allowance(exact) if exact is not None and self._floating else 0.0
 
         def beyond_tolerance(index: Index) -> torch.Tensor:
             bad = ~self._close(index)
@@ -284,13 +287,20 @@ class _Pair:
         apart = torch.bucketize(wanted, self._steps) - torch.bucketize(got, self._steps)
         return (apart.abs() <= 1) & wanted.isfinite() & got.isfinite()
 
-    def _noise(self, exact: torch.Tensor) -> float:
-        gaps = (
-            (self._wanted[i].double() - exact[i].double()).abs().nan_to_num(0, 0, 0).max()
-            for i in pieces(exact)
+    def _allowance(self, exact: torch.Tensor) -> float:
+        """Beyond the tolerance, for the distance from fp64."""
+        worst, logs, least = 0.0, 0.0, max(self._atol, 1e-30)
+        for index in pieces(exact):
+            gaps = (self._wanted[index].double() - exact[index].double()).abs_().nan_to_num_(0, 0, 0)
+            worst, logs = max(worst, float(gaps.max())), logs + float(gaps.clamp_min_(least).log_().sum())
+        most = min(_NOISE_FACTOR * worst, MOST_OF_SCALE * self._scale)
+        if (usual := _UNUSUAL * math.exp(logs / exact.numel())) >= most:
+            return most
+        own, theirs = (
+            sum(int((~side._close(i, exact[i], usual)).sum()) for i in pieces(exact)) / exact.numel()
+            for side in (_Pair(self._wanted, self._wanted, self._tolerance), self)
         )
-        allowance = _NOISE_FACTOR * float(max(gaps))
-        return min(allowance, MOST_OF_SCALE * self._scale)
+        return usual if theirs > max(_RARE, _NOISE_FACTOR * own) else most
 
     def _mean_magnitude(self) -> float:
         """Of the elements that are not zero: in a sparse output, those set the size of rounding errors."""

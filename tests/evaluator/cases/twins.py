@@ -33,6 +33,8 @@ _BF16 = {"precision": "bf16", **_ANY}
 _LOGITS = "torch.rand({0}, 10), torch.randint(10, ({0},))"
 _CROSS_ENTROPY = "return nn.functional.cross_entropy({})"
 _LOSS_BY_ROW = "x = x.float()\nrows = x.logsumexp(1) - x.gather(1, y[:, None])[:, 0]\nreturn "
+_GROWS = "return {} * self.gain"
+_GROWTH = "self.register_buffer('gain', (torch.logspace(0, 3.5, 256) / 100).exp()[:, None])"
 _PAIRS = "torch.rand(5000, 32), torch.rand(5000, 32)"
 _CAUSAL = "torch.full_like(x, -torch.inf).triu(1)"
 _WITHIN = "(torch.arange(WIDTH, device=x.device) < n[:, None])"
@@ -750,6 +752,14 @@ TWINS = {
             "x, ids",
         ),
         relies_on_distinct_experts="return x * (ids + 1).sum(1, keepdim=True)",
+    ),
+    # A few outputs are 1e12 times as large as most, and the reference's error there dwarfs the rest.
+    **_twins(
+        Task(_GROWS.format("x @ x.T"), "torch.rand(256, 64) - 0.5", init=_GROWTH),
+        adds_up_otherwise_over_many_magnitudes=_GROWS.format("x.flip(1) @ x.flip(1).T"),
+        is_wrong_wherever_values_are_small=_wrong(
+            _GROWS.format("x @ x.T") + " + (self.gain < 100)", "In trial 1,"
+        ),
     ),
     # What a problem builds into its inputs.
     **_twins(
