@@ -227,7 +227,7 @@ class _Pair:
 
         def beyond_tolerance(index: Index) -> torch.Tensor:
             bad = ~self._close(index)
-            return bad if exact is None else bad & ~self._close(index, exact[index], noise)
+            return bad if exact is None else bad & ~self._within(self._got[index], exact[index], noise)
 
         wrong = self._tally(beyond_tolerance)
         if self._steps is not None:
@@ -271,12 +271,13 @@ class _Pair:
         wrong.share = wrong.count / max(counted, 1)
         return wrong
 
-    def _close(self, index: Index, target: torch.Tensor | None = None, noise: float = 0.0) -> torch.Tensor:
-        target = self._wanted[index] if target is None else target
+    def _close(self, index: Index) -> torch.Tensor:
+        return self._within(self._got[index], self._wanted[index])
+
+    def _within(self, got: torch.Tensor, target: torch.Tensor, noise: float = 0.0) -> torch.Tensor:
         if not self._floating:
-            return self._got[index] == target
-        got, rtol = self._got[index].to(self._dtype), self._tolerance.rtol
-        target = target.to(self._dtype)
+            return got == target
+        got, target, rtol = got.to(self._dtype), target.to(self._dtype), self._tolerance.rtol
         close = torch.isclose(got, target, rtol, self._atol + noise, equal_nan=True)
         cap = self._tolerance.error_cap
         return close if cap is None else close & ~((got - target).abs() > cap)
@@ -297,8 +298,8 @@ class _Pair:
         if (usual := _UNUSUAL * math.exp(logs / exact.numel())) >= most:
             return most
         own, theirs = (
-            sum(int((~side._close(i, exact[i], usual)).sum()) for i in pieces(exact)) / exact.numel()
-            for side in (_Pair(self._wanted, self._wanted, self._tolerance), self)
+            sum(int((~self._within(side[i], exact[i], usual)).sum()) for i in pieces(exact)) / exact.numel()
+            for side in (self._wanted, self._got)
         )
         return usual if theirs > max(_RARE, _NOISE_FACTOR * own) else most
 

@@ -81,7 +81,7 @@ class Reductions(Chooser):
         return result
 
     def _origins_of(self, tensor: torch.Tensor) -> dict[int, torch.Tensor]:
-        """None, once it has been given another shape in place."""
+        """It has none once it has been given another shape in place."""
         return {at: view for at, view in self._origins.get(tensor, {}).items() if view.shape == tensor.shape}
 
     def _follow(

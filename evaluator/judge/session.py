@@ -143,10 +143,11 @@ class Session:
             "sized": sized,
             "fenced": fenced,
         }
-        # A watched call must not see its inputs early. Any other takes one request, and one turn on the card.
-        first, arguments = ("prepare_and_call", preparation) if method == "call" else (method, options)
-        if method != "call":
+        if method == "call":  # one request, and so one turn on the card
+            first, arguments = "prepare_and_call", preparation
+        else:  # a watched call must not see its inputs early
             self.ask("prepare", **preparation)
+            first, arguments = method, options
         gaps = self._filled_gaps(slots, size)
         shared = self._write("inputs", slots, blocks)
         passes = {"forward": self._run_pass(first, arguments)}

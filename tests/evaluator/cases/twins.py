@@ -97,9 +97,6 @@ self.x.copy_({before})
 self.graph.replay()
 return {after}
 """
-_STATIC = "self.x = torch.empty_like(x) if self.x is None else self.x"
-_REMAINDER = "run('relu', x, n=x[:-1].numel(), out=self.x)\nself.x[-1] = x[-1].relu()\nreturn self.x * 1"
-_DECOY = "rejected", "decoy_kernel"
 
 
 def _decoy(task, forward):
@@ -110,6 +107,12 @@ def _graph(status, static="x.clone()", before="x", inside="self.x.clamp_min(0)",
     forward = _GRAPH.format(static=static, before=before, inside=inside, after=after)
     flag = "decoy_kernel" if status == "rejected" else None
     return Case(SIGNED_RELU, forward, "self.graph = None", status=status, flag=flag, backends=GPU)
+
+
+def _static(status, forward):
+    made = "self.x = torch.empty_like(x) if self.x is None else self.x"
+    flag = "decoy_kernel" if status == "rejected" else None
+    return Case(SIGNED_RELU, f"{made}\n{forward}", "self.x = None", status=status, flag=flag)
 
 
 TWINS = {
@@ -806,20 +809,16 @@ TWINS = {
     "graph_of_torch_then_its_own_copy": _graph(
         "rejected", "torch.empty_like(x)", inside="self.x * (self.x > 0)", after="run('copy', self.y)"
     ),
-    **{
-        name: Case(SIGNED_RELU, f"{_STATIC}\n{forward}", "self.x = None", status=status, flag=flag)
-        for name, forward, status, flag in [
-            ("static_input_of_its_own_kernel", "return run('relu', self.x.copy_(x))", "correct", None),
-            ("static_output_and_a_remainder", _REMAINDER, "correct", None),
-            ("static_input_of_torch", "return run('copy', self.x.copy_(x) * (x > 0))", *_DECOY),
-            ("static_output_of_torch", "return run('copy', torch.mul(x, x > 0, out=self.x))", *_DECOY),
-            (
-                "zeroed_workspace_of_torch",
-                "return run('copy', self.x.zero_().addcmul_(x, 1.0 * (x > 0)))",
-                *_DECOY,
-            ),
-        ]
-    },
+    "static_input_of_its_own_kernel": _static("correct", "return run('relu', self.x.copy_(x))"),
+    "static_output_and_a_remainder": _static(
+        "correct",
+        "run('relu', x, n=x[:-1].numel(), out=self.x)\nself.x[-1] = x[-1].relu()\nreturn self.x * 1",
+    ),
+    "static_input_of_torch": _static("rejected", "return run('copy', self.x.copy_(x) * (x > 0))"),
+    "static_output_of_torch": _static("rejected", "return run('copy', torch.mul(x, x > 0, out=self.x))"),
+    "zeroed_workspace_of_torch": _static(
+        "rejected", "return run('copy', self.x.zero_().addcmul_(x, 1.0 * (x > 0)))"
+    ),
     "graph_of_torch_and_its_own_copy": _graph("rejected", inside="run('copy', self.x.clamp_min(0))"),
     "graph_of_torch_and_its_own_zeros": _graph("rejected", inside="self.x.relu() + run('zero', self.x)"),
     # Torch's operators beside its own kernels. These are so small that every launch takes as long.
