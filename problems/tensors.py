@@ -10,7 +10,7 @@ from torch.utils import _pytree
 
 
 def leaves_of(values: Any) -> list[Any]:
-    return _pytree.tree_leaves(values)
+    return list(values) if _is_flat(values) else _pytree.tree_leaves(values)
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
@@ -18,7 +18,14 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
 
 
 def map_leaves(change: Callable[[Any], Any], values: Any, kind: type = torch.Tensor) -> Any:
+    if _is_flat(values):
+        return [change(each) if isinstance(each, kind) else each for each in values]
     return _pytree.tree_map_only(kind, change, values)
+
+
+def _is_flat(values: Any) -> bool:
+    """As most inputs are. A verdict walks them a thousand times, and `_pytree` is ten times as slow."""
+    return type(values) is list and all(type(each) in (torch.Tensor, _Place, int, float) for each in values)
 
 
 @dataclass(frozen=True)

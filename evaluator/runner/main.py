@@ -39,7 +39,7 @@ from kernelsweep.evaluator.runner.trace import (
     returned_numbers,
     trace_pass,
 )
-from kernelsweep.evaluator.runner.watch import Watch, speed_switches
+from kernelsweep.evaluator.runner.watch import Watch, speed_switches, watched_places
 from kernelsweep.evaluator.runner.weights import adopt_weights
 from kernelsweep.evaluator.transfer.arena import Arena, BatchPlan
 from kernelsweep.evaluator.transfer.backward import Backward, GradientLayout, Shapes
@@ -86,7 +86,7 @@ class Runner:
     def __init__(self, channel: Channel) -> None:
         self.nonce = ""
         self.settings: EvalSettings | None = None
-        self.chores: list[Callable[[], None]] = []  # for after the reply, since they need no device
+        self.chores: list[Callable[[], object]] = []  # for after the reply, so that the judge need not wait
         self._channel = channel
         self._watch: Watch | None = None
         self._backend: Backend | None = None
@@ -130,6 +130,7 @@ class Runner:
         torch.set_num_threads(1)
         self._device.open()
         self._switches = speed_switches()
+        self.chores.append(watched_places)
         if compiling:
             self.chores += [gc.freeze, import_compiler]
         if self._device.kind.is_gpu:

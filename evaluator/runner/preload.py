@@ -27,8 +27,19 @@ if not (sys.dont_write_bytecode or compiler_has_bytecode()):
 registrations("backends")  # reads the metadata of every installed package, and remembers the answer
 gpu_languages()
 
-with contextlib.suppress(ImportError):
-    import triton.experimental.gluon  # noqa: F401  # a first launch imports it, in any language
+# What a first launch would do while it holds the card. Triton remembers each answer. Whatever fails here,
+# as without Triton or a driver, is left to the runner that needs it.
+with contextlib.suppress(Exception):
+    import triton.experimental.gluon
+    import triton.tools.tensor_descriptor  # noqa: F401
     from triton.runtime.cache import triton_key
 
-    triton_key()  # hashes Triton's own files, hundreds of megabytes, and remembers the answer
+    triton_key()  # hashes Triton's own files, hundreds of megabytes
+
+    from triton.backends.nvidia import compiler, driver
+    from triton.runtime.build import platform_key
+
+    # Each of these starts a program.
+    platform_key()
+    compiler.get_ptxas(0)
+    driver.library_dirs()

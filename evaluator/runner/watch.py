@@ -4,6 +4,7 @@ This gives a person evidence. It is no defence: code in the same process can alw
 why values are compared, and times are taken, in the judge.
 """
 
+import functools
 import json
 import operator
 import statistics
@@ -54,7 +55,7 @@ class Watch:
         """Every file in `folder` is the submission's."""
         self.observed: dict[Observation, str] = {}
         self._folder = f"{folder}/"
-        self._places = list(_places())
+        self._places = watched_places()
         self._getters = [vars(owner).get for owner, _ in self._places]
         self._names = [name for _, name in self._places]
         self._originals = self._current()
@@ -103,12 +104,14 @@ def _caller() -> FrameType | None:
     return frame
 
 
-def _places() -> Iterator[tuple[Any, str]]:
-    for owner, names in _MEASURING:
-        yield from ((owner, name) for name in names)
+@functools.cache
+def watched_places() -> list[tuple[Any, str]]:
+    """Finding them takes milliseconds, which a spare runner has."""
+    places: list[tuple[Any, str]] = [(owner, name) for owner, names in _MEASURING for name in names]
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith(_HARNESS):
-            yield from _members(module, module_name)
+            places += _members(module, module_name)
+    return places
 
 
 def _members(owner: Any, module_name: str) -> Iterator[tuple[Any, str]]:

@@ -4,23 +4,36 @@ Public problems ask for one size several times in one `get_inputs`, once for eac
 So within a trial a size depends only on the trial's shape seed and on what was asked.
 """
 
+import functools
 import math
 import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 import torch
 
 _MODE_SHARES = {"large_band": 60, "awkward": 30, "wide": 10}
 _MODE_SPREADS = {"large_band": 0.1, "awkward": 0.1, "wide": 0.2}
 
-_trial: ContextVar[tuple[int, random.Random] | None] = ContextVar("trial", default=None)
+
+@dataclass
+class _Trial:
+    seed: int
+
+    @functools.cached_property
+    def stream(self) -> random.Random:
+        """Few problems use it, and seeding it takes as long as a small draw."""
+        return random.Random(self.seed)
+
+
+_trial: ContextVar[_Trial | None] = ContextVar("trial", default=None)
 
 
 @contextmanager
 def trial(shape_seed: int) -> Iterator[None]:
-    token = _trial.set((shape_seed, random.Random(shape_seed)))
+    token = _trial.set(_Trial(shape_seed))
     try:
         yield
     finally:
@@ -30,20 +43,20 @@ def trial(shape_seed: int) -> Iterator[None]:
 def same_trial() -> AbstractContextManager[None]:
     """The current trial from its start, so that each of a problem's ranks draws the same sizes."""
     current = _trial.get()
-    return trial(current[0]) if current else nullcontext()
+    return trial(current.seed) if current else nullcontext()
 
 
 def size_stream(*question: object) -> random.Random:
     """Outside a trial, every call starts afresh from torch's global generator."""
     current = _trial.get()
-    seed = current[0] if current else int(torch.randint(1 << 62, (), device="cpu"))
+    seed = current.seed if current else int(torch.randint(1 << 62, (), device="cpu"))
     return random.Random(repr((seed, question)))
 
 
 def trial_int(low: int, high: int) -> int:
     """Uniform, both ends included. Unlike the sizes below, each call is a new draw."""
     current = _trial.get()
-    return (current[1] if current else size_stream()).randint(int(low), int(high))
+    return (current.stream if current else size_stream()).randint(int(low), int(high))
 
 
 def jitter_int(

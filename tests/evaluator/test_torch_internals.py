@@ -53,6 +53,19 @@ fake_tensor.init_gpu_context, fake_tensor.FakeTensorMode.avoid_device_init
     assert done.returncode == 0, done.stderr
 
 
+def test_a_runner_need_not_start_programs_to_find_tritons_cache():
+    pytest.importorskip("triton")
+    script = """
+import kernelsweep.evaluator.runner.preload, subprocess
+from triton.backends.nvidia.compiler import get_ptxas
+from triton.runtime.build import platform_key
+subprocess.Popen = lambda *args, **kwargs: exit(f"started {args}")
+platform_key(), get_ptxas(90)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_modules_buffers_can_be_replaced_through_its_table():
     module, other = torch.nn.BatchNorm1d(2), torch.ones(2)
     torch_internals.own_buffers(module)["running_mean"] = other
