@@ -338,6 +338,7 @@ class _Pair:
             return f"{head}: expected {wanted}, got {got}. Integers must match exactly."
         if not (math.isfinite(wanted) and math.isfinite(got)):
             is_ours = bool((self._got[where].reshape(1).view(torch.uint8) == POISON).all())
+            is_ours &= not (self._got.is_cpu and self._got.dtype == torch.bfloat16)  # so is torch's own there
             unwritten = " (memory that is never written holds this NaN)" if is_ours else ""
             return f"{head}: expected {wanted:.7g}, got {got:.7g}{unwritten}."
         allowed = self._atol + self._tolerance.rtol * abs(wanted)

@@ -190,3 +190,8 @@ def test_only_our_own_nan_is_put_down_to_unwritten_memory(dtype):
     unwritten = torch.full([expected.nbytes], POISON, dtype=torch.uint8).view(dtype)
     assert "never written" in _compare(expected, unwritten).mismatch
     assert "never written" not in _compare(expected, (expected - 1) / 0).mismatch
+
+
+def test_a_nan_that_torch_has_rounded_to_bf16_is_not_put_down_to_unwritten_memory():
+    ones = torch.ones(64)
+    assert "never written" not in _compare(ones.bfloat16(), (-ones).log().bfloat16()).mismatch
