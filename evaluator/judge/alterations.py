@@ -34,6 +34,7 @@ _ZEROS_BY_CHANCE = 0.01  # any more are a triangle, or padding
 # The largest of any number of such factors is over 2% above the next, nine times in ten.
 _TAIL_POWER, _RAREST = -0.25, 1e-8
 _PER_BIT, _TABLE_BITS = 1.2, 11
+_LEAST_MEMORY = 10_000  # steps, for gates that are not as long as what they multiply
 _VOTES = 3  # of an index's bits that name its quarter, and of its last two. The others have one
 
 
@@ -86,6 +87,10 @@ def _is_16_bit(block: torch.Tensor) -> bool:
 def _is_fp8(block: torch.Tensor) -> bool:
     """One with no negative value may hold scales."""
     return block.dtype in (torch.float8_e4m3fn, torch.float8_e5m2) and _has_sign(-1, block)
+
+
+def _may_be_gates(block: torch.Tensor) -> bool:
+    return is_continuous(block) and bool(block.min() >= 0) and bool(block.max() <= 1)
 
 
 def _has_sign(sign: int, block: torch.Tensor) -> bool:
@@ -165,6 +170,11 @@ def _far_below_zero(block: torch.Tensor) -> torch.Tensor:
     far = _scaled_up(_FAR, block).abs_().add_(_FAR).neg_()
     zeros = sum(int((block[index] == 0).sum()) for index in pieces(block))
     return far.masked_fill_(block == 0, 0) if zeros > _ZEROS_BY_CHANCE * block.numel() else far
+
+
+def _just_under_one(block: torch.Tensor) -> torch.Tensor:
+    """The product of a whole row then stays above a third."""
+    return block.sign().sub_(block, alpha=1 / max((*block.shape, _LEAST_MEMORY)))
 
 
 def _with_sign(sign: int, block: torch.Tensor) -> torch.Tensor:
@@ -281,6 +291,7 @@ def _not_zero_near(flat: torch.Tensor, at: int) -> int:
 SIGNS, CONSTANTS, OUTLIERS = "with random signs", "with other values where they are constant", "with outliers"
 FLOATS, SMALL = "whose Python floats have other values", "scaled by 0.01"
 NEGATIVE, POSITIVE = "that are all negative", "that are all positive"
+GATES = "whose values between 0 and 1 are all just under 1"
 ONE_NEGATIVE = "of which one is negative and the rest are positive"
 FAR_BELOW = [f"that are all below -{_FAR:,}", f"of which one is below -{_FAR:,} and the rest are positive"]
 LARGE = [f"scaled up to a peak of {peak:,}" for peak in PEAKS]
@@ -305,6 +316,8 @@ TRANSFORMS: dict[str, Alteration] = {
     FLOATS: Alteration(_other_float, "beyond rounding", _each(is_constant), _floats),
     "scaled by 0.0001": Alteration(lambda block: block * 1e-4, "gross"),  # where an epsilon decides
     OUTLIERS: Alteration(_uneven, "widespread"),
+    # A product of random gates vanishes within a hundred steps, and hides what a scan does with the rest.
+    GATES: Alteration(_just_under_one, "over 1%", _each(_may_be_gates)),
     # In wider types, the tolerance is below what chance makes of a part's mean.
     **{
         f"whose signs follow {which} pattern": Alteration(

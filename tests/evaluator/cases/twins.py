@@ -36,6 +36,8 @@ _LOSS_BY_ROW = "x = x.float()\nrows = x.logsumexp(1) - x.gather(1, y[:, None])[:
 _GROWS = "return {} * self.gain"
 _GROWTH = "self.register_buffer('gain', (torch.logspace(0, 3.5, 256) / 100).exp()[:, None])"
 _PAIRS = "torch.rand(5000, 32), torch.rand(5000, 32)"
+_GATES, _NEAR_ONE = "torch.rand(8, 256), torch.randn(8, 256)", "just under 1"
+_SCANS = "h = [{}]\nfor t in range(1, 256):\n    h.append({})\nreturn torch.stack(h, 1)"
 _CAUSAL = "torch.full_like(x, -torch.inf).triu(1)"
 _WITHIN = "(torch.arange(WIDTH, device=x.device) < n[:, None])"
 _FROZEN = "self.register_buffer('scale', torch.ones(WIDTH))"
@@ -475,6 +477,27 @@ TWINS = {
         settings={"precision": "fp16", **_ANY},
         maximum_of_a_product="return (k @ q.T).amax(0)",
         maximum_of_a_product_starts_at_zero=_wrong("return (q @ k.T).amax(1).clamp_min(0)", "are positive"),
+    ),
+    **_twins(
+        Task("return x.cumprod(1)", "torch.rand(16, 4096)"),
+        running_product="return x.double().cumprod(1).float()",
+        running_product_stops_early=_wrong(
+            "return nn.functional.pad(x[:, :3584].cumprod(1), (0, 512))", _NEAR_ONE
+        ),
+    ),
+    **_twins(
+        Task(_SCANS.format("x[:, 0]", "a[:, t] * h[-1] + (1 - a[:, t]) * x[:, t]"), _GATES, "a, x"),
+        gated_scan=_SCANS.format("x[:, 0]", "torch.lerp(x[:, t], h[-1], a[:, t])"),
+        gated_scan_forgets_after_a_while=_wrong(
+            "x = torch.cat([x[:, :1], ((1 - a) * x)[:, 1:]], 1)\nh = x\nfor _ in range(128):\n"
+            "    h = x + a * nn.functional.pad(h[:, :-1], (1, 0))\nreturn h",
+            _NEAR_ONE,
+        ),
+    ),
+    **_twins(
+        Task("return nn.functional.layer_norm(x, (4096,), eps=1e-12)", "torch.rand(16, 4096)"),
+        takes_a_variance_of_shares_in_one_pass="mean = x.mean(1, True)\n"
+        "return (x - mean) * ((x * x).mean(1, True) - mean * mean + 1e-12).rsqrt()",
     ),
     **_twins(
         _MIXES,
