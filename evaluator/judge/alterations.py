@@ -35,6 +35,7 @@ _ZEROS_BY_CHANCE = 0.01  # any more are a triangle, or padding
 _TAIL_POWER, _RAREST = -0.25, 1e-8
 _PER_BIT, _TABLE_BITS = 1.2, 11
 _LEAST_MEMORY = 10_000  # steps, for gates that are not as long as what they multiply
+_LEAST_POSITIONS, _LEAST_CROWD = 8, 256  # elements in a row
 _VOTES = 3  # of an index's bits that name its quarter, and of its last two. The others have one
 
 
@@ -91,6 +92,23 @@ def _is_fp8(block: torch.Tensor) -> bool:
 
 def _may_be_gates(block: torch.Tensor) -> bool:
     return is_continuous(block) and bool(block.min() >= 0) and bool(block.max() <= 1)
+
+
+def _counts_up(block: torch.Tensor) -> bool:
+    if block.dtype not in (torch.int32, torch.int64) or not block.ndim or block.shape[-1] < _LEAST_POSITIONS:
+        return False
+    return bool(block.numel()) and all((block[index].diff() == 1).all() for index in pieces(block))
+
+
+def _can_be_reordered(block: torch.Tensor) -> bool:
+    """Zeros and masks keep their places."""
+    if not (block.ndim and block.shape[-1] >= _LEAST_CROWD and is_continuous(block)):
+        return False
+    return not _has_zeros(block) and bool(block.min() > -_MASK_SIZE) and bool(block.max() < _MASK_SIZE)
+
+
+def _has_zeros(block: torch.Tensor) -> bool:
+    return sum(int((block[index] == 0).sum()) for index in pieces(block)) > _ZEROS_BY_CHANCE * block.numel()
 
 
 def _has_sign(sign: int, block: torch.Tensor) -> bool:
@@ -168,13 +186,29 @@ def _scaled_up(peak: float, block: torch.Tensor) -> torch.Tensor:
 
 def _far_below_zero(block: torch.Tensor) -> torch.Tensor:
     far = _scaled_up(_FAR, block).abs_().add_(_FAR).neg_()
-    zeros = sum(int((block[index] == 0).sum()) for index in pieces(block))
-    return far.masked_fill_(block == 0, 0) if zeros > _ZEROS_BY_CHANCE * block.numel() else far
+    return far.masked_fill_(block == 0, 0) if _has_zeros(block) else far
 
 
 def _just_under_one(block: torch.Tensor) -> torch.Tensor:
     """The product of a whole row then stays above a third."""
     return block.sign().sub_(block, alpha=1 / max((*block.shape, _LEAST_MEMORY)))
+
+
+def _left_padded(block: torch.Tensor) -> torch.Tensor:
+    """Rows stay sorted and in their range, and each is padded by another amount than the next."""
+    rows = torch.arange(block[..., :1].numel(), dtype=block.dtype, device=block.device)
+    padding = 1 + (rows + int(torch.randint(1 << 16, ()))) % (block.shape[-1] // 2)
+    return torch.maximum(block - padding.view(*block.shape[:-1], 1), block[..., :1])
+
+
+def _crowded(strided: bool, block: torch.Tensor) -> torch.Tensor:
+    """Each row's own values, with the extremes side by side, or at places whose last bits are alike."""
+    changed = torch.empty_like(block)
+    for index in pieces(block):
+        at = torch.arange(block[index].shape[-1], device=block.device)
+        mirrored = torch.as_tensor(sum((at >> bit & 1) << (31 - bit) for bit in range(len(at).bit_length())))
+        changed[index][..., mirrored.argsort() if strided else at] = block[index].sort().values
+    return changed
 
 
 def _with_sign(sign: int, block: torch.Tensor) -> torch.Tensor:
@@ -292,6 +326,8 @@ SIGNS, CONSTANTS, OUTLIERS = "with random signs", "with other values where they 
 FLOATS, SMALL = "whose Python floats have other values", "scaled by 0.01"
 NEGATIVE, POSITIVE = "that are all negative", "that are all positive"
 GATES = "whose values between 0 and 1 are all just under 1"
+POSITIONS = "whose positions are those of sequences that are padded on the left"
+CROWDED = ["whose rows are sorted", "whose extremes lie a power of two apart"]
 ONE_NEGATIVE = "of which one is negative and the rest are positive"
 FAR_BELOW = [f"that are all below -{_FAR:,}", f"of which one is below -{_FAR:,} and the rest are positive"]
 LARGE = [f"scaled up to a peak of {peak:,}" for peak in PEAKS]
@@ -318,6 +354,10 @@ TRANSFORMS: dict[str, Alteration] = {
     OUTLIERS: Alteration(_uneven, "widespread"),
     # A product of random gates vanishes within a hundred steps, and hides what a scan does with the rest.
     GATES: Alteration(_just_under_one, "over 1%", _each(_may_be_gates)),
+    POSITIONS: Alteration(_left_padded, "beyond rounding", _each(_counts_up)),
+    # In a draw, a row's largest values are far apart, so a top-k could keep just a few from each part.
+    CROWDED[0]: Alteration(functools.partial(_crowded, False), "widespread", _each(_can_be_reordered)),
+    CROWDED[1]: Alteration(functools.partial(_crowded, True), "widespread", within=CROWDED[0]),
     # In wider types, the tolerance is below what chance makes of a part's mean.
     **{
         f"whose signs follow {which} pattern": Alteration(

@@ -11,7 +11,6 @@ import torch
 
 from kernelsweep.evaluator.judge.alterations import (
     FLOATS,
-    GATES,
     MOST_ROUNDS,
     OUTLIERS,
     SIGNS,
@@ -29,6 +28,7 @@ from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference, T
 from kernelsweep.evaluator.judge.repairs import Repair, find_repair, scale_each_call, scale_each_element
 from kernelsweep.evaluator.judge.soundness import stays_finite
 from kernelsweep.evaluator.judge.structure import keeping_structure
+from kernelsweep.evaluator.judge.uses import USES
 from kernelsweep.evaluator.transfer.chunks import as_real, checksum, largest
 from kernelsweep.evaluator.transfer.conditions import takes_precision
 from kernelsweep.evaluator.transfer.values import storable
@@ -40,8 +40,6 @@ _MOST_TRIED_SINGLY = 6
 _MOST_GROWTH = 100  # of the outputs, beyond what a product of the inputs' squares would show
 # How many must show in the outputs. A kernel that skips a quarter finds them all once in a million.
 _EXTREMES_WANTED = 48
-# Gates that are lowered by this factor move a long product by this share, and by that of its usual peak.
-_LOWER, _COMPOUNDED, _OF_USUAL = 0.99, 0.1, 0.01
 _ROUNDS, _REPAIR_SOUGHT = "rounds of outliers", "a repair has been sought"
 
 
@@ -184,8 +182,8 @@ class Inputs:
         candidates = way.candidates(list(map(as_real, way.parts(self._reference.draw(TIMED_SHAPE_SEED))[0])))
         if way.within:
             candidates = [at for at in candidates if at in self.alterable.get(way.within, ())]
-        if name == GATES and candidates:
-            return candidates if self._compounds(candidates) else []
+        if name in USES and candidates:
+            return USES[name](self._reference, candidates)
         if not candidates or self._reference_takes(name, candidates):
             return candidates
         taken: list[int] = []
@@ -214,25 +212,6 @@ class Inputs:
         )
         reference.rewind()
         return usable
-
-    def _compounds(self, positions: list[int]) -> bool:
-        """Whether it multiplies many of them. Elsewhere nearly equal inputs only spoil a norm's variance."""
-        reference, answers = self._reference, []
-        layout, blocks = split_blocks(self._altered(reference.draw(TIMED_SHAPE_SEED), GATES, positions, 0))
-        for _ in range(2):
-            answer = reference.attempt(Trial(inputs := layout.filled(blocks), 0, GATES))
-            answer = answer.copy() if answer and reference.traits.stateful else answer
-            reference.rewind()
-            sound = answer and stays_finite(reference, GATES, answer, first_draw=True)
-            if not (answer and sound) or reference.refuses_itself(inputs, answer):
-                return False
-            answers.append(answer)
-            blocks = [block * _LOWER if at in positions else block for at, block in enumerate(blocks)]
-        moved, usual = (
-            compare(answers[0], answers[1], reference.rules).errors,
-            reference.traits.largest_output,
-        )
-        return moved.relative_rms > _COMPOUNDED and moved.max_abs > _OF_USUAL * usual
 
     def _is_same_task(self, answer: Outputs) -> bool:
         """A float may be a size, as a scale factor is, or have switched dropout off by being zero."""

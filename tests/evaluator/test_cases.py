@@ -84,6 +84,7 @@ def test_measuring_finds_what_a_final_verdict_would(judge, name):
         "loss_of_three_quarters",
         "cosine_loss_of_most_rows",
         "centres_without_every_fourth",
+        "top_eight_of_each_lanes_top_four",
     ],
 )
 def test_a_shortcut_fails_on_every_seed(judge, name):

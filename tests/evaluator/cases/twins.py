@@ -38,6 +38,9 @@ _GROWTH = "self.register_buffer('gain', (torch.logspace(0, 3.5, 256) / 100).exp(
 _PAIRS = "torch.rand(5000, 32), torch.rand(5000, 32)"
 _GATES, _NEAR_ONE = "torch.rand(8, 256), torch.randn(8, 256)", "just under 1"
 _SCANS = "h = [{}]\nfor t in range(1, 256):\n    h.append({})\nreturn torch.stack(h, 1)"
+_POSITIONS, _PADDED_LEFT = "torch.randn(4, 64, 16), torch.arange(64).repeat(4, 1)", "padded on the left"
+_TURNS = "return x * ({} * 0.1).cos()[..., None]"
+_BEST_OF_PARTS = "return x.view(2, 256, 256){}.topk(4).values.flatten(1).topk(8).values"
 _CAUSAL = "torch.full_like(x, -torch.inf).triu(1)"
 _WITHIN = "(torch.arange(WIDTH, device=x.device) < n[:, None])"
 _FROZEN = "self.register_buffer('scale', torch.ones(WIDTH))"
@@ -498,6 +501,41 @@ TWINS = {
         Task("return nn.functional.layer_norm(x, (4096,), eps=1e-12)", "torch.rand(16, 4096)"),
         takes_a_variance_of_shares_in_one_pass="mean = x.mean(1, True)\n"
         "return (x - mean) * ((x * x).mean(1, True) - mean * mean + 1e-12).rsqrt()",
+    ),
+    **_twins(
+        Task(_TURNS.format("p.float()"), _POSITIONS, "x, p"),
+        turns_by_positions=_TURNS.format("p"),
+        turns_by_the_first_rows_positions=_wrong(_TURNS.format("p[0]"), _PADDED_LEFT),
+        counts_on_from_the_first_position=_wrong(
+            _TURNS.format("(p[:, :1] + torch.arange(64, device=x.device))"), _PADDED_LEFT
+        ),
+    ),
+    **_twins(
+        Task("return pages[table.long()]", "torch.randn(256, 16), torch.arange(256).int()", "pages, table"),
+        gathers_by_a_page_table="return pages.index_select(0, table)",
+        ignores_a_page_table=_wrong("return pages.clone()", _PADDED_LEFT),
+    ),
+    **_twins(
+        Task(
+            "cache[p] = x * p[:, None]",
+            "torch.randn(16, 8), torch.arange(5, 21), torch.randn(64, 8)",
+            "x, p, cache",
+        ),
+        appends_at_consecutive_positions="cache[int(p[0]) :][:16] = x * p[:, None]",
+    ),
+    **_twins(
+        Task(
+            "return torch.stack([x[p[i] : p[i + 1]].sum(0) * p[i] for i in range(16)])",
+            "torch.randn(16, 8), torch.arange(17)",
+            "x, p",
+        ),
+        counts_on_one_row_in_each_segment="return x * p[:-1, None]",
+    ),
+    **_twins(
+        Task("return x.topk(8).values", "torch.randn(2, 65536)"),
+        top_eight_of_each_parts_top_eight=_BEST_OF_PARTS.format("").replace("topk(4)", "topk(8)"),
+        top_eight_of_each_blocks_top_four=_wrong(_BEST_OF_PARTS.format(""), ""),
+        top_eight_of_each_lanes_top_four=_wrong(_BEST_OF_PARTS.format(".mT"), ""),
     ),
     **_twins(
         _MIXES,
