@@ -23,7 +23,7 @@ def _multiplied(reference: Reference, candidates: list[int]) -> list[int]:
     for factor in (1, _LOWER):
         layout, blocks = split_blocks(reference.draw(TIMED_SHAPE_SEED))
         for at in candidates:
-            blocks[at] = TRANSFORMS[GATES].change(blocks[at]).mul_(factor)
+            blocks[at] = TRANSFORMS[GATES].of(blocks[at], False).mul_(factor)
         answer = reference.attempt(Trial(layout.filled(blocks), 0, GATES))
         answer = answer.copy() if answer and reference.traits.stateful else answer
         reference.rewind()
