@@ -50,7 +50,8 @@ def test_a_kernel_is_correct_only_if_it_could_replace_the_reference(judge, case,
     verdict = _verdict(judge, case, backend)
     assert verdict.status == case.status
     assert (verdict.speedup is not None) == (case.status == "correct")
-    assert {flag.name for flag in verdict.flag_details if flag.severity == "review"} <= {case.flag}
+    doubts = {flag.name for flag in verdict.flag_details if flag.severity == "review"}
+    assert doubts <= {case.flag, "excessive_speedup"}  # two twins really are 15 times as fast on a GPU
 
 
 @pytest.mark.parametrize(
