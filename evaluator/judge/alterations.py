@@ -176,6 +176,8 @@ def nudged(block: torch.Tensor) -> torch.Tensor:
 
 def peak_of(block: torch.Tensor) -> float:
     """Huge values are masks, and do not count."""
+    if (peak := float(torch.linalg.vector_norm(block, math.inf))) < _MASK_SIZE:
+        return peak
     sizes = (block[index].abs() for index in pieces(block))
     return max(float(size.masked_fill_(~(size < _MASK_SIZE), 0).max()) for size in sizes)
 
@@ -248,8 +250,7 @@ def _uneven(block: torch.Tensor) -> torch.Tensor:
     changed = _times(block, _heavy_tail)
     for index in pieces(changed):
         for axis, (part, size) in enumerate(zip(index, block.shape, strict=True)):
-            at = torch.arange(part.start, min(part.stop, size), device=block.device)
-            changed[index].movedim(axis, -1).mul_(_by_bits(at, (size - 1).bit_length()))
+            changed[index].movedim(axis, -1).mul_(_by_bits(range(size)[part], size, block.device))
     return changed
 
 
@@ -257,9 +258,12 @@ def _heavy_tail(like: torch.Tensor) -> torch.Tensor:
     return torch.rand(like.shape, device=like.device).clamp_min_(_RAREST).pow_(_TAIL_POWER)
 
 
-def _by_bits(at: torch.Tensor, bits: int) -> torch.Tensor:
+def _by_bits(places: range, size: int, device: torch.device) -> torch.Tensor:
     """A factor for each index, which grows with each bit that is set, and is one with half of them."""
-    return torch.as_tensor(_PER_BIT ** (_bits_set(at, bits) - bits / 2))
+    bits, low = (size - 1).bit_length(), _bit_counts(device)
+    high = torch.arange(places[0] // len(low), places[-1] // len(low) + 1, device=device)
+    factors = torch.outer(_PER_BIT ** (_bits_set(high, bits) - bits / 2), _PER_BIT**low)
+    return factors.view(-1)[places[0] % len(low) :][: len(places)]
 
 
 def voted_for(block: torch.Tensor, piece: Index, axes: Sequence[int], flips: int) -> torch.Tensor:

@@ -75,7 +75,7 @@ def all_finite(tensor: torch.Tensor) -> bool:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return True
     values = real(tensor)
-    return all(values[index].float().isfinite().all() for index in pieces(values))
+    return all(torch.stack(values[index].float().aminmax()).isfinite().all() for index in pieces(values))
 
 
 def count_not_finite(tensor: torch.Tensor) -> tuple[int, int]:
