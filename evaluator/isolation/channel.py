@@ -15,6 +15,7 @@ MAX_MESSAGE_BYTES = 16 << 20
 MAX_ORDER_BYTES = 256 << 20  # from a trusted process to its child, such as a problem with its files
 MAX_FDS = 4096
 
+_AWAKE_S = 0.004
 _MAGIC = b"\xffKS1"
 _HEADER = struct.Struct("<4sI")
 _FDS_AT_ONCE = 250  # the kernel takes 253 in one call
@@ -99,6 +100,12 @@ class Channel:
             except TimeoutError:
                 return False
         return True
+
+    def stay_awake(self) -> None:
+        """Polls for a message that is due at once. A core that sleeps comes back late, with cold caches."""
+        deadline = time.monotonic() + _AWAKE_S
+        while not self.is_readable(0) and time.monotonic() < deadline:
+            pass
 
     def take_fds(self) -> list[int]:
         """The descriptors that came with the last message. They are now the caller's to close."""

@@ -73,7 +73,7 @@ class RunnerHandle:
         """Returns once it is ready. No untrusted code has run yet, so a failure here is ours."""
         self.scratch, self._child = scratch, child
         self.observed: dict[Observation, str] = {}
-        self._spent_s = 0.0
+        self._spent_s, self._holds_a_card = 0.0, info.kind.is_gpu
         self._fds: list[int] = []
         self.containment = self._child.containment
         facts = {"device": info.type, "cache_bytes": info.cache_bytes, "arch": info.arch}
@@ -110,6 +110,8 @@ class RunnerHandle:
         if self._spent_s > _WHOLE_LIFE * timeout_s:
             raise RunnerFailed("timeout", "run", f"Its calls took over {_WHOLE_LIFE * timeout_s:g} s in all.")
         self.tell(method, fds, **arguments)
+        if self._holds_a_card:
+            self._child.channel.stay_awake()
         return self.hear(timeout_s)
 
     def tell(self, method: str, fds: Sequence[int] = (), /, **arguments: object) -> None:

@@ -68,6 +68,8 @@ def serve(channel: Channel) -> None:
         runner.reply(fields)
         while runner.chores:
             runner.chores.pop()()
+        if runner.settings and runner.settings.device_kind.is_gpu:
+            channel.stay_awake()
 
 
 @contextlib.contextmanager
