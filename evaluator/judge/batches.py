@@ -95,9 +95,9 @@ class Batches:
         self.most_calls = 1 << max(int(min(most)).bit_length() - 1, 0)
 
     @property
-    def cache_share(self) -> float:
+    def cached_bytes(self) -> int:
         """How much of the last-level cache one call's data fills."""
-        return min((self._call_bytes + self._reference.weight_bytes) / self._cache, 1.0)
+        return min(self._call_bytes + self._reference.weight_bytes, self._cache)
 
     def plan(self, way: Way, count: int) -> Way:
         """Returns the way that the runner has taken: a model that cannot be captured is queued."""

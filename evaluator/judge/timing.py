@@ -44,9 +44,10 @@ _SLOW_CALL_US = 100_000  # three such calls are enough
 _LONG_CALL_US = 10_000  # several of a scheduler's time slices
 _FINEST_US = 0.02  # no interval for one call is asked to be narrower
 _MOST_LONE_CALLS = 10
-# What a call can take by itself beyond its time in a batch: for the card to get going, for its cache to be
-# written back, for a loop's host to get going, and on a CPU for a stopped process to do so.
-_IDLE_CARD_US, _COLD_CACHE_US, _COLD_HOST_US, _COLD_PROCESS_US = 4, 8, 250, 1000
+# What a call can take by itself beyond its time in a batch: for the card to get going, for a loop's host to
+# do so, and on a CPU for a stopped process.
+_IDLE_CARD_US, _COLD_HOST_US, _COLD_PROCESS_US = 4, 250, 1000
+_MODEST_GB_S = 500  # for a card that does not tell its bandwidth
 _HEAP_FACTORS = (1, 2, 8)
 _RESAMPLES = 2000
 _MOST_DISTURBED = 0.25  # of the batches; the median is safe from fewer
@@ -206,7 +207,9 @@ class _Timer:
         if not self._device.kind.is_gpu:
             return _COLD_PROCESS_US
         host_us = min(0.75 * time_us, _COLD_HOST_US) if self._planned.timed_as == "loop" else 0.0
-        return _IDLE_CARD_US + _COLD_CACHE_US * self._batches.cache_share + host_us
+        # It finds the cache full of the judge's dirty lines, and those that it evicts are written back.
+        bytes_per_us = 1000 * float(self._state.info.specs.get("peak_bandwidth_gb_s", _MODEST_GB_S))
+        return _IDLE_CARD_US + self._batches.cached_bytes / bytes_per_us + host_us
 
     def _call_us(self, batches: Sequence[TimedBatch], only: Pass | None = None) -> float:
         """Good enough to steer by, while the judge's own steps may be still unmeasured."""
@@ -261,8 +264,10 @@ def turn_us(state: JudgeState, settings: EvalSettings) -> float:
     if not state.device.kind.is_gpu:
         return 0.0
     if "turn" not in state.measured.own:
-        batches = _idle(state, settings, _LEAST_WRITE)
-        state.measured.put("turn", min(batch.rough_us["forward"] for batch in batches), lasting=False)
+        batches = _undisturbed(_idle(state, settings, _LEAST_WRITE))
+        # Not the least: one turn that is quick by chance would be added to every later lone call.
+        turn = statistics.median(batch.rough_us["forward"] for batch in batches)
+        state.measured.put("turn", turn, lasting=False)
     return float(state.measured.own["turn"])
 
 
@@ -302,7 +307,7 @@ def _own_steps_us(
     key = ("own steps", writes)
     if known := state.measured.recent(key) if recent else state.measured.own.get(key):
         return known, False
-    batches = marking_slow_ones(_idle(state, settings, writes))
+    batches = _idle(state, settings, writes)
     own = {
         name: statistics.median(batch.spans_us[name] for batch in _undisturbed(batches)) for name, _ in writes
     }
@@ -328,10 +333,11 @@ def _idle(state: JudgeState, settings: EvalSettings, writes: Writes) -> list[Tim
     try:
         clock = state.reference_runner.idle_clock(settings)
         state.watch_neighbours()  # which waits for our own processes to leave the card alone
-        return idle_batches(clock, writes, state.device.torch_device, max(settings.timeout_s, 60))
+        batches = idle_batches(clock, writes, state.device.torch_device, max(settings.timeout_s, 60))
     except RunnerFailed as error:
         state.reference_runner.drop()
         raise HarnessError(f"the reference's runner failed with no model in it: {error}") from error
+    return marking_slow_ones(batches)
 
 
 def speedup_interval(reference: Sequence[float], kernel: Sequence[float]) -> tuple[float, float]:

@@ -11,8 +11,9 @@ import torch
 
 from kernelsweep.evaluator.build.cache import weights_cache
 from kernelsweep.evaluator.devices import DEVICES
+from kernelsweep.evaluator.judge.batches import Way
 from kernelsweep.evaluator.judge.evidence import Readings, TimedBatch
-from kernelsweep.evaluator.judge.timing import FINAL, TOOL, is_known, marking_slow_ones, settle
+from kernelsweep.evaluator.judge.timing import FINAL, TOOL, _Timer, is_known, marking_slow_ones, settle
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.evaluator.runner.replicas import replica
 from tests.evaluator.cases.case import COUNTING, COUNTING_CASE, SIGNED_RELU, TRITON_RELU, Case, Task
@@ -221,6 +222,24 @@ def test_a_shared_card_gives_no_time_from_batches_that_are_shorter_than_the_judg
     )
     assert timing.busy == busy
     assert busy or timing.median_us == 1.5
+
+
+@pytest.mark.parametrize(
+    ("gb_s", "call_us", "lone_us", "is_held"),
+    [(3352, 9.8, 20.9, False), (1008, 27.0, 52.0, False), (3352, 9.8, 30.0, True)],
+)
+def test_a_lone_call_may_be_slower_by_the_time_to_write_the_cache_back(gb_s, call_us, lone_us, is_held):
+    """The first are an H100's times for a product that reads 25 MB."""
+    state = SimpleNamespace(
+        device=DEVICES["cuda"],
+        info=SimpleNamespace(specs={"peak_bandwidth_gb_s": gb_s}),
+        measured=SimpleNamespace(own={"turn": 288.0}),
+    )
+    verifier = SimpleNamespace(reference=SimpleNamespace(settings=EvalSettings()))
+    timer = _Timer(state, verifier, FINAL, Way("graph", True), 1)
+    timer._batches = SimpleNamespace(cached_bytes=3072 * 2048 * 4)
+    lone = TimedBatch(1, {"forward": 0}, {"forward": 288 + lone_us}, (), disturbed=False)
+    assert bool(timer._least_us([lone] * 10, [_batch(288 + 128 * call_us)] * 5)) == is_held
 
 
 def test_the_mean_of_several_workloads_is_as_sure_as_one_workload_alone():
