@@ -6,7 +6,7 @@ with its inputs moved by a rounding step, and in fp64. How far that moves it is 
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -53,10 +53,13 @@ def without_rounding(
     trial: Trial,
     expected: Outputs,
     actual: Outputs,
-    exact: Callable[[], Outputs | None],
+    others: Sequence[Callable[[], Outputs | None]],
     counted: Counted,
 ) -> Outputs:
-    """The answer, with the expected values in place of each output whose error does not count."""
+    """The answer, with the expected values in place of each output whose error does not count.
+
+    `others` give more answers that are as right as the expected one, such as that in fp64.
+    """
     rules = dataclasses.replace(reference.rules, grows=True)
     if reference.traits.stateful:  # such a trial is its first call
         reference.rewind()
@@ -64,7 +67,7 @@ def without_rounding(
     moved = reference.attempt(dataclasses.replace(trial, inputs=inputs))
     if moved is None or moved.leaves != expected.leaves:
         return expected
-    witnesses = [each for each in (moved, _if_there_is_room(exact)) if each]
+    witnesses = [each for each in (moved, *map(_if_there_is_room, others)) if each]
     tensors = dict(actual.tensors)
     for path, wanted in expected.tensors.items():
         if path not in tensors or actual.leaves[path] != expected.leaves[path]:
@@ -135,8 +138,8 @@ def _far_shares(wanted: torch.Tensor, got: torch.Tensor, gross_error: float) -> 
     return moved / wanted.numel(), gross / wanted.numel()
 
 
-def _if_there_is_room(exact: Callable[[], Outputs | None]) -> Outputs | None:
+def _if_there_is_room(answer: Callable[[], Outputs | None]) -> Outputs | None:
     try:
-        return exact()
+        return answer()
     except torch.OutOfMemoryError:
         return None

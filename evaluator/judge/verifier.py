@@ -14,6 +14,7 @@ from kernelsweep.evaluator.judge.evidence import Evidence
 from kernelsweep.evaluator.judge.inputs import derive
 from kernelsweep.evaluator.judge.prepared import PreparedProblem
 from kernelsweep.evaluator.judge.reference import Trial, returned
+from kernelsweep.evaluator.judge.rules import Rules
 from kernelsweep.evaluator.judge.session import CallResult, Session
 from kernelsweep.evaluator.judge.soundness import stays_finite, without_rounding
 from kernelsweep.evaluator.records.verdict import Failure
@@ -103,7 +104,8 @@ class Verifier:
         result = self.compare(trial, expected, answer, exact)
         if counted != "all":
             if result.mismatch:
-                rest = without_rounding(self.reference, trial, expected, answer, exact, counted)
+                others = exact, self._right_answers(trial).with_hidden_ties_at_random
+                rest = without_rounding(self.reference, trial, expected, answer, others, counted)
                 return self.compare(trial, expected, rest, exact)
             return result
         if by_source and (rule := self.reference.loaded.adapted.source_rule):
@@ -128,8 +130,7 @@ class Verifier:
     def compare(
         self, trial: Trial, expected: Outputs, actual: Outputs, exact: Callable[[], Outputs | None]
     ) -> Comparison:
-        reference = self.reference
-        rules = dataclasses.replace(reference.rules, grows=trial.transform is not None)
+        reference, rules = self.reference, self._rules_for(trial)
         if absent := [p for p in expected.leaves if p.startswith(BUFFER) and p not in actual.leaves]:
             said = f"The reference updates {absent[0]}, and the submission has none of that name or shape."
             return Comparison(Errors(), said, "wrong shape or type", source_correct=False)
@@ -137,7 +138,13 @@ class Verifier:
             result = self._ask_checker(check, trial, expected, actual, compare(expected, actual, rules))
             written = compare(returned(expected, False), returned(actual, False), rules)
             return written if written.mismatch and not result.mismatch else result
-        return RightAnswers(reference, trial, rules, CHOICES in self._barred).compare(expected, actual, exact)
+        return self._right_answers(trial).compare(expected, actual, exact)
+
+    def _rules_for(self, trial: Trial) -> Rules:
+        return dataclasses.replace(self.reference.rules, grows=trial.transform is not None)
+
+    def _right_answers(self, trial: Trial) -> RightAnswers:
+        return RightAnswers(self.reference, trial, self._rules_for(trial), CHOICES in self._barred)
 
     def _ask_checker(
         self, check: Checker, trial: Trial, expected: Outputs, actual: Outputs, ours: Comparison

@@ -34,7 +34,8 @@ def _mismatch(reference, output):
 
     actual, plain = Outputs(*split_output(output)), Outputs(*split_output(reference(SCORES)))
     assert compare(plain, actual, RULES).mismatch
-    return compare(with_ties_broken_alike(rerun, actual, RULES) or plain, actual, RULES).mismatch
+    *_, nearest = plain, *with_ties_broken_alike(rerun, actual, RULES)
+    return compare(nearest, actual, RULES).mismatch
 
 
 @pytest.mark.parametrize("name", SELECTIONS)
@@ -68,3 +69,16 @@ def test_a_choice_that_is_not_returned_may_be_the_runner_up():
 
     assert not _mismatch(select, select(NUDGED))
     assert _mismatch(select, select(-NUDGED))
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_any_three_of_six_that_tie_may_be_taken_unseen(largest):
+    """Each row's best two stand alone, and the next six are equal."""
+    ranks = torch.rand(SCORES.shape, generator=torch.Generator().manual_seed(1)).argsort(1)
+    scores = ranks.masked_fill((ranks >= 2) & (ranks < 8), 2).float() * (-1 if largest else 1)
+
+    def total(scores):
+        return PAYLOAD.gather(1, scores.topk(5, largest=largest).indices).sum(1)
+
+    assert not _mismatch(lambda _: total(scores), total(scores + NUDGED - SCORES))
+    assert _mismatch(lambda _: total(scores), total(scores.roll(1, 1)))

@@ -90,6 +90,10 @@ WEAK = {
         "several_answers",
         problem("return torch.linalg.eigh(x + x.mT)[1].sum(-1)", "torch.randn(ROWS, 32, 32)"),
     ),
+    "many_way_ties": (
+        "several_answers",
+        problem("return x.gather(1, x.sign().topk(4).indices).sum(1)"),
+    ),
     "log": ("not_finite", problem("return x.log()")),
     "noisy": (
         "not_repeatable",

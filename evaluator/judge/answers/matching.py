@@ -17,7 +17,7 @@ from kernelsweep.evaluator.transfer.conditions import takes_precision
 
 CHOICES = "other choices"  # the name under which these runs are barred, if one kills a judge
 
-_TIES = "breaks a tie"
+_TIES = "breaks ties in another order"
 _ROUNDING = "rounds a value on a boundary the other way"
 _SCATTER = "lets another value win a place that is written twice"
 _SIGNS = "gives the vectors of a decomposition other signs"
@@ -76,6 +76,13 @@ class RightAnswers:
             self._reference.rewind()
             if answer := self._rerun(makers[kind]()):
                 yield kind, answer.copy()
+        if answer := self.with_hidden_ties_at_random():
+            yield _TIES, answer
+
+    def with_hidden_ties_at_random(self) -> Outputs | None:
+        if self._barred or self._reference.traits.stateful or _TIES not in self._kinds():
+            return None
+        return ties.with_hidden_ties_at_random(self._rerun, self._rules)
 
     def _kinds(self) -> set[str]:
         if self._reference.choices is None:
@@ -107,7 +114,7 @@ class RightAnswers:
             if (signed := rerun()) and signed.leaves == expected.leaves:
                 plain = best = signed
                 yield best
-        if _TIES in kinds and (alike := ties.with_ties_broken_alike(rerun, actual, rules)):
+        for alike in ties.with_ties_broken_alike(rerun, actual, rules) if _TIES in kinds else ():
             yield alike
             best = alike if alike.leaves == expected.leaves else best
         if _SCATTER in kinds:

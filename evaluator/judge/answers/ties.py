@@ -5,21 +5,23 @@ choose as the submission did wherever that choice is as good as its own. So what
 from the indices is held to the same choice.
 """
 
-import math
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kernelsweep.evaluator.devices.torch_internals import OperatorWatch
-from kernelsweep.evaluator.judge.answers.watch import OperatorCall, Rerun
-from kernelsweep.evaluator.judge.compare import Outputs
+from kernelsweep.evaluator.judge.answers.watch import OperatorCall, Rerun, uniform_like
+from kernelsweep.evaluator.judge.compare import Outputs, compare
 from kernelsweep.evaluator.judge.rules import Rules
 from kernelsweep.evaluator.profiling.operators import describe_call
 
 _LARGEST = {"topk": True, "argmax": True, "max": True, "argmin": False, "min": False}
 _SELECTING = (*_LARGEST, "sort", "kthvalue", "median")
 _COPYING = ("clone", "_to_copy")
+_MOST_SWAPPED = 3
 
 
 def may_select(call: OperatorCall) -> bool:
@@ -125,48 +127,102 @@ class _Follower(_Selections):
         return torch.where(good & (times_taken <= 1).all(dim, keepdim=True), inside, ours)
 
 
-class _RunnerUp(_Selections):
-    """Takes the best that was left out in place of the worst that was taken, where the two tie."""
+class _Swapper(_Selections):
+    """Takes some of the best that were left out in place of as many of the worst taken, where they tie."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, dropped: Sequence[int] = (0,), added: Sequence[int] = (0,)) -> None:
+        """Both count from the line between the taken and the left out, and ascend."""
         super().__init__()
-        self._rules = rules
+        self._rules, self._dropped, self._added = rules, dropped, added
+        self.most_taken = 0
 
     def selected(self, selection: _Selection, result: torch.Tensor) -> torch.Tensor | None:
-        values, ours, dim = selection.values, selection.indices, selection.dim
-        if selection.largest is None or ours.shape[dim] == values.shape[dim]:
+        values, ours, dim, largest = _rankable(selection), selection.indices, selection.dim, selection.largest
+        count, wanted = ours.shape[dim], ours.shape[dim] + self._added[-1] + 1
+        if largest is None or self._dropped[-1] >= count or wanted > values.shape[dim]:
             return None
-        merit = values.double() if selection.largest else -values.double()
-        last = merit.gather(dim, ours).argmin(dim, keepdim=True)
-        worst, next_best = (
-            ours.gather(dim, last),
-            merit.scatter(dim, ours, -math.inf).argmax(dim, keepdim=True),
-        )
-        tie = _tied(values.gather(dim, worst), values.gather(dim, next_best), self._rules)
-        return ours.scatter(dim, last, torch.where(tie, next_best, worst))
+        self.most_taken = max(self.most_taken, count)
+        dropped, added = map(ours.new_tensor, (self._dropped, self._added))
+        places = values.gather(dim, ours).argsort(dim, descending=not largest).index_select(dim, dropped)
+        best = values.topk(wanted, dim, largest).indices
+        is_taken = torch.zeros_like(values, dtype=torch.uint8).scatter_(dim, ours, 1).gather(dim, best)
+        new = best.gather(dim, is_taken.argsort(dim=dim, stable=True).index_select(dim, added))
+        old = ours.gather(dim, places)
+        tie = _tied(values.gather(dim, old), values.gather(dim, new), self._rules).all(dim, keepdim=True)
+        return ours.scatter(dim, places, torch.where(tie, new, old))
 
 
-def with_ties_broken_alike(rerun: Rerun, actual: Outputs, rules: Rules) -> Outputs | None:
-    """The reference's outputs, had it broken ties as the submission did. None if it selects nothing."""
+class _InOrder(_Selections):
+    """Of any number of equal values, takes those that come first in an order of their places."""
+
+    def __init__(self, order: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self._order = order
+
+    def selected(self, selection: _Selection, result: torch.Tensor) -> torch.Tensor | None:
+        values, dim = _rankable(selection), selection.dim
+        if selection.largest is None:
+            return None
+        order = self._order(torch.arange(values.shape[dim], device=values.device))
+        ranked = values.index_select(dim, order).argsort(dim=dim, descending=selection.largest, stable=True)
+        return order[ranked.narrow(dim, 0, selection.indices.shape[dim])]
+
+
+def with_ties_broken_alike(rerun: Rerun, actual: Outputs, rules: Rules) -> Iterator[Outputs]:
+    """The reference's outputs, had it broken ties ever more as the submission did."""
     finder = _Finder()
     expected = rerun(finder)
     if expected is None or not finder.count:
-        return None
+        return
     chosen: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
     for path, tensor in expected.tensors.items():
         if origin := finder.origin(tensor):
             chosen.setdefault(origin[0], []).append((origin[1].flatten(), actual.tensors[path].flatten()))
     if chosen:
-        return rerun(_Follower(rules, chosen)) or expected
-    # No index is returned, so the submission's choice is unknown: each element may follow either one.
-    other = rerun(_RunnerUp(rules))
-    if other is None or other.leaves != expected.leaves:
-        return expected
-    nearer = {
-        path: _nearer(actual.tensors[path], tensor, other.tensors[path])
-        for path, tensor in expected.tensors.items()
-    }
-    return Outputs(expected.leaves, nearer)
+        yield rerun(_Follower(rules, chosen)) or expected
+        return
+    # No index is returned, so the submission's choice is unknown: each element may follow any one.
+    best = expected.tensors
+    for other in _other_choices(rerun, expected, rules):
+        best = {path: _nearer(actual.tensors[path], each, other.tensors[path]) for path, each in best.items()}
+        yield Outputs(expected.leaves, best)
+
+
+def with_hidden_ties_at_random(rerun: Rerun, rules: Rules) -> Outputs | None:
+    """None unless a tie shows in the outputs, and no index does."""
+    finder = _Finder()
+    expected = rerun(finder)
+    if expected is None or not finder.count or any(map(finder.origin, expected.tensors.values())):
+        return None
+    if not _shows(rerun(_Swapper(rules)), expected, rules):
+        return None
+    return rerun(_InOrder(lambda places: uniform_like(places, 0).argsort()))
+
+
+def _other_choices(rerun: Rerun, expected: Outputs, rules: Rules) -> Iterator[Outputs]:
+    """The runner-up, and more if that shows: in 16 bits, three or four of a router's scores often tie."""
+    runner_up = rerun(first := _Swapper(rules))
+    if runner_up is None or runner_up.leaves != expected.leaves:
+        return
+    yield runner_up
+    swaps = [
+        _Swapper(rules, dropped, added)
+        for count in range(1, _MOST_SWAPPED + 1)
+        for dropped in itertools.combinations(range(min(first.most_taken, _MOST_SWAPPED)), count)
+        for added in itertools.combinations(range(_MOST_SWAPPED), count)
+    ]
+    orders = _InOrder(lambda places: places), _InOrder(lambda places: places.flip(0))
+    for watch in (*orders, *swaps[1:]) if _shows(runner_up, expected, rules) else ():
+        if (other := rerun(watch)) and other.leaves == expected.leaves:
+            yield other
+
+
+def _shows(other: Outputs | None, expected: Outputs, rules: Rules) -> bool:
+    return other is not None and compare(expected, other, rules).mismatch is not None
+
+
+def _rankable(selection: _Selection) -> torch.Tensor:
+    return selection.values.byte() if selection.values.dtype == torch.bool else selection.values
 
 
 def _read(name: str, named: dict[str, Any], result: Any) -> _Selection | None:

@@ -41,6 +41,9 @@ _SCANS = "h = [{}]\nfor t in range(1, 256):\n    h.append({})\nreturn torch.stac
 _POSITIONS, _PADDED_LEFT = "torch.randn(4, 64, 16), torch.arange(64).repeat(4, 1)", "padded on the left"
 _TURNS = "return x * ({} * 0.1).cos()[..., None]"
 _BEST_OF_PARTS = "return x.view(2, 256, 256){}.topk(4).values.flatten(1).topk(8).values"
+_EXPERTS = "self.router = nn.Linear(WIDTH, 64); self.experts = nn.Parameter(torch.randn(64, 32))"
+_ROUTES = "{}\nreturn (self.experts[at] * (top / top.sum(1, True))[..., None]).sum(1).to(x.dtype)"
+_BY_SIGMOID = "top, at = self.router(x).float().sigmoid().topk(8)"
 _CAUSAL = "torch.full_like(x, -torch.inf).triu(1)"
 _WITHIN = "(torch.arange(WIDTH, device=x.device) < n[:, None])"
 _FROZEN = "self.register_buffer('scale', torch.ones(WIDTH))"
@@ -536,6 +539,22 @@ TWINS = {
         top_eight_of_each_parts_top_eight=_BEST_OF_PARTS.format("").replace("topk(4)", "topk(8)"),
         top_eight_of_each_blocks_top_four=_wrong(_BEST_OF_PARTS.format(""), ""),
         top_eight_of_each_lanes_top_four=_wrong(_BEST_OF_PARTS.format(".mT"), ""),
+    ),
+    **_twins(
+        Task(_ROUTES.format(_BY_SIGMOID), "torch.randn(512, WIDTH)", init=_EXPERTS),
+        settings=_BF16,
+        routes_ties_to_the_last_expert=_ROUTES.format(
+            "top, at = self.router(x).float().sigmoid().sort(stable=True)\ntop, at = top[:, -8:], at[:, -8:]"
+        ),
+        routes_by_logits_whose_sigmoids_tie=_ROUTES.format(
+            "top, at = self.router(x).topk(8)\ntop = top.float().sigmoid()"
+        ),
+        routes_some_tokens_to_the_ninth_expert=_wrong(
+            _ROUTES.format(
+                f"{_BY_SIGMOID.replace('8', '9')}\nat[::32, 7] = at[::32, 8]\ntop, at = top[:, :8], at[:, :8]"
+            ),
+            "In trial 1,",
+        ),
     ),
     **_twins(
         _MIXES,
