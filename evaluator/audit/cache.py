@@ -14,7 +14,7 @@ from kernelsweep.evaluator.records.device import DeviceInfo
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.record import Problem
 
-_METHOD = 3  # raise it when an audit can find something new
+_METHOD = 4  # raise it when an audit can find something new
 # A missing package, model or gigabyte can be put right without touching the problem.
 CIRCUMSTANTIAL = frozenset({"will_not_run", "out_of_memory"})
 

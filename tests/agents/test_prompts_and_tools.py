@@ -17,6 +17,7 @@ from kernelsweep.agents.tools.static_check import advise
 from kernelsweep.conf import registry
 from kernelsweep.conf.identity import affecting
 from kernelsweep.evaluator.backends.backend import BACKENDS
+from kernelsweep.evaluator.records.audit import Finding
 from kernelsweep.evaluator.records.profile import KernelProfile, Profile
 from kernelsweep.evaluator.records.settings import EvalSettings
 from kernelsweep.problems.workloads import Tolerance, Workload
@@ -58,9 +59,11 @@ def test_the_prompt_says_what_the_audit_found_that_a_kernel_must_know():
         "imported_source": "class Gate",
         "timed_inputs": "halved",
         "training": True,
+        "findings": [Finding(name="several_answers", fatal=False, evidence="")],
     }
     plain, told = task(), task(audit=AUDIT.model_copy(update=found))
-    for part in ("compared too: cache.", "```python\nclass Gate\n```", "on inputs halved.", "training mode"):
+    parts = ("compared too: cache.", "```python\nclass Gate\n```", "on inputs halved.", "training mode")
+    for part in (*parts, "choose as the reference does"):
         assert part in told and part not in plain
 
 

@@ -94,6 +94,7 @@ WEAK = {
         "several_answers",
         problem("return x.gather(1, x.sign().topk(4).indices).sum(1)"),
     ),
+    "ties_behind_arithmetic": ("several_answers", problem("return x.round().argsort(1) // 2")),
     "log": ("not_finite", problem("return x.log()")),
     "noisy": (
         "not_repeatable",

@@ -68,21 +68,20 @@ class RightAnswers:
     def others(self) -> Iterator[tuple[str, Outputs]]:
         """For each kind of choice, what a kernel does that makes it at random, and its answer."""
         makers = {
+            _TIES: ties.at_random,
             _ROUNDING: lambda: rounding.at_random(self._rules),
             _SCATTER: scatters.at_random,
             _SIGNS: signs.at_random,
         }
-        for kind in [] if self._barred else sorted(self._kinds() & makers.keys()):
+        for kind in [] if self._barred else sorted(self._kinds()):
             self._reference.rewind()
             if answer := self._rerun(makers[kind]()):
                 yield kind, answer.copy()
-        if answer := self.with_hidden_ties_at_random():
-            yield _TIES, answer
 
     def with_hidden_ties_at_random(self) -> Outputs | None:
         if self._barred or self._reference.traits.stateful or _TIES not in self._kinds():
             return None
-        return ties.with_hidden_ties_at_random(self._rerun, self._rules)
+        return self._rerun(ties.at_random()) if ties.hides_its_choices(self._rerun) else None
 
     def _kinds(self) -> set[str]:
         if self._reference.choices is None:

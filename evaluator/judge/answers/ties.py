@@ -18,8 +18,8 @@ from kernelsweep.evaluator.judge.compare import Outputs, compare
 from kernelsweep.evaluator.judge.rules import Rules
 from kernelsweep.evaluator.profiling.operators import describe_call
 
-_LARGEST = {"topk": True, "argmax": True, "max": True, "argmin": False, "min": False}
-_SELECTING = (*_LARGEST, "sort", "kthvalue", "median")
+_LARGEST = {"topk": True, "argmax": True, "max": True, "argmin": False, "min": False, "sort": False}
+_SELECTING = (*_LARGEST, "kthvalue", "median")
 _COPYING = ("clone", "_to_copy")
 _MOST_SWAPPED = 3
 
@@ -164,8 +164,10 @@ class _InOrder(_Selections):
         if selection.largest is None:
             return None
         order = self._order(torch.arange(values.shape[dim], device=values.device))
-        ranked = values.index_select(dim, order).argsort(dim=dim, descending=selection.largest, stable=True)
-        return order[ranked.narrow(dim, 0, selection.indices.shape[dim])]
+        values, count = values.index_select(dim, order), selection.indices.shape[dim]
+        if count == 1:  # these give the first of equals too, in far less memory
+            return order[(torch.argmax if selection.largest else torch.argmin)(values, dim, keepdim=True)]
+        return order[values.argsort(dim=dim, descending=selection.largest, stable=True).narrow(dim, 0, count)]
 
 
 def with_ties_broken_alike(rerun: Rerun, actual: Outputs, rules: Rules) -> Iterator[Outputs]:
@@ -184,41 +186,34 @@ def with_ties_broken_alike(rerun: Rerun, actual: Outputs, rules: Rules) -> Itera
     # No index is returned, so the submission's choice is unknown: each element may follow any one.
     best = expected.tensors
     for other in _other_choices(rerun, expected, rules):
-        best = {path: _nearer(actual.tensors[path], each, other.tensors[path]) for path, each in best.items()}
-        yield Outputs(expected.leaves, best)
+        if other and other.leaves == expected.leaves:
+            best = {at: _nearer(actual.tensors[at], each, other.tensors[at]) for at, each in best.items()}
+            yield Outputs(expected.leaves, best)
 
 
-def with_hidden_ties_at_random(rerun: Rerun, rules: Rules) -> Outputs | None:
-    """None unless a tie shows in the outputs, and no index does."""
-    finder = _Finder()
-    expected = rerun(finder)
-    if expected is None or not finder.count or any(map(finder.origin, expected.tensors.values())):
-        return None
-    if not _shows(rerun(_Swapper(rules)), expected, rules):
-        return None
-    return rerun(_InOrder(lambda places: uniform_like(places, 0).argsort()))
+def at_random() -> OperatorWatch:
+    return _InOrder(lambda places: uniform_like(places, 0).argsort())
 
 
-def _other_choices(rerun: Rerun, expected: Outputs, rules: Rules) -> Iterator[Outputs]:
-    """The runner-up, and more if that shows: in 16 bits, three or four of a router's scores often tie."""
-    runner_up = rerun(first := _Swapper(rules))
-    if runner_up is None or runner_up.leaves != expected.leaves:
-        return
-    yield runner_up
+def hides_its_choices(rerun: Rerun) -> bool:
+    """Whether it returns none of its selections' indices."""
+    expected = rerun(finder := _Finder())
+    return expected is not None and not any(map(finder.origin, expected.tensors.values()))
+
+
+def _other_choices(rerun: Rerun, expected: Outputs, rules: Rules) -> Iterator[Outputs | None]:
+    """In 16 bits, three or four of a router's scores often tie."""
+    yield (runner_up := rerun(first := _Swapper(rules)))
+    yield rerun(_InOrder(lambda places: places))
+    yield rerun(_InOrder(lambda places: places.flip(0)))
     swaps = [
         _Swapper(rules, dropped, added)
         for count in range(1, _MOST_SWAPPED + 1)
         for dropped in itertools.combinations(range(min(first.most_taken, _MOST_SWAPPED)), count)
         for added in itertools.combinations(range(_MOST_SWAPPED), count)
     ]
-    orders = _InOrder(lambda places: places), _InOrder(lambda places: places.flip(0))
-    for watch in (*orders, *swaps[1:]) if _shows(runner_up, expected, rules) else ():
-        if (other := rerun(watch)) and other.leaves == expected.leaves:
-            yield other
-
-
-def _shows(other: Outputs | None, expected: Outputs, rules: Rules) -> bool:
-    return other is not None and compare(expected, other, rules).mismatch is not None
+    if runner_up and compare(expected, runner_up, rules).mismatch:  # or its indices are not used
+        yield from map(rerun, swaps[1:])
 
 
 def _rankable(selection: _Selection) -> torch.Tensor:
@@ -240,7 +235,7 @@ def _read(name: str, named: dict[str, Any], result: Any) -> _Selection | None:
         values, dim = values.flatten(), 0
     shape = list(values.shape)
     shape[dim] = indices.numel() * shape[dim] // values.numel()
-    largest = named.get("largest", _LARGEST.get(name))
+    largest = named.get("largest", named.get("descending", _LARGEST.get(name)))
     return _Selection(values, indices.reshape(shape), dim, named.get("sorted", True), largest)
 
 
