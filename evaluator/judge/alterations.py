@@ -207,10 +207,15 @@ def _crowded(strided: bool, block: torch.Tensor) -> torch.Tensor:
     """Each row's own values, with the extremes side by side, or at places whose last bits are alike."""
     changed = torch.empty_like(block)
     for index in pieces(block):
-        at = torch.arange(block[index].shape[-1], device=block.device)
-        mirrored = torch.as_tensor(sum((at >> bit & 1) << (31 - bit) for bit in range(len(at).bit_length())))
-        changed[index][..., mirrored.argsort() if strided else at] = block[index].sort().values
+        places = _last_bits_first(block[index].shape[-1], block.device) if strided else slice(None)
+        changed[index][..., places] = block[index].sort().values
     return changed
+
+
+def _last_bits_first(length: int, device: torch.device) -> torch.Tensor:
+    """A row's places, in the order of their indices' bits read backwards."""
+    at = torch.arange(length, device=device)
+    return torch.as_tensor(sum((at >> bit & 1) << (31 - bit) for bit in range(length.bit_length()))).argsort()
 
 
 def _with_sign(sign: int, block: torch.Tensor) -> torch.Tensor:

@@ -240,12 +240,9 @@ class Inputs:
 
     def _rounds_of_outliers(self) -> int:
         """Where one extreme moves much of an output, as with a single maximum, a trial tests few of them."""
-        reference, answers = self._reference, []
-        for number in (None, 0):
-            answer = reference.attempt(Trial(self._with_outliers(number), 0, OUTLIERS))
-            answers.append(answer.copy() if answer and reference.traits.stateful else answer)
-            reference.rewind()
-        without, planted = answers
+        reference = self._reference
+        without = reference.explore(Trial(self._with_outliers(None), 0, OUTLIERS))
+        planted = reference.explore(Trial(self._with_outliers(0), 0, OUTLIERS))
         share = compare(without, planted, reference.rules).wrong_share if without and planted else 0
         return min(max(math.ceil(_EXTREMES_WANTED * share / 2), 1), MOST_ROUNDS)
 

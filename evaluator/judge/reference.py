@@ -203,6 +203,13 @@ class Reference:
             pass
         return None
 
+    def explore(self, trial: Trial, within: AbstractContextManager[Any] | None = None) -> Outputs | None:
+        """An attempt after which it is rewound. An output may be a view of state, and is copied first."""
+        answer = self.attempt(trial, within)
+        kept = answer.copy() if answer and self.traits.stateful else answer
+        self.rewind()
+        return kept
+
     def complaint(self, rule: Checker, inputs: list[Any], expected: Outputs, actual: Outputs) -> str | None:
         """What one of the format's own rules finds wrong. An output that makes it raise is wrong."""
         if not returned(expected).tensors.keys() <= actual.tensors.keys():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kernelsweep.evaluator.judge.alterations import CROWDED, GATES, POSITIONS, TRANSFORMS
-from kernelsweep.evaluator.judge.answers.watch import Chooser, OperatorCall
+from kernelsweep.evaluator.judge.answers.watch import COPIES, Chooser, OperatorCall
 from kernelsweep.evaluator.judge.compare import compare
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference, Trial
 from kernelsweep.evaluator.judge.soundness import stays_finite
@@ -24,9 +24,7 @@ def _multiplied(reference: Reference, candidates: list[int]) -> list[int]:
         layout, blocks = split_blocks(reference.draw(TIMED_SHAPE_SEED))
         for at in candidates:
             blocks[at] = TRANSFORMS[GATES].of(blocks[at], False).mul_(factor)
-        answer = reference.attempt(Trial(layout.filled(blocks), 0, GATES))
-        answer = answer.copy() if answer and reference.traits.stateful else answer
-        reference.rewind()
+        answer = reference.explore(Trial(layout.filled(blocks), 0, GATES))
         if not (answer and stays_finite(reference, GATES, answer, first_draw=True)):
             return []
         answers.append(answer)
@@ -54,7 +52,7 @@ class _Readers(Chooser):
         return result
 
     def _note(self, at: int, call: OperatorCall, role: str, result: Any) -> None:
-        is_copy = call.name in ("_to_copy", "clone")
+        is_copy = call.name in COPIES
         is_real = torch.is_tensor(result) and result.is_floating_point()
         if is_copy and not is_real:
             self._owners[result.untyped_storage()] = at
@@ -70,12 +68,11 @@ def _only_read(reference: Reference, candidates: list[int]) -> list[int]:
     blocks = split_blocks(inputs)[1]
     # The gradient of a gather is written by the same indices.
     seen = _Readers({at: blocks[at] for at in candidates}, gathers=not reference.settings.with_backward)
-    answer = reference.attempt(Trial(inputs, 0, POSITIONS), seen)
-    reference.rewind()
+    answer = reference.explore(Trial(inputs, 0, POSITIONS), seen)
     return [at for at in candidates if answer and seen.harmless.get(at)]
 
 
-class _Selections(Chooser):
+class _RankedRows(Chooser):
     def __init__(self) -> None:
         super().__init__()
         self.lengths: set[int] = set()
@@ -89,8 +86,7 @@ class _Selections(Chooser):
 def _selected_from(reference: Reference, candidates: list[int]) -> list[int]:
     inputs = reference.draw(TIMED_SHAPE_SEED)
     blocks = split_blocks(inputs)[1]
-    reference.attempt(Trial(inputs, 0, CROWDED[0]), seen := _Selections())
-    reference.rewind()
+    reference.explore(Trial(inputs, 0, CROWDED[0]), seen := _RankedRows())
     return [at for at in candidates if seen.lengths & {blocks[at].shape[-1], blocks[at].numel()}]
 
 

@@ -13,14 +13,13 @@ from typing import Any
 import torch
 
 from kernelsweep.evaluator.devices.torch_internals import OperatorWatch
-from kernelsweep.evaluator.judge.answers.watch import OperatorCall, Rerun, uniform_like
+from kernelsweep.evaluator.judge.answers.watch import COPIES, OperatorCall, Rerun, uniform_like
 from kernelsweep.evaluator.judge.compare import Outputs, compare
 from kernelsweep.evaluator.judge.rules import Rules
 from kernelsweep.evaluator.profiling.operators import describe_call
 
 _LARGEST = {"topk": True, "argmax": True, "max": True, "argmin": False, "min": False, "sort": False}
 _SELECTING = (*_LARGEST, "kthvalue", "median")
-_COPYING = ("clone", "_to_copy")
 _MOST_SWAPPED = 3
 
 
@@ -59,7 +58,7 @@ class _Selections(OperatorWatch):
         if not hasattr(func, "overloadpacket"):
             return result
         name, named = describe_call(func, args, kwargs or {})
-        if name in _COPYING:
+        if name in COPIES:
             self.copied(args[0], result)
         elif name in _SELECTING and (selection := _read(name, named, result)):
             indices = result[1] if isinstance(result, tuple) else result
@@ -206,14 +205,15 @@ def _other_choices(rerun: Rerun, expected: Outputs, rules: Rules) -> Iterator[Ou
     yield (runner_up := rerun(first := _Swapper(rules)))
     yield rerun(_InOrder(lambda places: places))
     yield rerun(_InOrder(lambda places: places.flip(0)))
+    if not (runner_up and compare(expected, runner_up, rules).mismatch):  # its indices are not used
+        return
     swaps = [
         _Swapper(rules, dropped, added)
         for count in range(1, _MOST_SWAPPED + 1)
         for dropped in itertools.combinations(range(min(first.most_taken, _MOST_SWAPPED)), count)
         for added in itertools.combinations(range(_MOST_SWAPPED), count)
     ]
-    if runner_up and compare(expected, runner_up, rules).mismatch:  # or its indices are not used
-        yield from map(rerun, swaps[1:])
+    yield from map(rerun, swaps[1:])  # the first is the runner-up
 
 
 def _rankable(selection: _Selection) -> torch.Tensor:

@@ -11,6 +11,7 @@ from kernelsweep.evaluator.profiling.operators import describe_call
 
 # Calls the reference under any number of watches. None if it fails there.
 Rerun = Callable[..., Outputs | None]
+COPIES = ("clone", "_to_copy")  # the operators that give a tensor's values in new memory
 
 
 class OperatorCall:
