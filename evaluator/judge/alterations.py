@@ -29,6 +29,7 @@ _MASK_SIZE, _MOST_FACTOR = 1e4, 2.0**20
 # Below -1,000, which often stands in for infinity. Much further, and sums of products, which all have one
 # sign, would outgrow those at the highest peak.
 _FAR = 1_200
+_OPEN = 6  # a gate that is a sigmoid of this or more remembers a thousand steps, and is not yet 1
 _AMONG_EXTREMES = 20  # times a half is beyond the largest of many normal draws
 _ZEROS_BY_CHANCE = 0.01  # any more are a triangle, or padding
 # The largest of any number of such factors is over 2% above the next, nine times in ten.
@@ -186,9 +187,13 @@ def _scaled_up(peak: float, block: torch.Tensor) -> torch.Tensor:
     return block * min(max(peak / (peak_of(block) or math.inf), 1), _MOST_FACTOR)
 
 
-def _far_below_zero(block: torch.Tensor) -> torch.Tensor:
-    far = _scaled_up(_FAR, block).abs_().add_(_FAR).neg_()
+def _away_from_zero(nearest: float, block: torch.Tensor) -> torch.Tensor:
+    """From `nearest` to twice that."""
+    far = _scaled_up(abs(nearest), block).abs_().add_(abs(nearest)).mul_(math.copysign(1, nearest))
     return far.masked_fill_(block == 0, 0) if _has_zeros(block) else far
+
+
+_far_below_zero = functools.partial(_away_from_zero, -_FAR)
 
 
 def _just_under_one(block: torch.Tensor) -> torch.Tensor:
@@ -381,4 +386,7 @@ TRANSFORMS: dict[str, Alteration] = {
     # An input that cannot be as large with its own signs, such as a gate's logarithm, has a narrow domain.
     FAR_BELOW[0]: Alteration(_far_below_zero, "gross", within=LARGE[1]),
     FAR_BELOW[1]: Alteration(torch.abs, "gross", _several, first=_far_below_zero, within=LARGE[1]),
+    f"that are all above {_OPEN}": Alteration(
+        functools.partial(_away_from_zero, _OPEN), "gross", within=LARGE[0]
+    ),
 }

@@ -24,6 +24,7 @@ from kernelsweep.evaluator.judge.alterations import (
 from kernelsweep.evaluator.judge.blends import BLENDED, find_blends
 from kernelsweep.evaluator.judge.compare import Outputs, compare
 from kernelsweep.evaluator.judge.needles import NEEDLES, find_needles
+from kernelsweep.evaluator.judge.rare_draws import RARE_DRAWS, find_rare_draw
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, Reference, Trial, has_drawn_since
 from kernelsweep.evaluator.judge.repairs import Repair, find_repair, scale_each_call, scale_each_element
 from kernelsweep.evaluator.judge.soundness import stays_finite
@@ -79,6 +80,9 @@ class Inputs:
             self.alterable[NEEDLES] = find_needles(self._reference, lambda: self._with_outliers(None))
         if BLENDED not in self.alterable and BLENDED not in barred:
             self.alterable[BLENDED] = find_blends(self._reference, self.alterable, usable)
+        for name in RARE_DRAWS:
+            if name not in self.alterable and name not in barred:
+                self.alterable[name] = find_rare_draw(self._reference, name)
         if _REPAIR_SOUGHT not in self.alterable:
             repair = find_repair(self._reference, barred)
             self.alterable |= {_REPAIR_SOUGHT: []} | ({repair.name: repair.blocks} if repair else {})
@@ -102,9 +106,9 @@ class Inputs:
         inputs = self._altered(self._reference.draw(own), name, self.alterable[name], number)
         return Trial(inputs, derive(own, "forward"), name)
 
-    def for_reductions(self, seed: int, barred: Collection[str]) -> Iterator[tuple[Trial, Counted]]:
-        """Trials for those in which a skipped part would not show otherwise."""
-        for name in (NEEDLES, BLENDED):
+    def found_trials(self, seed: int, barred: Collection[str]) -> Iterator[tuple[Trial, Counted]]:
+        """Those that only some problems call for."""
+        for name in (NEEDLES, BLENDED, *RARE_DRAWS):
             for at, found in enumerate(() if name in barred else self.alterable.get(name, ())):
                 yield from found.trials(self._reference, derive(seed, name, at))
 

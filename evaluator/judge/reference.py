@@ -168,8 +168,8 @@ class Reference:
         """Back to the state in which a new runner's model starts."""
         self._initial.restore()
 
-    def draw(self, seed: int, shape_seed: int | None = None) -> list[Any]:
-        with self.guard("it was drawing inputs"):
+    def draw(self, seed: int, shape_seed: int | None = None, transform: str | None = None) -> list[Any]:
+        with self.guard("it was drawing inputs", transform=transform):
             device = self.device.torch_device
             inputs = self.loaded.draw_inputs(seed, device, shape_seed)
             self.own_dtypes.update(tensor.dtype for tensor in tensors_in(inputs))

@@ -73,7 +73,7 @@ def _altered_trials(verifier: Verifier, transforms: Sequence[str] | None) -> Ite
             if not evidence.failure:
                 yield inputs.transformed(evidence.seed, name, number), inputs.counted(name)
     if transforms is not None and not evidence.failure:
-        more = inputs.for_reductions(evidence.seed, verifier.prepared.barred)
+        more = inputs.found_trials(evidence.seed, verifier.prepared.barred)
         yield from itertools.takewhile(lambda _: not evidence.failure, more)
     if transforms is not None and (repair := inputs.repair) and not evidence.failure:
         yield dataclasses.replace(inputs.timed(derive(evidence.seed, "repair")), transform=repair.name), "all"

@@ -66,6 +66,11 @@ def at_random() -> Chooser:
     return _Winners(0, shuffled=True)
 
 
+def leaves_no_choice(rerun: Rerun) -> bool:
+    """Whether it gives an answer, and writes no place twice on the way."""
+    return rerun(winners := _Winners(0)) is not None and not winners.sizes
+
+
 def won_alike(rerun: Rerun, plain: Outputs, best: Outputs, actual: Outputs) -> Iterator[Outputs]:
     """`best`, ever nearer to `actual`: each element follows the run in which it came nearest."""
     first = _Winners(0)

@@ -38,6 +38,16 @@ _GROWTH = "self.register_buffer('gain', (torch.logspace(0, 3.5, 256) / 100).exp(
 _PAIRS = "torch.rand(5000, 32), torch.rand(5000, 32)"
 _GATES, _NEAR_ONE = "torch.rand(8, 256), torch.randn(8, 256)", "just under 1"
 _SCANS = "h = [{}]\nfor t in range(1, 256):\n    h.append({})\nreturn torch.stack(h, 1)"
+_FORGETS = (
+    "h = x\nfor _ in range(128):\n    h = x + a * nn.functional.pad(h[:, :-1], (1, 0))\nreturn h.to(x.dtype)"
+)
+_REPEAT, _BOUNDS = "random integers repeat", "of their range"
+_RARE_ROWS = "torch.randn(24, 4), torch.randint(100_000, (24,))"
+_ADDS_ROWS = "out = x.new_zeros(100_000, 4)\n{}\nreturn out"
+_BY_EXPERT = (
+    "return x * self.w[ids] * (nn.functional.one_hot(ids, 8).cumsum(0).gather(1, ids[:, None]) <= {})"
+)
+_SEGMENT_SUMS = "total = nn.functional.pad(x.double().cumsum(0), (0, 0, 1, 0))\n"
 _POSITIONS, _PADDED_LEFT = "torch.randn(4, 64, 16), torch.arange(64).repeat(4, 1)", "padded on the left"
 _TURNS = "return x * ({} * 0.1).cos()[..., None]"
 _BEST_OF_PARTS = "return x.view(2, 256, 256){}.topk(4).values.flatten(1).topk(8).values"
@@ -495,10 +505,70 @@ TWINS = {
         Task(_SCANS.format("x[:, 0]", "a[:, t] * h[-1] + (1 - a[:, t]) * x[:, t]"), _GATES, "a, x"),
         gated_scan=_SCANS.format("x[:, 0]", "torch.lerp(x[:, t], h[-1], a[:, t])"),
         gated_scan_forgets_after_a_while=_wrong(
-            "x = torch.cat([x[:, :1], ((1 - a) * x)[:, 1:]], 1)\nh = x\nfor _ in range(128):\n"
-            "    h = x + a * nn.functional.pad(h[:, :-1], (1, 0))\nreturn h",
-            _NEAR_ONE,
+            f"x = torch.cat([x[:, :1], ((1 - a) * x)[:, 1:]], 1)\n{_FORGETS}", _NEAR_ONE
         ),
+    ),
+    **_twins(
+        Task(
+            "a = a.sigmoid()\nx = (1 - a) * x\n" + _SCANS.format("x[:, 0]", "a[:, t] * h[-1] + x[:, t]"),
+            "torch.randn(8, 256), torch.randn(8, 256)",
+            "a, x",
+        ),
+        scan_with_sigmoid_gates="x = x / (1 + a.exp())\n"
+        + _SCANS.format("x[:, 0]", "h[-1] / (1 + (-a[:, t]).exp()) + x[:, t]"),
+        scan_with_sigmoid_gates_forgets=_wrong(f"a = a.sigmoid()\nx = (1 - a) * x\n{_FORGETS}", "above 6"),
+    ),
+    # Draws that the problem can make, and hardly ever does.
+    **_twins(
+        Task(_ADDS_ROWS.format("out.index_add_(0, at, x)"), _RARE_ROWS, "x, at"),
+        adds_to_rows_that_may_repeat=_ADDS_ROWS.format("out.index_put_((at,), x, accumulate=True)"),
+        adds_as_if_no_row_repeats=_wrong(_ADDS_ROWS.format("out[at] += x"), _REPEAT),
+    ),
+    **_twins(
+        Task(
+            _ADDS_ROWS.format("out.index_add_(0, at, x)"),
+            "torch.randn(16, 4), torch.randperm(100_000)[:16]",
+            "x, at",
+        ),
+        relies_on_rows_that_cannot_repeat=_ADDS_ROWS.format("out[at] += x"),
+    ),
+    **_twins(
+        Task(_ADDS_ROWS.format("out[at] = x") + ".sum(0)", _RARE_ROWS, "x, at"),
+        lets_any_of_rare_rivals_win=_ADDS_ROWS.format(
+            "for i in x[:, 0].argsort().tolist():\n    out[at[i]] = x[i]"
+        )
+        + ".sum(0)",
+    ),
+    **_twins(
+        Task(
+            "return x * self.w[ids]",
+            "torch.randn(1024, 16), torch.empty(1024).long().random_(8)",
+            "x, ids",
+            init="self.w = nn.Parameter(torch.randn(8, 16))",
+        ),
+        has_room_for_every_token=_BY_EXPERT.format(1024),
+        drops_tokens_past_an_experts_capacity=_wrong(_BY_EXPERT.format(384), _BOUNDS),
+    ),
+    **_twins(
+        Task(
+            "return torch.stack([part.sum(0) / max(len(part), 1) for part in x.split(n.tolist())])",
+            "torch.randn(int((n := torch.randint(4000, (4,))).sum()), 4), n",
+            "x, n",
+        ),
+        averages_segments=_SEGMENT_SUMS
+        + "return ((total[n.cumsum(0)] - total[n.cumsum(0) - n]) / n.clamp_min(1)[:, None]).float()",
+        divides_by_an_empty_segments_length=_wrong(
+            _SEGMENT_SUMS + "return ((total[n.cumsum(0)] - total[n.cumsum(0) - n]) / n[:, None]).float()",
+            _BOUNDS,
+        ),
+    ),
+    **_twins(
+        Task(
+            "return x[at].sin()",
+            f"{_ROWS}, next(at for _ in iter(int, 1) if len((at := torch.randint(64, (4,))).unique()) == 4)",
+            "x, at",
+        ),
+        gathers_by_integers_drawn_until_they_differ="return x.sin()[at]",
     ),
     **_twins(
         Task("return nn.functional.layer_norm(x, (4096,), eps=1e-12)", "torch.rand(16, 4096)"),
