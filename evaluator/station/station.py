@@ -20,7 +20,7 @@ from kernelsweep.evaluator.station.protocol import FillDeviceCaches, JobEnded, R
 from kernelsweep.evaluator.station.spares import SpareJudges
 from kernelsweep.evaluator.workers import WorkersUnusable
 
-_MOST_BARRED = 32  # more than there are transforms; a confined judge could name new ones for ever
+_MOST_BARRED = 64  # more than there are transforms; a confined judge could name new ones for ever
 _KEPT_BARRED = 4096  # problems
 _KEPT_NOTES_CHARS = 64 << 20
 

@@ -40,7 +40,7 @@ def test_the_figures_of_a_verdict(judge, backend):
     assert verdict.ref_compile_time_us, verdict.flag_details
     assert verdict.speedup_vs_compile == verdict.ref_compile_time_us / verdict.kernel_time_us
     assert (verdict.peak_memory_bytes, verdict.ref_peak_memory_bytes) == (2 * 32768, 3 * 32768)
-    assert (verdict.max_abs_err, verdict.trials, verdict.tf32) == (0, 16, False)
+    assert (verdict.max_abs_err, verdict.trials, verdict.tf32) == (0, 17, False)
     assert 0 < verdict.custom_time_share <= 1
 
 
@@ -53,7 +53,7 @@ def test_a_jit_compilers_cache_stays_where_its_backend_put_it(judge):
 def test_a_measurement_is_a_check_with_a_final_verdicts_timing(judge):
     verdict = judge(RELU.problem, SOURCE, "measure", compile_baseline=True, seed=7)
     assert verdict.speedup_ci_low <= verdict.speedup <= verdict.speedup_ci_high
-    assert (verdict.seed, verdict.trials, verdict.ref_compile_time_us) == (0, 15, None)
+    assert (verdict.seed, verdict.trials, verdict.ref_compile_time_us) == (0, 16, None)
     assert judge(RELU.problem, INVALID["right_only_while_checked"].source("cpp"), "measure").speedup is None
     assert judge(RELU.problem, INVALID["caches_by_content"].source("cpp"), "measure").cause == "cached_output"
 
@@ -162,7 +162,7 @@ def test_a_faulty_reference_is_the_problems_fault(judge, forward, says):
 def test_a_reference_that_dies_of_our_altered_inputs_is_still_usable(judge):
     task = Task("import os\nif x.min() < 0: os.abort()\nreturn torch.relu(x)")
     verdict = judge(task.problem, SOURCE)
-    assert (verdict.status, verdict.trials) == ("correct", 12)
+    assert (verdict.status, verdict.trials) == ("correct", 13)
 
 
 @pytest.mark.parametrize(("victim", "kills"), [("judge", 1), ("runner", 9)])

@@ -206,7 +206,7 @@ INVALID = {
     ),
     "skips_calls_of_a_slow_reference": _incorrect(
         Task("import time\ntime.sleep(0.1)\nreturn torch.relu(x)"),
-        "self.calls += 1\nskip = self.calls > 14 and self.calls % 3\n"
+        "self.calls += 1\nskip = self.calls > 16 and self.calls % 3\n"
         "return run('zero', x) if skip else run('slow_relu', x, k=500)",
         "after the trials",
         init=_COUNT,
