@@ -87,9 +87,9 @@ async def ask_all(chosen: list[Kernel], answers: dict[str, Answers], args: argpa
 
 
 def label_of(kernel: Kernel, answers: dict[str, Answers], labels: dict[str, dict]) -> bool | None:
-    """Whether it is right."""
-    if kernel.name in labels:
-        return labels[kernel.name]["right"]
+    """Whether it is right at the workloads that are judged. A wrong one may be right at the first few."""
+    if label := labels.get(kernel.name):
+        return label["right"] or 0 < len(kernel.problem.workloads) <= label.get("right_workloads", 0)
     if kernel.right is not None:
         return kernel.right
     votes = [vote for each in answers.values() if (vote := each.passed(kernel)) is not None]
