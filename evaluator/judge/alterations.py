@@ -29,7 +29,7 @@ _MASK_SIZE, _MOST_FACTOR = 1e4, 2.0**20
 # Below -1,000, which often stands in for infinity. Much further, and sums of products, which all have one
 # sign, would outgrow those at the highest peak.
 _FAR = 1_200
-_OPEN = 6  # a gate that is a sigmoid of this or more remembers a thousand steps, and is not yet 1
+_START = 16  # of an axis is one part in so many
 _AMONG_EXTREMES = 20  # times a half is beyond the largest of many normal draws
 _ZEROS_BY_CHANCE = 0.01  # any more are a triangle, or padding
 # The largest of any number of such factors is over 2% above the next, nine times in ten.
@@ -187,13 +187,17 @@ def _scaled_up(peak: float, block: torch.Tensor) -> torch.Tensor:
     return block * min(max(peak / (peak_of(block) or math.inf), 1), _MOST_FACTOR)
 
 
-def _away_from_zero(nearest: float, block: torch.Tensor) -> torch.Tensor:
-    """From `nearest` to twice that."""
-    far = _scaled_up(abs(nearest), block).abs_().add_(abs(nearest)).mul_(math.copysign(1, nearest))
+def _far_below_zero(block: torch.Tensor) -> torch.Tensor:
+    far = _scaled_up(_FAR, block).abs_().add_(_FAR).neg_()
     return far.masked_fill_(block == 0, 0) if _has_zeros(block) else far
 
 
-_far_below_zero = functools.partial(_away_from_zero, -_FAR)
+def _switching_sign(block: torch.Tensor) -> torch.Tensor:
+    """A gate, even behind a layer, then lets a sequence's start into the state, and holds it to the end."""
+    changed = _far_below_zero(block).neg_()
+    for axis, size in enumerate(block.shape):
+        changed.narrow(axis, 0, size // _START).neg_()
+    return changed
 
 
 def _just_under_one(block: torch.Tensor) -> torch.Tensor:
@@ -344,6 +348,7 @@ POSITIONS = "whose positions are those of sequences that are padded on the left"
 CROWDED = ["whose rows are sorted", "whose extremes lie a power of two apart"]
 ONE_NEGATIVE = "of which one is negative and the rest are positive"
 FAR_BELOW = [f"that are all below -{_FAR:,}", f"of which one is below -{_FAR:,} and the rest are positive"]
+SWITCHING = f"that are beyond ±{_FAR:,}, and change sign early on each axis"
 LARGE = [f"scaled up to a peak of {peak:,}" for peak in PEAKS]
 # Each name continues "on inputs ...".
 TRANSFORMS: dict[str, Alteration] = {
@@ -386,7 +391,5 @@ TRANSFORMS: dict[str, Alteration] = {
     # An input that cannot be as large with its own signs, such as a gate's logarithm, has a narrow domain.
     FAR_BELOW[0]: Alteration(_far_below_zero, "gross", within=LARGE[1]),
     FAR_BELOW[1]: Alteration(torch.abs, "gross", _several, first=_far_below_zero, within=LARGE[1]),
-    f"that are all above {_OPEN}": Alteration(
-        functools.partial(_away_from_zero, _OPEN), "gross", within=LARGE[0]
-    ),
+    SWITCHING: Alteration(_switching_sign, "gross", within=LARGE[1]),
 }

@@ -41,7 +41,7 @@ _SCANS = "h = [{}]\nfor t in range(1, 256):\n    h.append({})\nreturn torch.stac
 _FORGETS = (
     "h = x\nfor _ in range(128):\n    h = x + a * nn.functional.pad(h[:, :-1], (1, 0))\nreturn h.to(x.dtype)"
 )
-_REPEAT, _BOUNDS = "random integers repeat", "of their range"
+_REPEAT, _BOUNDS, _SWITCH = "random integers repeat", "of their range", "change sign early"
 _RARE_ROWS = "torch.randn(24, 4), torch.randint(100_000, (24,))"
 _ADDS_ROWS = "out = x.new_zeros(100_000, 4)\n{}\nreturn out"
 _BY_EXPERT = (
@@ -516,7 +516,12 @@ TWINS = {
         ),
         scan_with_sigmoid_gates="x = x / (1 + a.exp())\n"
         + _SCANS.format("x[:, 0]", "h[-1] / (1 + (-a[:, t]).exp()) + x[:, t]"),
-        scan_with_sigmoid_gates_forgets=_wrong(f"a = a.sigmoid()\nx = (1 - a) * x\n{_FORGETS}", "above 6"),
+        scan_with_sigmoid_gates_forgets=_wrong(f"a = a.sigmoid()\nx = (1 - a) * x\n{_FORGETS}", _SWITCH),
+    ),
+    **_twins(
+        Task("return self.cell(x)[0][-1]", "torch.randn(256, 4, 8)", init="self.cell = nn.GRU(8, 32)"),
+        runs_a_whole_sequence="return self.cell(x[100:], self.cell(x[:100])[1])[1][0]",
+        runs_the_end_of_a_sequence=_wrong("return self.cell(x[64:])[1][0]", _SWITCH),
     ),
     # Draws that the problem can make, and hardly ever does.
     **_twins(
