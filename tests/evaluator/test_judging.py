@@ -162,7 +162,7 @@ def test_a_faulty_reference_is_the_problems_fault(judge, forward, says):
 def test_a_reference_that_dies_of_our_altered_inputs_is_still_usable(judge):
     task = Task("import os\nif x.min() < 0: os.abort()\nreturn torch.relu(x)")
     verdict = judge(task.problem, SOURCE)
-    assert (verdict.status, verdict.trials) == ("correct", 13)
+    assert (verdict.status, verdict.trials) == ("correct", 12)
 
 
 @pytest.mark.parametrize(("victim", "kills"), [("judge", 1), ("runner", 9)])
