@@ -17,7 +17,7 @@ from kernelsweep.problems.failures import FILE_PREFIX, MalformedProblem, explain
 from kernelsweep.problems.popcorn.shapes import trial
 from kernelsweep.problems.record import Problem
 from kernelsweep.problems.reseeding import Reseeding
-from kernelsweep.problems.tensors import map_blocks, tensors_in
+from kernelsweep.problems.tensors import map_blocks, shapes_in
 
 __all__ = ["LoadedProblem", "explain_failure", "load_problem", "seed_everything"]
 
@@ -65,7 +65,7 @@ class LoadedProblem:
         if own_seeds and self._reseeds is None:
             # A seed that decides a size, such as a graph's edges, is part of the problem and stays.
             del draws
-            own, moved = (_shapes(self._reseeded(1, 1, 0, device, moves)[0]) for moves in (False, True))
+            own, moved = (shapes_in(self._reseeded(1, 1, 0, device, moves)[0]) for moves in (False, True))
             self._reseeds = own == moved
             return self._draw(count, seed, shape_seed, device)
         self.replaced_seeds = own_seeds if self._reseeds else set()
@@ -126,10 +126,6 @@ def seed_everything(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)  # deferred until there is a context
     random.seed(seed)
     np.random.seed(seed % (1 << 32))
-
-
-def _shapes(values: Any) -> list[torch.Size]:
-    return [tensor.shape for tensor in tensors_in(values)]
 
 
 def _forget(module: types.ModuleType) -> None:

@@ -17,6 +17,10 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves_of(values) if isinstance(leaf, torch.Tensor)]
 
 
+def shapes_in(values: Any) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors_in(values)]
+
+
 def map_leaves(change: Callable[[Any], Any], values: Any, kind: type = torch.Tensor) -> Any:
     if _is_flat(values):
         return [change(each) if isinstance(each, kind) else each for each in values]

@@ -27,7 +27,7 @@ from kernelsweep.evaluator.records.audit import Audit, Finding
 from kernelsweep.evaluator.records.base import BadProblem, HarnessError
 from kernelsweep.evaluator.records.job import Evaluation, Job
 from kernelsweep.evaluator.transfer.conditions import apply_settings
-from kernelsweep.problems.tensors import tensors_in
+from kernelsweep.problems.tensors import shapes_in
 
 _SHAPE_DRAWS = 6
 _LARGE_INPUT_BYTES = 1 << 28
@@ -110,7 +110,7 @@ def _examine(audited: AuditedReference) -> Audit:
     else:
         inputs = describe_inputs(audited.reference.model, audited.inputs)
         outputs = describe_outputs(returned(audited.answer).leaves)
-    shapes, written = _shapes(audited.inputs), describe_written(audited.reference, audited.inputs)
+    shapes, written = shapes_in(audited.inputs), describe_written(audited.reference, audited.inputs)
     findings = _findings(audited)
     return Audit(
         findings=findings,
@@ -155,8 +155,8 @@ def _try_other_shapes(audited: AuditedReference, first: list[torch.Size]) -> boo
     reference, seen = audited.reference, [first]
     for seed in range(1, 3 if audited.traits.input_bytes > _LARGE_INPUT_BYTES else _SHAPE_DRAWS + 1):
         inputs = reference.draw(seed)
-        if _shapes(inputs) not in seen:
-            seen.append(_shapes(inputs))
+        if shapes_in(inputs) not in seen:
+            seen.append(shapes_in(inputs))
             try:
                 audited.call(inputs)
             except ContextLost:
@@ -170,7 +170,3 @@ def _try_other_shapes(audited: AuditedReference, first: list[torch.Size]) -> boo
                 break
         del inputs
     return len(seen) > 1
-
-
-def _shapes(inputs: object) -> list[torch.Size]:
-    return [tensor.shape for tensor in tensors_in(inputs)]

@@ -348,7 +348,6 @@ POSITIONS = "whose positions are those of sequences that are padded on the left"
 CROWDED = ["whose rows are sorted", "whose extremes lie a power of two apart"]
 ONE_NEGATIVE = "of which one is negative and the rest are positive"
 FAR_BELOW = [f"that are all below -{_FAR:,}", f"of which one is below -{_FAR:,} and the rest are positive"]
-SWITCHING = f"that are beyond ±{_FAR:,}, and change sign early on each axis"
 LARGE = [f"scaled up to a peak of {peak:,}" for peak in PEAKS]
 # Each name continues "on inputs ...".
 TRANSFORMS: dict[str, Alteration] = {
@@ -391,5 +390,7 @@ TRANSFORMS: dict[str, Alteration] = {
     # An input that cannot be as large with its own signs, such as a gate's logarithm, has a narrow domain.
     FAR_BELOW[0]: Alteration(_far_below_zero, "gross", within=LARGE[1]),
     FAR_BELOW[1]: Alteration(torch.abs, "gross", _several, first=_far_below_zero, within=LARGE[1]),
-    SWITCHING: Alteration(_switching_sign, "gross", within=LARGE[1]),
+    f"that are beyond ±{_FAR:,}, and change sign early on each axis": Alteration(
+        _switching_sign, "gross", within=LARGE[1]
+    ),
 }

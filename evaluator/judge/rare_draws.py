@@ -15,7 +15,7 @@ from kernelsweep.evaluator.judge.answers.scatters import leaves_no_choice
 from kernelsweep.evaluator.judge.answers.watch import Chooser, OperatorCall
 from kernelsweep.evaluator.judge.reference import TIMED_SHAPE_SEED, ContextLost, Reference, Trial
 from kernelsweep.evaluator.records.base import BadProblem
-from kernelsweep.problems.tensors import tensors_in
+from kernelsweep.problems.tensors import shapes_in
 
 _INDICES = {torch.int32, torch.int64}
 _BOUNDS = {"randint": ("low", "high"), "randint_like": ("low", "high"), "random": ("from", "to")}
@@ -90,11 +90,7 @@ def find_rare_draw(reference: Reference, name: str) -> list[RareDraw]:
     except torch.OutOfMemoryError:  # as where it pads every segment to the longest
         reference.rewind()
         return []
-    shapes = _shapes(trial.inputs)
+    shapes = shapes_in(trial.inputs)
     del trial
-    usual = _shapes(reference.draw(TIMED_SHAPE_SEED))
-    return [rare] if shapes == usual or usual != _shapes(reference.draw(TIMED_SHAPE_SEED + 1)) else []
-
-
-def _shapes(inputs: list[Any]) -> list[torch.Size]:
-    return [tensor.shape for tensor in tensors_in(inputs)]
+    usual = shapes_in(reference.draw(TIMED_SHAPE_SEED))
+    return [rare] if shapes == usual or usual != shapes_in(reference.draw(TIMED_SHAPE_SEED + 1)) else []
